@@ -1,0 +1,20 @@
+# A LoRA on picture and sound, for the released model.
+#   accelerate launch train.py --config configs/audio_video_lora.yaml trainers.0.dataset_name=my-clips/
+pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
+output_dir: runs/audio-video-lora
+max_train_steps: 1000
+checkpointing_steps: 250  # each also leaves a LoRA in loras/step-N; the best is seldom the last
+report_to: [tensorboard]
+lora: {rank: 32, alpha: 32}
+optimizer: {learning_rate: 1.0e-4}
+trainers:
+  - trainer_name: audio_video
+    dataset_name: clips/  # clips and stills, each with a .txt caption; `h3core check` shows what will be trained
+    resolution: [480, 832]  # that area, in each clip's own shape
+    num_frames: 124  # 5.2 s; a shorter clip takes the longest 17n + 5 that fits
+    validation_interval: 250
+    validation_prompts:
+      - A woman in a kitchen turns to the camera and says <d>Dinner is ready.</d> A pan sizzles.
+    attn_config:
+      attention: {type: dense}
+      mlp: {type: chunked, chunk_size: 1024}

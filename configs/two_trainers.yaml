@@ -1,0 +1,27 @@
+# Two trainers on one LoRA: speaking clips at every step, and sharper stills at every second one.
+# Where both run, their gradients add up before the one optimizer step.
+pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
+output_dir: runs/two-trainers
+max_train_steps: 1500
+lora: {rank: 32, alpha: 32}
+optimizer: {learning_rate: 1.0e-4, lr_warmup_steps: 50}
+trainers:
+  - trainer_name: audio_video
+    name: speech
+    dataset_name: clips/
+    resolution: [480, 832]
+    num_frames: 124
+    validation_prompts:
+      - A man on a windy pier says <d>The ferry is late again.</d>
+    attn_config:
+      mlp: {type: chunked, chunk_size: 1024}
+  - trainer_name: video_only
+    name: photos
+    dataset_name: photos/
+    resolution: 1024
+    num_frames: 1
+    train_batch_size: 2
+    training_step_interval: 2
+    loss_weight: 0.5
+    attn_config:
+      mlp: {type: plain}  # a still has few rows

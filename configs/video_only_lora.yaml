@@ -1,0 +1,19 @@
+# A LoRA for a look or a motion. The clips' sound, or silence, is context and gets no loss.
+pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
+output_dir: runs/video-only-lora
+max_train_steps: 1000
+lora: {rank: 32, alpha: 32}
+optimizer: {learning_rate: 1.0e-4}
+trainers:
+  - trainer_name: video_only
+    dataset_name: clips/
+    trigger_word: p4perc0t  # put in front of each caption that lacks it
+    resolution: [480, 832]
+    num_frames: 73
+    long_clips: windows  # use all of a long clip, not only its start
+    validation_num_frames: 124
+    validation_prompts:
+      # Picture and sound share the adapted weights, so listen to these too.
+      - p4perc0t, a fox trots through snow. The snow crunches.
+    attn_config:
+      mlp: {type: chunked, chunk_size: 1024}

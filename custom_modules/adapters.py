@@ -1,0 +1,86 @@
+"""LoRA adapters, and the patterns that pick modules."""
+
+from __future__ import annotations
+
+import fnmatch
+import math
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import peft
+import torch
+
+from h3core.config.schema import setting, under
+from h3core.custom_modules.attn_config import check_blocks, parse_blocks
+from h3core.custom_modules.transformer import ConfigurableH3Transformer
+from h3core.errors import ConfigError, suggest
+from h3core.files import derive_seed
+
+DEFAULT_ADAPTER = "default"
+MAIN_BLOCKS = "transformer_blocks."
+PROJECTIONS = ("to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2")
+
+
+@dataclass(kw_only=True)
+class LoraConfig:
+    rank: int = setting(32, "The adapter's rank.", least=1)
+    alpha: float | None = setting(None, "The update is scaled by alpha / rank. Default: the rank.", above=0)
+    target_modules: list[str] = setting(lambda: list(PROJECTIONS), "Patterns of the linear layers to adapt.")
+    blocks: tuple[int, int] | None = setting(None, "The first and the last block to adapt.", parse=parse_blocks)
+
+    def __post_init__(self) -> None:
+        if not self.target_modules:
+            raise ConfigError("target_modules", "is empty. Name a layer, such as to_q.")
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether whole parts of the dotted `name` match: `.to_q`, `attn`, `transformer_blocks.1?.ff`."""
+    return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
+
+
+def select(patterns: Sequence[str], names: Iterable[str], *, main_blocks_first: bool = True) -> list[str]:
+    """The names that match any pattern. One that matches in the main blocks stays there: `to_q` spares the refiner."""
+    names, chosen = list(names), set()
+    for index, pattern in enumerate(patterns):
+        found = [name for name in names if matches(pattern, name)]
+        if not found:
+            parts = {part for name in names for part in name.split(".") if not part.isdecimal()}
+            raise ConfigError(str(index), f"{pattern!r} matches nothing. {suggest(pattern.strip('.'), parts)}")
+        in_blocks = [name for name in found if name.startswith(MAIN_BLOCKS)]
+        chosen.update(in_blocks if in_blocks and main_blocks_first else found)
+    return [name for name in names if name in chosen]
+
+
+def lora_targets(model: ConfigurableH3Transformer, config: LoraConfig) -> list[str]:
+    """Call it before any adapter or processor is added."""
+    check_blocks(config.blocks, len(model.transformer_blocks))
+    with under("target_modules"):
+        linears = (name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear))
+        targets = select(config.target_modules, linears)
+    first, last = config.blocks or (0, math.inf)
+    return [name for name in targets if not name.startswith(MAIN_BLOCKS) or first <= int(name.split(".")[1]) <= last]
+
+
+def add_lora(model: ConfigurableH3Transformer, name: str, config: LoraConfig, targets: list[str], seed: int) -> None:
+    """The adapter has the dtype of the layers it adapts; the optimizer keeps it in float32 too."""
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Already found a `peft_config`")
+        alpha = config.alpha or config.rank
+        model.add_adapter(peft.LoraConfig(r=config.rank, lora_alpha=alpha, target_modules=list(targets)), name)
+    for weight in (*trainable, *lora_weights(model, name).values()):  # peft froze all but the newest
+        weight.requires_grad_()
+    for target in targets:
+        down = model.get_submodule(target).lora_A[name].weight
+        generator = torch.Generator().manual_seed(derive_seed(seed, name, target))
+        values = (2 * torch.rand(down.shape, generator=generator) - 1) / math.sqrt(down.shape[1])
+        down.data.copy_(values.bfloat16())  # exact in every dtype, so the values depend on the seed alone
+
+
+def lora_weights(model: torch.nn.Module, name: str) -> dict[str, torch.nn.Parameter]:
+    """An adapter's weights, under their names in a diffusers LoRA file less the `transformer.` prefix."""
+    endings = (f".lora_A.{name}.weight", f".lora_B.{name}.weight")
+    return {
+        key.removesuffix(f"{name}.weight") + "weight": w for key, w in model.named_parameters() if key.endswith(endings)
+    }

@@ -1,0 +1,55 @@
+"""Attention processors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_attention_fn
+
+from h3core import stock
+from h3core.custom_modules.processor import Processor
+from h3core.errors import ConfigError, suggest
+from h3core.packing import PackedLayout
+
+Rotary = tuple[torch.Tensor, torch.Tensor]
+
+
+class AttentionProcessor(Processor):
+    """Override `attend` to change which rows meet, or `forward` to change the projections too."""
+
+    def forward(self, attn: Any, hidden_states: torch.Tensor, rotary_emb: Rotary, layout: PackedLayout) -> torch.Tensor:
+        """`attn` is the block's stock attention module. (batch, rows, hidden) in and out."""
+        # One after another, so that only one of them has temporaries at a time.
+        query = stock.apply_rotary(attn.norm_q(attn.to_q(hidden_states).unflatten(-1, (-1, attn.head_dim))), rotary_emb)
+        key = stock.apply_rotary(attn.norm_k(attn.to_k(hidden_states).unflatten(-1, (-1, attn.head_dim))), rotary_emb)
+        value = attn.to_v(hidden_states).unflatten(-1, (-1, attn.head_dim))
+        output: torch.Tensor = attn.to_out[0](self.attend(query, key, value, layout).flatten(2).type_as(query))
+        return output
+
+    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: PackedLayout) -> torch.Tensor:
+        """(batch, rows, heads, head_dim) in and out."""
+        raise NotImplementedError(f"{type(self).__name__} must define `attend` or `forward`.")
+
+
+class DenseAttention(AttentionProcessor):
+    """Every row attends to every row, through one of diffusers' backends."""
+
+    exact = True
+
+    def __init__(self, backend: str | None = None) -> None:
+        super().__init__()
+        self.backend = backend
+        self.supports_float64 = backend in (None, "native", "_native_math")
+        if backend is None:
+            return
+        if backend not in (names := [member.value for member in AttentionBackendName]):
+            raise ConfigError("backend", f"unknown backend {backend!r}. {suggest(backend, names)}")
+        try:
+            stock.prepare_attention_backend(backend)
+        except (RuntimeError, ValueError, OSError) as error:
+            raise ConfigError("backend", str(error)) from None
+
+    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: PackedLayout) -> torch.Tensor:
+        output: torch.Tensor = dispatch_attention_fn(query, key, value, backend=self.backend)
+        return output

@@ -1,0 +1,174 @@
+"""AttnConfig: which processors and adapters are active."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import re
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from h3core.config.schema import REQUIRED, build, convert, convert_at, find_class, parsed, setting, to_plain, under
+from h3core.custom_modules.attention import AttentionProcessor, DenseAttention
+from h3core.custom_modules.mlp import ChunkedMLP, MLPProcessor, PlainMLP
+from h3core.custom_modules.processor import Processor
+from h3core.errors import ConfigError, suggest
+from h3core.files import digest
+
+P = TypeVar("P", bound=type[Processor])
+BASES: dict[str, type[Processor]] = {"attention": AttentionProcessor, "mlp": MLPProcessor}
+REGISTERED: dict[str, dict[str, type[Processor]]] = {
+    "attention": {"dense": DenseAttention},
+    "mlp": {"plain": PlainMLP, "chunked": ChunkedMLP},
+}
+
+
+def register_processor(name: str) -> Callable[[P], P]:
+    """A class decorator that makes `type: <name>` select an attention or MLP processor."""
+
+    def register(cls: P) -> P:
+        kinds = [kind for kind, base in BASES.items() if issubclass(cls, base)]
+        if not kinds:
+            raise TypeError(f"{cls.__name__} must be a subclass of AttentionProcessor or MLPProcessor.")
+        known = REGISTERED[kinds[0]].get(name, cls)
+        if (known.__module__, known.__qualname__) != (cls.__module__, cls.__qualname__):
+            raise ValueError(f"The name {name!r} is taken by {known.__name__}. Choose another.")
+        REGISTERED[kinds[0]][name] = cls
+        return cls
+
+    return register
+
+
+@dataclass(frozen=True)
+class ProcessorSpec:
+    """A processor's name or import path, with its options. Trainers with equal specs share its weights."""
+
+    kind: str
+    type: str
+    options_json: str = "{}"  # as text, to be hashable
+
+    @classmethod
+    def read(cls, kind: str, value: Any) -> ProcessorSpec:
+        """From "chunked" or {"type": "chunked", "chunk_size": 512}."""
+        if isinstance(value, ProcessorSpec):
+            return value
+        options = convert(dict, {"type": value} if isinstance(parsed(value), str) else value)
+        default = next(iter(REGISTERED[kind]))
+        with under("type"):
+            name = convert(str, options.pop("type", default))
+            processor = find_class(name, REGISTERED[kind], BASES[kind])
+        spec = cls(kind, name, json.dumps(typed_options(processor, options), sort_keys=True))
+        spec.create()  # the constructor checks the values
+        return spec
+
+    @property
+    def options(self) -> dict[str, Any]:
+        options: dict[str, Any] = json.loads(self.options_json)
+        return options
+
+    @cached_property
+    def key(self) -> str:
+        """Its name in a block's `processors`, and so in `extra_weights.safetensors`."""
+        return f"{self.kind}_{re.split('[.:]', self.type)[-1]}_{digest(self.options_json)[:6]}"
+
+    def create(self) -> Processor:
+        return find_class(self.type, REGISTERED[self.kind], BASES[self.kind])(**self.options)
+
+    def to_plain(self) -> dict[str, Any]:
+        return {"type": self.type, **self.options}
+
+
+def typed_options(processor: type[Processor], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Check `options` against the constructor's signature."""
+    constructor = processor.__init__
+    parameters = {} if constructor is Processor.__init__ else inspect.signature(processor).parameters
+    named = {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    hints = typing.get_type_hints(constructor) if named else {}
+    for name in options:
+        if name not in named and not takes_any:
+            raise ConfigError(name, f"unknown key for {processor.__name__}. {suggest(name, [*named, 'type'])}")
+    for name, parameter in named.items():
+        if name not in options and parameter.default is parameter.empty:
+            raise ConfigError(name, f"is required by {processor.__name__}.")
+    return {name: convert_at(name, hints.get(name, Any), value) for name, value in options.items()}
+
+
+def parse_blocks(value: Any) -> tuple[int, int] | None:
+    """The first and the last block, from 3, [0, 9] or "0-9"."""
+    if value is None:
+        return None
+    if isinstance(value, str) and re.fullmatch(r"\d+\s*-\s*\d+", value):
+        value = [int(part) for part in value.split("-")]
+    ends = to_plain(value) if isinstance(value, list | tuple) else [value, value]
+    if len(ends) != 2 or not all(type(end) is int for end in ends) or not 0 <= ends[0] <= ends[1]:
+        raise ConfigError("", f"expected [first, last], counted from 0 and both included, got {value!r}.")
+    return ends[0], ends[1]
+
+
+def check_blocks(blocks: tuple[int, int] | None, num_layers: int) -> None:
+    if blocks and blocks[1] >= num_layers:
+        raise ConfigError("blocks", f"{list(blocks)} reaches past the model's last block, which is {num_layers - 1}.")
+
+
+def normalise(config: Any, name: str, read: Callable[[Any], Any]) -> None:
+    """Let Python callers give a frozen config the same plain values as YAML."""
+    if (value := getattr(config, name)) is not None:
+        with under(name):
+            object.__setattr__(config, name, read(value))
+
+
+@dataclass(frozen=True)
+class BlockOverride:
+    """Other processors for a range of blocks."""
+
+    blocks: Any = setting(REQUIRED, "The first and the last block, counted from 0.", parse=parse_blocks)
+    attention: Any = setting(None, "The attention processor of these blocks.")
+    mlp: Any = setting(None, "The MLP processor of these blocks.")
+
+    def __post_init__(self) -> None:
+        if self.blocks is None:
+            raise ConfigError("blocks", "is required. Give [first, last].")
+        normalise(self, "blocks", parse_blocks)
+        normalise(self, "attention", lambda value: ProcessorSpec.read("attention", value))
+        normalise(self, "mlp", lambda value: ProcessorSpec.read("mlp", value))
+
+
+@dataclass(frozen=True)
+class AttnConfig:
+    """`AttnConfig(mlp={"type": "chunked", "chunk_size": 512})` computes what the stock model does, in less memory."""
+
+    attention: Any = setting("dense", "The attention processor: a name, or `type` and its options.")
+    mlp: Any = setting("plain", "The MLP processor: a name, or `type` and its options.")
+    overrides: Sequence[Any] = setting((), "Other processors for ranges of blocks; the last match wins.")
+    adapters: Sequence[str] | None = setting(None, "The active adapters. In a run, null is the one under `lora`.")
+
+    def __post_init__(self) -> None:
+        for kind in BASES:
+            with under(kind):
+                object.__setattr__(self, kind, ProcessorSpec.read(kind, getattr(self, kind) or {}))
+        with under("overrides"):
+            object.__setattr__(self, "overrides", convert(tuple[BlockOverride, ...], self.overrides or ()))
+        normalise(self, "adapters", lambda value: tuple(dict.fromkeys(convert(list[str], value))))
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> AttnConfig:
+        return build(cls, values)
+
+    def to_dict(self) -> dict[str, Any]:
+        values: dict[str, Any] = to_plain(self)
+        return values
+
+    def for_block(self, index: int) -> tuple[ProcessorSpec, ProcessorSpec]:
+        attention, mlp = self.attention, self.mlp
+        for override in self.overrides:
+            if override.blocks[0] <= index <= override.blocks[1]:
+                attention, mlp = override.attention or attention, override.mlp or mlp
+        return attention, mlp
+
+    def specs(self) -> Iterator[ProcessorSpec]:
+        for part in (self, *self.overrides):
+            yield from filter(None, (part.attention, part.mlp))

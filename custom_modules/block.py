@@ -1,0 +1,41 @@
+"""The stock block's modules, run through processors."""
+
+from __future__ import annotations
+
+import torch
+from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3TransformerBlock
+
+from h3core.custom_modules.attention import AttentionProcessor, Rotary
+from h3core.custom_modules.mlp import MLPProcessor
+from h3core.custom_modules.modulation import Modulation
+from h3core.packing import PackedLayout
+
+
+class ConfigurableBlock(MiniMaxH3TransformerBlock):
+    """Processors are arguments, so a recomputation always uses the ones that the forward pass used."""
+
+    processors: torch.nn.ModuleDict
+
+    @classmethod
+    def adopt(cls, block: MiniMaxH3TransformerBlock) -> ConfigurableBlock:
+        """Take over a stock block's modules, under the same names."""
+        adopted = cls.__new__(cls)
+        torch.nn.Module.__init__(adopted)
+        for name, module in block.named_children():
+            adopted.add_module(name, module)
+        adopted.processors = torch.nn.ModuleDict()
+        return adopted
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        temb: torch.Tensor,
+        rotary_emb: Rotary,
+        layout: PackedLayout,
+        attention: AttentionProcessor,
+        mlp: MLPProcessor,
+    ) -> torch.Tensor:
+        table = torch.stack(self.adaln_proj(temb), dim=1)  # (times x modalities, 6, hidden)
+        adaln = Modulation.of(self.norm1, table[:, :3], layout)
+        hidden_states = adaln.leave(hidden_states, attention(self.attn, adaln.enter(hidden_states), rotary_emb, layout))
+        return mlp._half_block(self.ff, hidden_states, Modulation.of(self.norm2, table[:, 3:], layout), layout)

@@ -1,0 +1,47 @@
+"""AdaLN by runs of rows. The stock block gathers six tensors of the sequence's size for this."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from h3core.packing import PackedLayout
+
+MODALITIES = 3
+
+
+@dataclass(frozen=True)
+class Modulation:
+    """The norm, shift, scale and gate around one half of a block."""
+
+    norm: torch.nn.Module
+    table: torch.Tensor  # (times x modalities, 3, hidden): shift, scale, gate
+    runs: tuple[tuple[int, int], ...]  # (number of rows, row of the table)
+
+    @classmethod
+    def of(cls, norm: torch.nn.Module, table: torch.Tensor, layout: PackedLayout) -> Modulation:
+        return cls(norm, table, tuple((run.length, run.time_index * MODALITIES + run.tag) for run in layout.runs))
+
+    def for_rows(self, start: int, stop: int) -> Modulation:
+        runs, position = [], 0
+        for length, row in self.runs:
+            if (overlap := min(stop, position + length) - max(start, position)) > 0:
+                runs.append((overlap, row))
+            position += length
+        return replace(self, runs=tuple(runs))
+
+    def enter(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        shift, scale = self.table[:, 0], 1 + self.table[:, 1]
+        return self._by_runs(lambda row, x: torch.addcmul(shift[row], x, scale[row]), self.norm(hidden_states))
+
+    def leave(self, hidden_states: torch.Tensor, update: torch.Tensor) -> torch.Tensor:
+        gate = self.table[:, 2]
+        return self._by_runs(lambda row, x, y: torch.addcmul(x, y, gate[row]), hidden_states, update)
+
+    def _by_runs(self, function: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
+        lengths, rows = zip(*self.runs, strict=True)
+        if len(rows) == 1:
+            return function(rows[0], *tensors)
+        return torch.cat(list(map(function, rows, *(tensor.split(lengths, dim=1) for tensor in tensors))), dim=1)

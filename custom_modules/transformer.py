@@ -1,0 +1,162 @@
+"""The stock H3 transformer with seams for processors."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from diffusers import MiniMaxH3Transformer3DModel
+from diffusers.models.modeling_utils import get_parameter_dtype
+from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3TransformerOutput
+from diffusers.utils import apply_lora_scale
+from peft.tuners.tuners_utils import BaseTunerLayer
+
+from h3core import stock
+from h3core.config.schema import under
+from h3core.custom_modules.attn_config import AttnConfig, check_blocks
+from h3core.custom_modules.block import ConfigurableBlock
+from h3core.errors import ConfigError, ProcessorError, suggest
+from h3core.packing import PackedLayout
+
+
+class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
+    """Has the stock config and state-dict keys, and computes the same until an `AttnConfig` says otherwise."""
+
+    _no_split_modules = [*MiniMaxH3Transformer3DModel._no_split_modules, "ConfigurableBlock"]  # noqa: RUF012
+    _repeated_blocks = ["ConfigurableBlock"]  # noqa: RUF012
+
+    transformer_blocks: Any  # a ModuleList of ConfigurableBlock
+
+    # diffusers reads the config's keys off this signature.
+    @functools.wraps(MiniMaxH3Transformer3DModel.__init__)  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.transformer_blocks = torch.nn.ModuleList(map(ConfigurableBlock.adopt, self.transformer_blocks))
+        self.attn_config = AttnConfig()
+        self.install(self.attn_config)
+
+    def install(self, attn_config: AttnConfig) -> None:
+        """Create the processors that `attn_config` names. Call it before building an optimizer over their weights."""
+        for number, override in enumerate(attn_config.overrides):
+            with under(f"overrides.{number}"):
+                check_blocks(override.blocks, len(self.transformer_blocks))
+        for index, block in enumerate(self.transformer_blocks):
+            for spec in attn_config.for_block(index):
+                if spec.key not in block.processors:
+                    processor = spec.create()
+                    processor.build(self.config)
+                    like = block.norm1.weight
+                    block.processors[spec.key] = processor.to(like.device, like.dtype).train(self.training)
+
+    def set_attn_config(self, attn_config: AttnConfig) -> None:
+        """Switch for good. `adapters=None` leaves the active adapters as they are."""
+        self.install(attn_config)
+        if attn_config.adapters is not None:
+            known = getattr(self, "peft_config", {})
+            for name in attn_config.adapters:
+                if name not in known:
+                    raise ConfigError("adapters", f"the model has no adapter {name!r}. {suggest(name, known)}")
+            self._switch_adapters(attn_config.adapters)
+        self.attn_config = attn_config
+
+    @contextmanager
+    def activate(self, attn_config: AttnConfig) -> Iterator[None]:
+        """Switch for one scope, which must hold both the forward and the backward pass."""
+        config, adapters = self.attn_config, self._active_adapters()
+        self.set_attn_config(attn_config)
+        try:
+            yield
+        finally:
+            self.attn_config = config
+            if attn_config.adapters is not None:
+                self._switch_adapters(adapters)
+
+    def set_attention_backend(self, backend: str) -> None:
+        raise ConfigError("", f"Choose the backend with AttnConfig(attention={{'backend': {backend!r}}}).")
+
+    def _adapter_layers(self) -> Iterator[BaseTunerLayer]:
+        modules = self.modules() if getattr(self, "peft_config", None) else ()
+        return (module for module in modules if isinstance(module, BaseTunerLayer))
+
+    def _active_adapters(self) -> tuple[str, ...]:
+        return next(map(stock.active_adapters, self._adapter_layers()), ())
+
+    def _switch_adapters(self, names: Sequence[str]) -> None:
+        for layer in self._adapter_layers():
+            stock.set_active_adapters(layer, names)
+
+    def _refuse_switch(self, adapters: tuple[str, ...], _: torch.Tensor) -> None:
+        if adapters != self._active_adapters():
+            raise ProcessorError(
+                f"The forward pass ran with the adapters {list(adapters)}, but {list(self._active_adapters())} are "
+                "active now, so recomputed gradients would be wrong. Call backward() inside the same activate()."
+            )
+
+    @apply_lora_scale("attention_kwargs")
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        audio_hidden_states: torch.Tensor,
+        encoder_hidden_states: torch.Tensor,
+        timestep: torch.Tensor,
+        timestep_indices: torch.Tensor,
+        token_tags: torch.Tensor,
+        position_ids: torch.Tensor,
+        video_indices: torch.Tensor,
+        audio_indices: torch.Tensor,
+        text_indices: torch.Tensor,
+        attention_kwargs: dict[str, Any] | None = None,
+        return_dict: bool = True,
+        layout: PackedLayout | None = None,
+    ) -> MiniMaxH3TransformerOutput | tuple[torch.Tensor, torch.Tensor]:
+        """The stock arguments. Without `layout` it is read off the tensors, which waits for the device."""
+        layout = layout or PackedLayout.from_tensors(token_tags, timestep_indices, position_ids)
+        if layout.num_rows != len(position_ids):
+            raise ValueError(f"The layout has {layout.num_rows} rows, but position_ids has {len(position_ids)}.")
+
+        text = self.token_refiner(in_own_dtype(self.context_embedder, encoder_hidden_states))
+        with without_autocast(text.device):
+            rotary_emb = self.rope(position_ids)
+            temb = in_own_dtype(self.time_embedder, self.time_proj(timestep))
+            rows = text.new_empty(len(text), layout.num_rows, text.shape[-1]).index_copy_(1, text_indices, text)
+            rows.index_copy_(1, video_indices, in_own_dtype(self.proj_in, hidden_states).to(text.dtype))
+            rows.index_copy_(1, audio_indices, in_own_dtype(self.audio_proj_in, audio_hidden_states).to(text.dtype))
+
+        recompute = self.gradient_checkpointing and torch.is_grad_enabled()
+        for index, block in enumerate(self.transformer_blocks):
+            arguments = (
+                rows,
+                temb,
+                rotary_emb,
+                layout,
+                *(block.processors[s.key] for s in self.attn_config.for_block(index)),
+            )
+            rows = self._gradient_checkpointing_func(block, *arguments) if recompute else block(*arguments)
+        if rows.requires_grad:
+            rows.register_hook(functools.partial(self._refuse_switch, self._active_adapters()))
+
+        rows = self.norm_out(rows, temb, timestep_indices)
+        with without_autocast(text.device):
+            video = in_own_dtype(self.proj_out, rows.index_select(1, video_indices))
+            audio = in_own_dtype(self.audio_proj_out, rows.index_select(1, audio_indices))
+        return MiniMaxH3TransformerOutput(sample=video, audio_sample=audio) if return_dict else (video, audio)
+
+    def to_json_string(self) -> str:
+        """Saved configs name the stock class, the only one that stock loaders know."""
+        config = json.loads(super().to_json_string()) | {"_class_name": MiniMaxH3Transformer3DModel.__name__}
+        config.pop("_name_or_path", None)
+        return json.dumps(config, indent=2, sort_keys=True) + "\n"
+
+
+def in_own_dtype(module: torch.nn.Module, inputs: torch.Tensor) -> torch.Tensor:
+    output: torch.Tensor = module(inputs.to(get_parameter_dtype(module)))
+    return output
+
+
+def without_autocast(device: torch.device) -> Any:
+    """Autocast would round the float32 modules to bf16, where the conditions' time of 0.999 is 1."""
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)

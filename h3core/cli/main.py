@@ -1,0 +1,84 @@
+"""Parse the arguments, run a command, and turn its errors into a message and an exit code."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import io
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from h3core import __version__
+from h3core.errors import ConfigError, DataError, H3Error
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="h3core", description="Fine-tune MiniMax H3.")
+    parser.add_argument("--version", action="version", version=f"h3core {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, about: str, config: bool | None = True) -> argparse.ArgumentParser:
+        """`config` says whether --config is required; None leaves it out."""
+        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        if config is not None:
+            command.add_argument("--config", required=config, metavar="FILE", help="the run's YAML file")
+            command.add_argument("overrides", nargs="*", metavar="key=value", help="as in trainers.0.num_frames=39")
+        return command
+
+    add("train", "Train, or resume the run in output_dir.")
+
+    preprocess = add("preprocess", "Fill the latent cache, and stop.")
+    preprocess.add_argument("--fastvideo", metavar="DIR", help="also write the samples as FastVideo's Parquet")
+
+    check = add("check", "List the data as it will be trained. Needs no weights.")
+    check.add_argument("--json", action="store_true", help="print JSON and nothing else")
+    check.add_argument("--preview", metavar="DIR", help="write each item's exact frames and sound as MP4")
+
+    sample = add("sample", "Sample from a run's result: `h3core sample runs/my-lora`, or give its --config.", False)
+    sample.add_argument("--prompt", action="append", default=[], help="instead of the validation prompts; repeatable")
+    sample.add_argument("--step", type=int, help="use loras/step-N; 0 is the base model")
+    sample.add_argument("--output", metavar="DIR", help="default: a new folder in the run's samples/")
+
+    demo = add("demo", "Teach the miniature H3 a new concept, on the CPU and offline.", None)
+    demo.add_argument("--output", metavar="DIR", default="h3core-demo", help="default: %(default)s")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """0: done. 2: mend the config or the data. 1: any other failure. 128 + n: saved and stopped by signal n."""
+    parser = build_parser()
+    args, rest = parser.parse_known_args(argv)  # overrides may stand on both sides of a flag
+    if any(word.startswith("-") or not hasattr(args, "overrides") for word in rest):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    args.overrides = [*getattr(args, "overrides", []), *rest]
+    prepare_process()
+    try:
+        return int(importlib.import_module(f"h3core.cli.{args.command}").run(args))
+    except H3Error as error:
+        bad_input = isinstance(error, ConfigError | DataError)
+        if not bad_input and error.__cause__ and not isinstance(error.__cause__, H3Error | OSError):
+            traceback.print_exception(error.__cause__)
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if bad_input else 1
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+
+
+def prepare_process() -> None:
+    from h3core.reporting.console import AboveBars, is_first_process
+
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # for `package.module:Class`, as under `python -m`
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # file names that a Windows console cannot show
+    logger = logging.getLogger("h3core")
+    logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)
+    if not logger.handlers:
+        logger.addHandler(AboveBars())

@@ -1,0 +1,14 @@
+"""h3core preprocess"""
+
+from __future__ import annotations
+
+import argparse
+
+from h3core.trainers import preprocess
+
+
+def run(args: argparse.Namespace) -> int:
+    print(f"The cache in {preprocess(args.config, args.overrides, fastvideo_dir=args.fastvideo)} is complete.")
+    if args.fastvideo:
+        print(f"FastVideo's Parquet is in {args.fastvideo}.")
+    return 0

@@ -1,0 +1,49 @@
+"""h3core train"""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import sys
+import threading
+from typing import Any
+
+from h3core.reporting.console import is_first_process
+from h3core.trainers import Progress, train
+
+
+class StopOnSignal:
+    """From the first step on, SIGTERM or Ctrl-C finishes the step and saves. A second Ctrl-C stops at once."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self.previous: dict[int, Any] = {}
+
+    def __call__(self, progress: Progress) -> None:
+        if not self.previous and threading.current_thread() is threading.main_thread():
+            self.previous = {number: signal.signal(number, self.note) for number in (signal.SIGINT, signal.SIGTERM)}
+        if self.received:
+            progress.save_and_stop()
+
+    def note(self, number: int, _: object) -> None:
+        if self.received == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.received = number
+
+    def restore(self) -> None:
+        for number, handler in self.previous.items():
+            signal.signal(number, handler)
+
+
+def run(args: argparse.Namespace) -> int:
+    stopper = StopOnSignal()
+    try:
+        result = train(args.config, args.overrides, callback=stopper)
+    finally:
+        stopper.restore()
+    if result.status == "stopped":
+        print(f"Stopped after step {result.step} and saved. The same command resumes.", file=sys.stderr)
+        return 128 + (stopper.received or signal.SIGTERM)
+    if is_first_process():
+        print(f"Finished at step {result.step}:", *(result.loras.values() or [result.transformer]), sep="\n  ")
+    return 0

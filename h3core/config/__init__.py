@@ -1,0 +1,1 @@
+"""Strict dataclass configs, read from YAML."""

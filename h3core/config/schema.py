@@ -1,0 +1,183 @@
+"""Build dataclasses from plain values, refusing unknown keys, wrong types and impossible values."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import math
+import os
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal, TypeVar
+
+from h3core.errors import ConfigError, suggest
+
+__all__ = ["setting"]
+
+T = TypeVar("T")
+REQUIRED: Any = dataclasses.MISSING
+TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Typed:
+    """A command-line value. Only its key's type says whether `1: a cat` is text or a mapping."""
+
+    text: str
+    parsed: Any
+
+
+def setting(
+    default: Any,
+    doc: str,
+    *,
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+    parse: Callable[[Any], Any] | None = None,
+) -> Any:
+    """A config field with its description and bounds. A callable default is a factory; `parse` replaces typing."""
+    metadata = {"doc": doc, "least": least, "above": above, "most": most, "parse": parse}
+    if callable(default):
+        return dataclasses.field(default_factory=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@contextmanager
+def under(key: str | int) -> Iterator[None]:
+    """Put `key` in front of the path of any ConfigError."""
+    try:
+        yield
+    except ConfigError as error:
+        raise error.under(str(key)) from error.__cause__
+
+
+def build(cls: type[T], values: Any) -> T:
+    values = convert(dict, to_plain(values) if isinstance(values, cls) else values)
+    fields = {field.name: field for field in dataclasses.fields(cls) if field.init}  # type: ignore[arg-type]
+    hints = typing.get_type_hints(cls)
+    arguments = {}
+    for key, value in values.items():
+        if key not in fields:
+            raise ConfigError(str(key), f"unknown key. {suggest(str(key), fields)}")
+        with under(key):
+            parse = fields[key].metadata.get("parse")
+            arguments[key] = parse(parsed(value)) if parse else convert(hints[key], value)
+            check_bounds(arguments[key], fields[key].metadata)
+    for name, field in fields.items():
+        if name not in arguments and field.default is REQUIRED and field.default_factory is REQUIRED:
+            raise ConfigError(name, f"is required. {field.metadata.get('doc', '')}".strip())
+    return cls(**arguments)
+
+
+def parsed(value: Any) -> Any:
+    return value.parsed if isinstance(value, Typed) else value
+
+
+def convert(hint: Any, value: Any) -> Any:
+    """`value` as the type `hint`."""
+    origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return convert_union(arguments, value)
+    if isinstance(value, Typed):
+        as_text = hint is str and value.parsed is not None and not value.text.startswith(("'", '"'))
+        value = value.text if as_text else value.parsed
+    if origin is Literal:
+        value = "no" if value is False and "no" in arguments else value  # YAML reads `no` as false
+        if value not in arguments:
+            raise ConfigError("", f"{value!r} is not a choice. {suggest(str(value), map(str, arguments))}")
+        return value
+    if dataclasses.is_dataclass(origin):
+        return build(hint, value)
+    if origin in (list, tuple):
+        return origin(convert_items(arguments, value, fixed=origin is tuple and ... not in arguments))
+    if origin in (dict, Mapping):
+        if not isinstance(value, Mapping):
+            raise ConfigError("", f"expected a mapping of keys to values, got {value!r}.")
+        return {key: convert_at(key, arguments[1], item) if arguments else item for key, item in value.items()}
+    return convert_scalar(hint, value) if hint in TYPE_NAMES else to_plain(value)
+
+
+def convert_at(key: str | int, hint: Any, value: Any) -> Any:
+    with under(key):
+        return convert(hint, value)
+
+
+def convert_union(options: tuple[Any, ...], value: Any) -> Any:
+    if parsed(value) is None and types.NoneType in options:
+        return None
+    *others, last = [option for option in options if option is not types.NoneType]
+    for option in others:
+        try:
+            return convert(option, value)
+        except ConfigError:
+            continue
+    return convert(last, value)
+
+
+def convert_items(hints: tuple[Any, ...], value: Any, fixed: bool) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        raise ConfigError("", f"expected a list, got {value!r}. Put it in [brackets].")
+    if fixed and hints and len(value) != len(hints):
+        raise ConfigError("", f"expected {len(hints)} values, got {len(value)}.")
+    return [convert_at(i, hints[i if fixed else 0] if hints else Any, item) for i, item in enumerate(value)]
+
+
+def convert_scalar(hint: type, value: Any) -> Any:
+    if hint is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hint in (int, float) and type(value) in (int, float) and math.isfinite(value) and hint(value) == value:
+        return hint(value)
+    if hint in (bool, str) and isinstance(value, hint):
+        return value
+    mend = " Put it in quotes." if hint is str and value is not None else ""
+    raise ConfigError("", f"expected {TYPE_NAMES[hint]}, got {value!r}.{mend}")
+
+
+def check_bounds(value: Any, bounds: Mapping[str, Any]) -> None:
+    for number in value if isinstance(value, list | tuple) else [value]:
+        if number is None:
+            continue
+        if bounds.get("least") is not None and number < bounds["least"]:
+            raise ConfigError("", f"must be at least {bounds['least']}, got {number}.")
+        if bounds.get("above") is not None and number <= bounds["above"]:
+            raise ConfigError("", f"must be above {bounds['above']}, got {number}.")
+        if bounds.get("most") is not None and number > bounds["most"]:
+            raise ConfigError("", f"must be at most {bounds['most']}, got {number}.")
+
+
+def to_plain(value: Any) -> Any:
+    """The dicts, lists and scalars that `build` would read back as `value`."""
+    value = parsed(value)
+    if hasattr(value, "to_plain"):
+        return value.to_plain()
+    if dataclasses.is_dataclass(value):
+        return {field.name: to_plain(getattr(value, field.name)) for field in dataclasses.fields(value) if field.init}
+    if isinstance(value, Mapping):
+        return {key: to_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def find_class(name: str, registered: Mapping[str, type[T]], base: type[T]) -> type[T]:
+    """A registered class, or the one at `package.module:Class`."""
+    if name in registered:
+        return registered[name]
+    module_name, colon, attribute = name.partition(":")
+    if not (colon and module_name and attribute) or module_name.startswith("."):
+        raise ConfigError("", f"unknown name {name!r}. {suggest(name, registered)} Or give package.module:Class.")
+    try:
+        found: Any = importlib.import_module(module_name)
+    except ImportError as error:
+        raise ConfigError("", f"cannot import {module_name!r} ({error}). Install it, or set PYTHONPATH.") from None
+    for part in attribute.split("."):
+        if not hasattr(found, part):
+            classes = [key for key, item in vars(found).items() if isinstance(item, type)]
+            raise ConfigError("", f"{module_name} has no {attribute!r}. {suggest(part, classes)}")
+        found = getattr(found, part)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise ConfigError("", f"{name} must be a subclass of {base.__name__}.")
+    return found

@@ -1,0 +1,1 @@
+"""From a dataset to cached latents: entries, items, encoders, the cache, samples."""

@@ -1,0 +1,82 @@
+"""The latent cache: one Parquet file for each video, sound and caption, named by what it was made from."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from filelock import FileLock
+from platformdirs import user_cache_dir
+
+from h3core.data.columns import from_cells, tensor_fields, to_cells
+from h3core.errors import DataError
+from h3core.files import atomic, digest, file_digest, file_stamp, read_json, write_json
+
+CACHE_VERSION = 1
+
+
+class Cache:
+    """An entry is addressed as `<kind>/<key>`. It is written whole or not at all, and never changes."""
+
+    def __init__(self, folder: str | None) -> None:
+        self.root = Path(folder or os.environ.get("H3CORE_CACHE") or user_cache_dir("h3core")) / f"v{CACHE_VERSION}"
+
+    def path(self, entry: str, suffix: str = ".parquet") -> Path:
+        kind, key = entry.split("/")
+        return self.root / kind / key[:2] / (key + suffix)
+
+    def __contains__(self, entry: str) -> bool:
+        return self.path(entry).exists()
+
+    def write(self, entry: str, **tensors: torch.Tensor) -> None:
+        row = {column: cell for name, tensor in tensors.items() for column, cell in to_cells(name, tensor).items()}
+        schema = pa.schema([field for name in tensors for field in tensor_fields(name)])
+        table = pa.Table.from_pylist([row], schema.with_metadata({"h3core.cache_version": str(CACHE_VERSION)}))
+        with atomic(self.path(entry)) as partial, partial.open("wb") as file:
+            pq.write_table(
+                table, file, compression="none", use_dictionary=False, write_statistics=False, write_page_checksum=True
+            )
+
+    def read(self, entry: str) -> dict[str, torch.Tensor]:
+        path = self.path(entry)
+        try:
+            file = pq.ParquetFile(pa.BufferReader(path.read_bytes()), page_checksum_verification=True)
+            (row,) = file.read(use_threads=False).to_pylist()
+            return {name[:-6]: from_cells(name[:-6], row) for name in row if name.endswith("_bytes")}
+        except (OSError, ValueError) as error:
+            raise DataError(f"The cache entry {path} cannot be read ({error}). Delete it and run again.") from None
+
+    def lock(self, entry: str) -> FileLock:
+        """Held by the process that is encoding the entry. The system frees it if that process dies."""
+        path = self.root / "locks" / entry.replace("/", "-")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return FileLock(path)
+
+    def recall(self, kind: str, key: Any) -> Any:
+        return read_json(self.path(f"{kind}/{digest(key)}", ".json"))
+
+    def remember(self, kind: str, key: Any, value: Any) -> None:
+        if self.recall(kind, key) != value:
+            write_json(self.path(f"{kind}/{digest(key)}", ".json"), value)
+
+    def write_lines(self, entry: str, values: Iterable[Any]) -> None:
+        with atomic(self.path(entry, ".jsonl")) as partial, partial.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(value) + "\n" for value in values)
+
+    def read_lines(self, entry: str) -> Iterator[Any] | None:
+        path = self.path(entry, ".jsonl")
+        return map(json.loads, path.read_bytes().splitlines()) if path.exists() else None
+
+    def memoised(self, kind: str, key: Any, compute: Callable[[], Any]) -> Any:
+        if (value := self.recall(kind, key)) is None:
+            self.remember(kind, key, value := compute())
+        return value
+
+    def content_digest(self, path: Path) -> str:
+        return str(self.memoised("digests", file_stamp(path), lambda: file_digest(path)))

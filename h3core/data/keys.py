@@ -1,0 +1,50 @@
+"""Which cache entry holds an item's video, sound or caption under a given checkpoint."""
+
+from __future__ import annotations
+
+from h3core.data.cache import Cache
+from h3core.data.items import Item
+from h3core.errors import CheckpointError
+from h3core.files import digest
+from h3core.weights.pretrained import SAFE_FILES, Pretrained
+
+
+class Keys:
+    def __init__(self, model: Pretrained, cache: Cache) -> None:
+        self.model, self.cache = model, cache
+        self._fingerprints: dict[str, str] = {}
+
+    def video(self, item: Item) -> str:
+        return "video/" + (item.video_id if item.row is not None else digest(self.fingerprint("vae"), item.video_id))
+
+    def audio(self, item: Item) -> str:
+        """Encoded silence for an item without sound."""
+        if item.row is not None and item.audio_id:
+            return f"audio/{item.audio_id}"
+        sound = item.audio_id or ("silence", self.model.geometry.audio_samples(item.cut.num_frames))
+        return "audio/" + digest(self.fingerprint("audio_vae"), sound)
+
+    def text(self, caption: str) -> str:
+        return "text/" + digest(self.fingerprint("text_encoder"), self.fingerprint("tokenizer"), caption)
+
+    def texts(self, item: Item) -> list[str]:
+        return [f"text/{item.text_id}"] if item.text_id else [self.text(caption) for caption in item.captions]
+
+    def fingerprint(self, component: str) -> str:
+        """A digest of the component's files. If they are gone or out of reach, the one they last had."""
+        if component not in self._fingerprints:
+            key = (self.model.name, component)
+            if files := self._digests(component):
+                self.cache.remember("encoders", key, digest(files))
+            if (known := self.cache.recall("encoders", key)) is None:
+                raise CheckpointError(f"The files of {self.model.name}/{component} cannot be found. Download them.")
+            self._fingerprints[component] = known
+        return self._fingerprints[component]
+
+    def _digests(self, component: str) -> dict[str, str]:
+        if self.model.local is None:
+            return self.model.hub_digests(component)
+        if component != "tokenizer" and not self.model.has_local_weights(component):
+            return {}
+        files = (file for pattern in SAFE_FILES for file in (self.model.local / component).glob(pattern))
+        return {file.name: self.cache.content_digest(file) for file in files if not file.name.startswith(".")}

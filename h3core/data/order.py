@@ -1,0 +1,59 @@
+"""The order of samples: one endless stream that depends on the seed alone, of which each process takes its share."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from h3core.data.dataset import Draw
+from h3core.files import derive_seed
+
+
+class StreamSampler(torch.utils.data.Sampler[list[Draw]]):
+    """Yields this process's batches, beginning `position` samples into the stream."""
+
+    def __init__(
+        self,
+        groups: Sequence[int],
+        repeats: Sequence[int],
+        *,
+        seed: int,
+        batch_size: int,
+        batches_per_step: int = 1,
+        rank: int = 0,
+        world_size: int = 1,
+    ) -> None:
+        members = defaultdict(list)
+        for index, group in enumerate(groups):
+            members[group].append(index)
+        # What is shuffled: each group once for every repeat, with the members that have that many.
+        self.units = [
+            [index for index in indices if repeats[index] > turn]
+            for indices in members.values()
+            for turn in range(max(repeats[index] for index in indices))
+        ]
+        self.epoch_length = sum(repeats)
+        self.seed, self.batch_size, self.position = seed, batch_size, 0
+        self.share = batch_size * batches_per_step
+        self.rank, self.world_size = rank, world_size
+
+    def stream(self, start: int) -> Iterator[Draw]:
+        first_epoch, skip = divmod(start, self.epoch_length)
+        epochs = (
+            random.Random(derive_seed(self.seed, "order", epoch)).sample(self.units, len(self.units))
+            for epoch in itertools.count(first_epoch)
+        )
+        indices = (index for units in epochs for unit in units for index in unit)
+        for position, index in enumerate(itertools.islice(indices, skip, None), start):
+            yield Draw(index, derive_seed(self.seed, "sample", position))
+
+    def __iter__(self) -> Iterator[list[Draw]]:
+        stream = self.stream(self.position)
+        while True:
+            step = list(itertools.islice(stream, self.share * self.world_size))
+            for start in range(self.rank * self.share, (self.rank + 1) * self.share, self.batch_size):
+                yield step[start : start + self.batch_size]

@@ -1,0 +1,47 @@
+"""Write items as MP4 files that hold exactly what the encoders will get."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from h3core.data.folder import RUN_MARKER
+from h3core.data.items import Item, decode
+from h3core.errors import DataError
+from h3core.geometry import Geometry
+from h3core.media.container import open_media
+from h3core.media.write import SIGNATURE, write_mp4
+from h3core.reporting.console import progress
+
+
+def write_previews(items: Sequence[Item], geometry: Geometry, folder: Path) -> list[Path]:
+    """`sub/a.mov` becomes `sub/a.mp4`; further items of that name become `a-2.mp4` and so on."""
+    footage = {(item.file, item.video_id): item for item in items if item.row is None}.values()
+    sources = {Path(item.path).resolve() for item in footage}
+    targets: dict[str, tuple[Path, Item]] = {}
+    for item in footage:
+        name = PurePosixPath(item.file)
+        inside = not name.is_absolute() and ".." not in name.parts and ":" not in item.file
+        parent = folder / name.parent if inside else folder
+        names = (parent / f"{name.stem}{f'-{n}' if n > 1 else ''}.mp4" for n in itertools.count(1))
+        target = next(path for path in names if str(path).casefold() not in targets)
+        if target.resolve() in sources or (target.exists() and not is_ours(target)):
+            raise DataError(f"The preview would overwrite {target}. Choose another folder.")
+        targets[str(target).casefold()] = (target, item)
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        (folder / RUN_MARKER).touch()  # inside a dataset, the previews must not become training data
+    with progress("Writing previews", len(targets)) as bar:
+        for target, item in targets.values():
+            write_mp4(target, decode(item, geometry), lossless=True)
+            bar.update()
+    return [target for target, _ in targets.values()]
+
+
+def is_ours(path: Path) -> bool:
+    try:
+        with open_media(path) as container:
+            return container.metadata.get("comment") == SIGNATURE
+    except DataError:
+        return False

@@ -1,0 +1,52 @@
+"""The errors that h3core raises on purpose. Each message names the key or file, and the mend."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+__all__ = ["CheckpointError", "ConfigError", "DataError", "H3Error", "ProcessorError", "TrainingError"]
+
+
+class H3Error(Exception):
+    """The base of them all."""
+
+
+class ConfigError(H3Error):
+    """A setting is unknown, of the wrong type or impossible. `key` is its dotted path."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key, self.problem = key, problem
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.problem}" if self.key else self.problem
+
+    def under(self, parent: str) -> ConfigError:
+        return ConfigError(".".join(part for part in (parent, self.key) if part), self.problem)
+
+
+class DataError(H3Error):
+    """A dataset, or one of its files, cannot be used."""
+
+
+class CheckpointError(H3Error):
+    """Weights or saved state cannot be read or written."""
+
+
+class ProcessorError(H3Error):
+    """A processor or adapter would give wrong gradients."""
+
+
+class TrainingError(H3Error):
+    """A step failed. The cause is chained."""
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name."""
+    names = sorted(valid)
+    if close := difflib.get_close_matches(name, names, n=1, cutoff=0.6):
+        return f"Did you mean '{close[0]}'?"
+    if len(names) > 12:
+        return f"The nearest is '{difflib.get_close_matches(name, names, n=1, cutoff=0)[0]}'."
+    return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."

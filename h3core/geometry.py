@@ -1,0 +1,92 @@
+"""How frames, pixels and samples map to latents and rows."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from h3core.errors import ConfigError
+
+FPS = 24
+AUDIO_LATENTS_PER_SECOND = 40
+MAX_ASPECT = 4.0
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A checkpoint's dimensions. The defaults are the released model's."""
+
+    spatial_ratio: int = 16
+    video_channels: int = 24
+    patch_size: tuple[int, int, int] = (1, 2, 2)
+    frames_per_chunk: int = 17
+    latents_per_chunk: int = 5
+    audio_channels: int = 32
+    sample_rate: int = 32_000
+    text_dim: int = 5120
+
+    @property
+    def multiple(self) -> int:
+        """What a frame's sides are multiples of."""
+        return self.spatial_ratio * self.patch_size[2]
+
+    def longest_fit(self, num_frames: int) -> int:
+        """The longest 17n + 5 within `num_frames`, or 0."""
+        chunks = (num_frames - self.latents_per_chunk) // self.frames_per_chunk
+        return max(0, chunks * self.frames_per_chunk + self.latents_per_chunk)
+
+    def latent_frames(self, num_frames: int) -> int:
+        if num_frames == 1:
+            return 1
+        return (num_frames - self.latents_per_chunk) // self.frames_per_chunk * self.latents_per_chunk + 2
+
+    def frames_of(self, latent_frames: int) -> int:
+        """The inverse of `latent_frames`."""
+        if latent_frames == 1:
+            return 1
+        return (latent_frames - 2) // self.latents_per_chunk * self.frames_per_chunk + self.latents_per_chunk
+
+    def audio_latents(self, num_frames: int) -> int:
+        return round(num_frames / FPS * AUDIO_LATENTS_PER_SECOND)
+
+    def audio_samples(self, num_frames: int) -> int:
+        """Whole latents only: the audio VAE would round a part of one up."""
+        return self.audio_latents(num_frames) * self.sample_rate // AUDIO_LATENTS_PER_SECOND
+
+    def media_rows(self, num_frames: int, height: int, width: int) -> int:
+        """The rows of a sample without its text."""
+        per_frame = (height // self.multiple) * (width // self.multiple)
+        return self.latent_frames(num_frames) * per_frame + 2 * self.audio_latents(num_frames)
+
+    def bucket(self, resolution: tuple[int, int], aspect: float) -> tuple[int, int]:
+        """The (height, width) with about the area of `resolution` and the shape `aspect` = width / height."""
+        aspect = min(max(aspect, 1 / MAX_ASPECT), MAX_ASPECT)
+        height = math.sqrt(resolution[0] * resolution[1] / aspect)
+        return self.snap(height), self.snap(height * aspect)
+
+    def snap(self, side: float) -> int:
+        return max(1, round(side / self.multiple)) * self.multiple
+
+    def check_resolution(self, resolution: tuple[int, int]) -> None:
+        if any(side % self.multiple for side in resolution):
+            nearest = [self.snap(side) for side in resolution]
+            raise ConfigError("", f"sides must be multiples of {self.multiple}, got {list(resolution)}. Try {nearest}.")
+
+    def check_num_frames(self, num_frames: int) -> None:
+        if num_frames not in (1, below := self.longest_fit(num_frames)):
+            form = f"{self.frames_per_chunk}n + {self.latents_per_chunk}"
+            above = self.longest_fit(num_frames + self.frames_per_chunk)
+            raise ConfigError("", f"must be {form}, or 1 for stills; got {num_frames}. Try {below or 1} or {above}.")
+
+
+def parse_resolution(value: Any) -> tuple[int, int]:
+    """(height, width) from 1024, "1024", [480, 832], "[480, 832]" or "480x832"."""
+    sides = value
+    if isinstance(value, str) and re.fullmatch(r"\s*[\[(]?\s*\d+\s*([,xX]\s*\d+\s*)?[\])]?\s*", value):
+        sides = [int(side) for side in re.findall(r"\d+", value)]
+    sides = list(sides) if isinstance(sides, list | tuple) else [sides]
+    if len(sides) not in (1, 2) or not all(type(side) is int and side > 0 for side in sides):
+        raise ConfigError("", f"expected [height, width] or one number for a square, got {value!r}.")
+    return sides[0], sides[-1]

@@ -1,0 +1,1 @@
+"""Files to frames and sound, and back."""

@@ -1,0 +1,32 @@
+"""Decoded media, and the part of a file that it comes from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+__all__ = ["Clip"]
+
+Box = tuple[int, int, int, int]  # left, top, width, height
+
+
+@dataclass(frozen=True)
+class Clip:
+    """Frames at 24 fps, with their sound."""
+
+    frames: np.ndarray  # uint8 (frames, height, width, 3)
+    sound: np.ndarray | None = None  # float32 (2, samples)
+    sample_rate: int = 32_000
+
+
+@dataclass(frozen=True)
+class Cut:
+    """What to take from a file, and at which size."""
+
+    start: float  # seconds after the first frame
+    num_frames: int
+    height: int
+    width: int
+    frame_stride: int = 1
+    crop: Box | None = None  # in the picture as a player shows it

@@ -1,0 +1,69 @@
+"""Open media files safely, and choose their streams."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import av
+from av.container import InputContainer
+from av.stream import Disposition
+
+from h3core.errors import DataError
+
+VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif", ".mts", ".m2ts", ".ts", ".mpg", ".flv"}
+IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic"}
+AUDIO_SUFFIXES = (".wav", ".flac", ".m4a", ".mp3", ".ogg", ".opus", ".aac")  # the first one found is used
+MAX_SIDE = 16_384
+MAX_PIXELS = 80_000_000
+# Only containers that hold their own data. Playlists (hls, concat, dash) would open other files and addresses.
+OPTIONS = {
+    "format_whitelist": "mov,matroska,avi,gif,mpegts,mpeg,flv,wav,w64,flac,mp3,ogg,aac,aiff",
+    "protocol_whitelist": "none",
+    "max_pixels": str(MAX_PIXELS),
+}
+
+
+@contextmanager
+def open_media(path: Path, what: str = "it") -> Iterator[InputContainer]:
+    """Failures, also while reading, become a DataError about `what`."""
+    try:
+        # A file object, so that FFmpeg never reads the name as an address.
+        with path.open("rb") as file:
+            try:
+                container = av.open(file, mode="r", options=OPTIONS, metadata_errors="ignore")
+            except (av.FFmpegError, OSError):
+                raise DataError(f"{what} is damaged, a playlist, or no media file; export it again") from None
+            with container:
+                yield container
+    except (av.FFmpegError, OSError) as error:
+        raise DataError(f"{what} cannot be read ({error.strerror}); export it again") from None
+
+
+def check_frame_size(width: int, height: int) -> None:
+    if max(width, height) > MAX_SIDE or width * height > MAX_PIXELS:
+        limit = f"{MAX_SIDE} a side and {MAX_PIXELS // 10**6} megapixels"
+        raise DataError(f"its {width}x{height} pixels are over the limit of {limit}; scale it down")
+
+
+def best_video(container: InputContainer) -> av.VideoStream:
+    """The largest moving picture."""
+    streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
+    if not streams:
+        raise DataError("it has no video stream; remove it from the dataset")
+    if not (streams := [stream for stream in streams if stream.codec_context is not None]):
+        raise DataError("its video codec is unknown; export it as H.264")
+    stream = max(streams, key=lambda stream: stream.width * stream.height)
+    check_frame_size(stream.width, stream.height)
+    return stream
+
+
+def best_audio(container: InputContainer) -> av.AudioStream | None:
+    """The default track, and among equals the richest."""
+    if not container.streams.audio:
+        return None
+    streams = [stream for stream in container.streams.audio if stream.codec_context is not None]
+    if not streams:
+        raise DataError("its sound cannot be decoded (unknown codec); export it with AAC or PCM sound")
+    return max(streams, key=lambda s: (bool(s.disposition & Disposition.default), s.rate, s.channels, s.bit_rate or 0))

@@ -1,0 +1,122 @@
+"""Read a video's frames at 24 fps, by their timestamps."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
+
+from h3core.errors import DataError
+from h3core.geometry import FPS
+from h3core.media.clip import Cut
+from h3core.media.colour import to_rgb
+from h3core.media.container import best_video, check_frame_size, open_media
+from h3core.media.framing import Framing, Orientation
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A file's picture as a player shows it."""
+
+    width: float
+    height: float
+    duration: float = 0.0  # 0 for a still
+    origin: float = 0.0  # the first frame's timestamp
+    interval: float = 0.0  # the mean time between frames
+
+
+def probe_video(path: Path) -> Picture:
+    """Times come from the packets, since headers lack or misstate them. Only the first frame is decoded."""
+    with open_media(path) as container:
+        stream = best_video(container)
+        first, last, last_duration, count = math.inf, -math.inf, 0, 0
+        for packet in container.demux(stream):
+            if packet.size and not packet.is_discard and (stamp := packet_stamp(container, packet)) is not None:
+                first, count = min(first, stamp), count + 1
+                if stamp > last:
+                    last, last_duration = stamp, packet.duration or 0
+        tick = float(stream.time_base or 0)
+    with open_media(path) as container:
+        stream = best_video(container)
+        origin, frame = next(timed_frames(container, stream), (0.0, None))
+        if frame is None or not count:
+            raise DataError("it has no frame that can be decoded; export it again")
+        width, height = shown_size(frame, stream)
+    if count == 1:
+        return Picture(width, height, origin=origin)
+    interval = (last - first) * tick / (count - 1)
+    return Picture(width, height, last * tick + (last_duration * tick or interval) - origin, origin, interval)
+
+
+def packet_stamp(container: InputContainer, packet: av.Packet) -> int | None:
+    # AVI stores only the decoding order's times; the presentation times that FFmpeg offers there are guesses.
+    return packet.dts if packet.pts is None or container.format.name == "avi" else packet.pts
+
+
+def timed_frames(container: InputContainer, stream: av.VideoStream) -> Iterator[tuple[float, av.VideoFrame]]:
+    """Frames from the container's position on, with their times in seconds."""
+    tick, in_order = float(stream.time_base or 0), container.format.name == "avi"
+    pending: list[int] = []
+    for packet in container.demux(stream):
+        if packet.size and not packet.is_discard and (stamp := packet_stamp(container, packet)) is not None:
+            heapq.heappush(pending, stamp)
+        for frame in packet.decode():
+            earliest = heapq.heappop(pending) if pending else None
+            stamp = earliest if in_order or frame.pts is None else frame.pts
+            if stamp is None:
+                raise DataError("its frames have no timestamps; export it again as MP4")
+            yield stamp * tick, frame
+
+
+def shown_size(frame: av.VideoFrame, stream: av.VideoStream) -> tuple[float, float]:
+    check_frame_size(frame.width, frame.height)
+    width = frame.width * float(stream.sample_aspect_ratio or 1)
+    return (frame.height, width) if Orientation.of(frame).transposed else (width, frame.height)
+
+
+def read_frames(path: Path, picture: Picture, cut: Cut) -> np.ndarray:
+    """uint8 (frames, height, width, 3)"""
+    # Looking half a frame ahead picks the nearest frame, and forgives rounded timestamps.
+    lead = min(picture.interval or 1, 1 / FPS) / 2
+    times = [picture.origin + cut.start + index * cut.frame_stride / FPS + lead for index in range(cut.num_frames)]
+    # Some containers seek to a point after the time asked for; then seek further back, and at last not at all.
+    for margin in (0.0, 2.0, 20.0, math.inf):
+        with open_media(path) as container:
+            stream = best_video(container)
+            seeks = cut.start - margin > 0
+            if seeks and stream.time_base:
+                container.seek(int((picture.origin + cut.start - margin) / stream.time_base), stream=stream)
+            if (frames := pick_frames(container, stream, times, picture, cut, seeks)) is not None:
+                return frames
+    raise DataError("it has no frame that can be decoded; export it again")
+
+
+def pick_frames(
+    container: InputContainer, stream: av.VideoStream, times: list[float], picture: Picture, cut: Cut, sought: bool
+) -> np.ndarray | None:
+    """The frame on show at each time, or None if the container's position is past the first."""
+    source = timed_frames(container, stream)
+    shown_at, shown = next(source, (0.0, None))
+    if shown is None or (sought and shown_at > times[0]):
+        return None
+    frames = np.empty((len(times), cut.height, cut.width, 3), dtype=np.uint8)
+    orientation, reformatter = Orientation.of(shown), VideoReformatter()
+    framing = Framing(picture.width, picture.height, cut)
+    size = framing.size[::-1] if orientation.transposed else framing.size
+    upcoming, pixels = next(source, None), None
+    for index, time in enumerate(times):
+        while upcoming is not None and upcoming[0] <= time:
+            (shown_at, shown), upcoming, pixels = upcoming, next(source, None), None
+        if shown.is_corrupt:
+            raise DataError(f"its picture is damaged at {shown_at - picture.origin:.1f} s; export it again")
+        if pixels is None:
+            pixels = framing.finish(orientation.apply(to_rgb(shown, size[0], size[1], reformatter)))
+        frames[index] = pixels
+    return frames

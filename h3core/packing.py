@@ -1,0 +1,124 @@
+"""Latents to the transformer's packed rows, through the stock pipeline's own builders."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from diffusers.modular_pipelines.minimax_h3.before_denoise import (
+    MiniMaxH3PrepareLayoutStep,
+    MiniMaxH3SetTimestepsStep,
+    patchify_video_latents,
+)
+from diffusers.modular_pipelines.minimax_h3.modular_pipeline import (
+    MINIMAX_H3_AUDIO_CHANNELS,
+    MINIMAX_H3_AUDIO_TAG,
+    MINIMAX_H3_VIDEO_TAG,
+)
+
+__all__ = ["PackedLayout", "Run", "Text", "audio_to_rows", "pack", "video_to_rows"]
+
+CONDITION_TIME = 0.999
+
+
+class Text(NamedTuple):
+    """An encoded prompt."""
+
+    embeds: torch.Tensor  # (tokens, text_dim)
+    tags: torch.Tensor  # (tokens,)
+
+
+class Run(NamedTuple):
+    """Neighbouring rows of one modality (0 video, 1 text, 2 audio) at one time."""
+
+    length: int
+    tag: int
+    time_index: int
+
+
+@dataclass(frozen=True)
+class PackedLayout:
+    """A packed sequence in plain integers. It ends with the target video: `latent_frames` x `rows_per_frame` rows."""
+
+    runs: tuple[Run, ...]
+    latent_frames: int
+    rows_per_frame: int
+
+    @property
+    def num_rows(self) -> int:
+        return sum(run.length for run in self.runs)
+
+    @property
+    def video_start(self) -> int:
+        """The first row of the target video. Text, conditions and audio come before it."""
+        return self.num_rows - self.latent_frames * self.rows_per_frame
+
+    @classmethod
+    def from_tensors(
+        cls, token_tags: torch.Tensor, timestep_indices: torch.Tensor, position_ids: torch.Tensor
+    ) -> PackedLayout:
+        """Read the layout off the stock arguments. This waits for the device they are on."""
+        pairs, lengths = torch.unique_consecutive(timestep_indices * 3 + token_tags, return_counts=True)
+        runs = tuple(Run(n, pair % 3, pair // 3) for n, pair in zip(lengths.tolist(), pairs.tolist(), strict=True))
+        video_rows = runs[-1].length if runs[-1].tag == MINIMAX_H3_VIDEO_TAG else 0
+        frames = len(torch.unique_consecutive(position_ids[len(position_ids) - video_rows :, 0]))
+        return cls(runs, frames, video_rows // max(frames, 1))
+
+
+def video_to_rows(latents: torch.Tensor, patch_size: tuple[int, int, int]) -> torch.Tensor:
+    """(channels, frames, height, width) -> (rows, channels x patch)"""
+    rows: torch.Tensor = patchify_video_latents(latents[None], patch_size)
+    return rows
+
+
+def audio_to_rows(latents: torch.Tensor) -> torch.Tensor:
+    """(2, channels, latents) -> (2 x latents, channels): the left channel's rows, then the right's."""
+    return latents.transpose(1, 2).flatten(0, 1)
+
+
+def arrange(
+    text_tags: torch.Tensor, latent_shape: tuple[int, ...], audio_latents: int, patch_size: tuple[int, int, int]
+) -> dict[str, torch.Tensor]:
+    """The transformer's arguments that say where each row is. `latent_shape` is (frames, height, width)."""
+    tensors = MiniMaxH3PrepareLayoutStep.build_packed_sequence(
+        text_tags.cpu(),
+        *latent_shape,
+        audio_latents,
+        patch_size,
+        MINIMAX_H3_AUDIO_CHANNELS,
+        MINIMAX_H3_AUDIO_TAG,
+        MINIMAX_H3_VIDEO_TAG,
+    )
+    names = ("position_ids", "token_tags", "video_indices", "audio_indices", "text_indices")
+    return dict(zip(names, tensors, strict=False))
+
+
+def pack(
+    text: Text,
+    video_rows: torch.Tensor,
+    audio_rows: torch.Tensor,
+    *,
+    latent_shape: tuple[int, ...],
+    patch_size: tuple[int, int, int],
+    video_time: float,
+    audio_time: float,
+    device: torch.device,
+) -> dict[str, Any]:
+    """The keyword arguments of one forward call: the stock ones, and `layout`."""
+    inputs = arrange(text.tags, latent_shape, len(audio_rows) // MINIMAX_H3_AUDIO_CHANNELS, patch_size)
+    inputs["timestep"], inputs["timestep_indices"] = MiniMaxH3SetTimestepsStep.build_row_timesteps(
+        inputs["video_indices"],
+        inputs["audio_indices"],
+        num_condition_video_rows=0,
+        num_condition_audio_rows=0,
+        num_text_tokens=len(text.tags),
+        video_timestep=video_time,
+        audio_timestep=audio_time,
+        condition_video_timestep=max(video_time, CONDITION_TIME),
+        condition_audio_timestep=1.0,
+    )
+    layout = PackedLayout.from_tensors(inputs["token_tags"], inputs["timestep_indices"], inputs["position_ids"])
+    inputs["hidden_states"], inputs["audio_hidden_states"] = video_rows[None], audio_rows[None]
+    inputs["encoder_hidden_states"] = text.embeds[None]
+    return {name: tensor.to(device, non_blocking=True) for name, tensor in inputs.items()} | {"layout": layout}

@@ -1,0 +1,32 @@
+"""A JSON Lines file of figures, one line a step."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from h3core.files import write_text
+
+
+class MetricsFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def append(self, line: Mapping[str, Any]) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def rewind(self, first_step: int) -> None:
+        """Drop the lines from `first_step` on, which are about to be run again, and any that a crash cut short."""
+        if self.path.exists():
+            write_text(self.path, "".join(f"{text}\n" for text, step in self._lines() if step < first_step))
+
+    def _lines(self) -> Iterator[tuple[str, int]]:
+        for text in self.path.read_text(encoding="utf-8", errors="replace").splitlines():
+            try:
+                yield text, int(json.loads(text)["step"])
+            except (ValueError, KeyError, TypeError):
+                continue

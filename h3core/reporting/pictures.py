@@ -1,0 +1,54 @@
+"""Labelled grids of frames."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from h3core.media.clip import Clip
+
+PAPER, INK, WAVE = (250, 250, 248), (25, 25, 30), (60, 110, 190)
+GAP, FONT_SIZE, WAVE_HEIGHT = 4, 14, 28
+SMALLEST_CELL, LARGEST_CELL = 96, 224  # heights
+
+
+def frame_grid(titles: Sequence[str], clips: Sequence[Clip], columns: int = 8) -> Image.Image:
+    """A row for each clip: its title, evenly spaced frames, and the loudness of its sound over time."""
+    strips = [film_strip(clip, columns) for clip in clips]
+    width = max(480, *(strip.width for strip in strips))
+    rows = [part for title, strip in zip(titles, strips, strict=True) for part in (label(title, width), strip)]
+    grid, top = Image.new("RGB", (width + 2 * GAP, sum(row.height for row in rows) + 2 * GAP), PAPER), GAP
+    for row in rows:
+        grid.paste(row, (GAP, top))
+        top += row.height
+    return grid
+
+
+def film_strip(clip: Clip, columns: int) -> Image.Image:
+    count, height, width = clip.frames.shape[:3]
+    cell_height = min(max(height, SMALLEST_CELL), LARGEST_CELL)
+    cell = (round(width * cell_height / height), cell_height)
+    picks = np.linspace(0, count - 1, min(columns, count)).round().astype(int)
+    sound = clip.sound if count > 1 else None
+    size = (len(picks) * (cell[0] + GAP) - GAP, cell_height + GAP + (0 if sound is None else WAVE_HEIGHT))
+    strip = Image.new("RGB", size, PAPER)
+    for column, index in enumerate(picks):
+        strip.paste(
+            Image.fromarray(clip.frames[index]).resize(cell, Image.Resampling.BICUBIC), (column * (cell[0] + GAP), 0)
+        )
+    if sound is not None:
+        pen, middle = ImageDraw.Draw(strip), cell_height + GAP + WAVE_HEIGHT // 2
+        for x, part in enumerate(np.array_split(np.abs(sound).max(axis=0), strip.width)):
+            reach = round(min(float(part.max(initial=0)), 1) * (WAVE_HEIGHT // 2 - 1))
+            pen.line([(x, middle - reach), (x, middle + reach)], fill=WAVE)
+    return strip
+
+
+def label(title: str, width: int) -> Image.Image:
+    lines = textwrap.wrap(title, width * 9 // (5 * FONT_SIZE), max_lines=2, placeholder=" ...") or [""]
+    image = Image.new("RGB", (width, len(lines) * (FONT_SIZE + GAP) + 2 * GAP), PAPER)
+    ImageDraw.Draw(image).multiline_text((0, GAP), "\n".join(lines), fill=INK, font=ImageFont.load_default(FONT_SIZE))
+    return image

@@ -1,0 +1,89 @@
+"""Figures, grids, video and sound to TensorBoard and wandb."""
+
+from __future__ import annotations
+
+import html
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from accelerate import Accelerator
+from PIL import Image
+
+from h3core.media.clip import Clip
+from h3core.media.write import gif_bytes, wav_bytes
+
+logger = logging.getLogger(__name__)
+
+
+class Trackers:
+    """The trackers that `accelerator` has started. One that fails is reported, and the run goes on."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self.trackers = list(accelerator.trackers) if accelerator.is_main_process else []
+        self.failed: set[str] = set()
+
+    def figures(self, values: Mapping[str, float], step: int) -> None:
+        for tracker in self.trackers:
+            with self._guard(tracker.name):
+                tracker.log(dict(values), step=step)
+
+    def picture(self, tag: str, path: Path, step: int) -> None:
+        for tracker in self.trackers:
+            with self._guard(tracker.name):
+                if tracker.name == "tensorboard":
+                    with Image.open(path) as image:
+                        tracker.writer.add_image(tag, np.array(image), step, dataformats="HWC")
+                    tracker.writer.flush()
+                else:
+                    import wandb
+
+                    tracker.log({tag: wandb.Image(str(path))}, step=step)
+
+    def clip(self, tag: str, title: str, clip: Clip, mp4: Path, step: int) -> None:
+        for tracker in self.trackers:
+            with self._guard(tracker.name):
+                if tracker.name == "tensorboard":
+                    to_tensorboard(tracker.writer, tag, title, clip, step)
+                else:
+                    tracker.log(for_wandb(tag, title, clip, mp4), step=step)
+
+    @contextmanager
+    def _guard(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a tracker's trouble must not cost the run
+            if name not in self.failed:
+                logger.warning("Logging to %s failed (%r). Training goes on; metrics.jsonl is whole.", name, error)
+            self.failed.add(name)
+
+
+def to_tensorboard(writer: Any, tag: str, title: str, clip: Clip, step: int) -> None:
+    """Summaries built by hand: `add_video` needs an old moviepy, and `add_audio` is mono."""
+    from tensorboard.compat.proto import summary_pb2
+
+    summary: Any = summary_pb2.Summary()
+    height, width = clip.frames.shape[1:3]
+    gif = {"height": height, "width": width, "colorspace": 3, "encoded_image_string": gif_bytes(clip)}
+    summary.value.add(tag=f"{tag}/video", image=gif)
+    if clip.sound is not None:
+        wav = {"encoded_audio_string": wav_bytes(clip.sound, clip.sample_rate), "content_type": "audio/wav"}
+        shape = {"sample_rate": clip.sample_rate, "num_channels": 2, "length_frames": clip.sound.shape[1]}
+        summary.value.add(tag=f"{tag}/audio", audio=wav | shape)
+    writer.file_writer.add_summary(summary, step)
+    writer.add_text(f"{tag}/title", f"<pre>{html.escape(title)}</pre>", step)  # TensorBoard renders Markdown
+
+
+def for_wandb(tag: str, title: str, clip: Clip, mp4: Path) -> dict[str, Any]:
+    """Files, which need neither moviepy nor soundfile. wandb copies them into its run folder when they are logged."""
+    import wandb
+
+    media: dict[str, Any] = {f"{tag}/video": wandb.Video(str(mp4), caption=title, format="mp4")}
+    if clip.sound is not None:
+        wav = mp4.with_suffix(".wav")
+        wav.write_bytes(wav_bytes(clip.sound, clip.sample_rate))
+        media[f"{tag}/audio"] = wandb.Audio(str(wav), caption=title)
+    return media

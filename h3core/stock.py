@@ -1,0 +1,38 @@
+"""Every use of a private name in diffusers or peft. `tests/test_stock.py` notices when one moves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from diffusers import MiniMaxH3Transformer3DModel
+from diffusers.models import attention_dispatch
+from diffusers.models.transformers import transformer_minimax_h3
+from peft.tuners.tuners_utils import BaseTunerLayer
+
+
+def apply_rotary(states: torch.Tensor, rotary_emb: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+    rotated: torch.Tensor = transformer_minimax_h3._apply_rotary_emb(states, *rotary_emb)
+    return rotated
+
+
+def stays_float32(name: str) -> bool:
+    """Whether the transformer's tensor `name` is float32 in a bf16 model."""
+    return name.split(".")[0] in MiniMaxH3Transformer3DModel._keep_in_fp32_modules
+
+
+def prepare_attention_backend(name: str) -> None:
+    """Raise if the backend is not installed, and fetch its kernel if it lives on the hub."""
+    backend = attention_dispatch.AttentionBackendName(name)
+    attention_dispatch._check_attention_backend_requirements(backend)
+    attention_dispatch._maybe_download_kernel_for_backend(backend)
+
+
+def active_adapters(layer: BaseTunerLayer) -> tuple[str, ...]:
+    return () if layer.disable_adapters else tuple(layer.active_adapters)
+
+
+def set_active_adapters(layer: BaseTunerLayer, names: Sequence[str]) -> None:
+    """peft's own switches also change `requires_grad`, and `set_adapter` does not undo `disable_adapters`."""
+    layer._active_adapter = list(names)
+    layer._disable_adapters = False

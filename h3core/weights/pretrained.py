@@ -1,0 +1,116 @@
+"""A checkpoint in the released repository's layout: a folder, a hub id, or `mini`."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from h3core.errors import CheckpointError, ConfigError
+from h3core.geometry import Geometry
+
+MINI = "mini"
+MINI_FOLDER = Path(__file__).parent.parent / "mini" / "checkpoint"
+KEY = "pretrained_model_name_or_path"
+SAFE_FILES = ("*.safetensors", "*.json", "*.txt", "*.jinja")  # nothing that would be unpickled or run
+
+
+def looks_like_hub_id(name: str) -> bool:
+    """`owner/name`, where `owner` is no folder here: `data/clps` beside `data/` is a mistyped path."""
+    match = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", name)
+    return match is not None and not Path(match[1]).exists()
+
+
+class Pretrained:
+    """Finds a checkpoint's files. From the hub it fetches only the components that are asked for."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.local = MINI_FOLDER if name == MINI else Path(name) if Path(name).is_dir() else None
+        if self.local is None and not looks_like_hub_id(name):
+            raise ConfigError(KEY, f"{name} is no folder. Give a checkpoint's folder, a hub id, or '{MINI}'.")
+
+    def config(self, component: str, file: str = "config.json") -> dict[str, Any] | None:
+        """A component's config without its `_private` keys, or None if the checkpoint has none."""
+        path = self.local / component / file if self.local else self._fetch(f"{component}/{file}")
+        if path is None or not path.is_file():
+            return None
+        try:
+            return {key: value for key, value in json.loads(path.read_bytes()).items() if not key.startswith("_")}
+        except (ValueError, AttributeError) as error:
+            raise CheckpointError(f"{path} is damaged ({error}). Download it again.") from None
+
+    def _fetch(self, file: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, file))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except Exception as error:  # the hub's client raises many kinds, and each means the same here
+            reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            mend = "Check the name, your connection and `hf auth login`."
+            raise ConfigError(
+                KEY, f"{self.name} is no folder, and the hub did not serve it ({reason}). {mend}"
+            ) from None
+
+    def folder(self, component: str) -> Path:
+        if self.local:
+            folder = self.local / component
+        else:
+            from huggingface_hub import snapshot_download
+
+            patterns = [f"{component}/{pattern}" for pattern in SAFE_FILES]
+            folder = Path(snapshot_download(self.name, allow_patterns=patterns)) / component
+        if not folder.is_dir():
+            raise CheckpointError(f"{self.name} has no {component}/ folder, and this run needs it. Download it.")
+        return folder
+
+    def weights_folder(self, component: str) -> Path:
+        folder = self.folder(component)
+        if not any(folder.glob("*.safetensors")):
+            raise CheckpointError(f"{folder} has no .safetensors file, and this run needs its weights. Download them.")
+        return folder
+
+    def has_local_weights(self, component: str) -> bool:
+        return self.local is not None and any((self.local / component).glob("*.safetensors"))
+
+    def hub_digests(self, component: str) -> dict[str, str]:
+        """File names and content hashes, without downloading; empty if the hub cannot be reached."""
+        from huggingface_hub import HfApi, RepoFile
+
+        try:
+            files = [file for file in HfApi().list_repo_tree(self.name, component) if isinstance(file, RepoFile)]
+        except Exception:  # as in `_fetch`; the caller falls back to what it saw last
+            return {}
+        return {Path(file.path).name: file.lfs.sha256 if file.lfs else file.blob_id for file in files}
+
+    @cached_property
+    def transformer_config(self) -> dict[str, Any]:
+        config = self.config("transformer")
+        if config is None:
+            raise ConfigError(KEY, f"{self.name} has no transformer/config.json. Give the folder above transformer/.")
+        return config
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        released, transformer = Geometry(), self.transformer_config
+        geometry = Geometry(
+            video_channels=transformer.get("in_channels", released.video_channels),
+            patch_size=tuple(transformer.get("patch_size", released.patch_size)),
+            audio_channels=transformer.get("audio_in_channels", released.audio_channels),
+            text_dim=transformer.get("text_dim", released.text_dim),
+            sample_rate=(self.config("audio_vae") or {}).get("sampling_rate", released.sample_rate),
+        )
+        if (vae := self.config("vae")) is None:  # a finished cache trains without the VAE
+            return geometry
+        return replace(
+            geometry,
+            spatial_ratio=math.prod(vae["spatial_downsample_factors"]),
+            frames_per_chunk=vae["clip_length"],
+            latents_per_chunk=math.ceil(vae["clip_length"] / math.prod(vae["temporal_downsample_factors"])),
+        )

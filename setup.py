@@ -1,0 +1,19 @@
+"""The three root folders are published inside `h3core`, so the wheel installs one name."""
+
+from pathlib import Path
+
+from setuptools import setup
+
+NESTED = ("custom_modules", "trainers", "configs")
+own = [".".join(init.parent.parts) for init in Path("h3core").glob("*/__init__.py") if init.parent.name not in NESTED]
+
+setup(
+    packages=["h3core", *sorted(own), *(f"h3core.{name}" for name in NESTED)],
+    package_dir={"h3core": "h3core", **{f"h3core.{name}": name for name in NESTED}},
+    package_data={
+        "h3core": ["py.typed"],
+        "h3core.configs": ["*.yaml"],
+        "h3core.mini": ["checkpoint/*.json", "checkpoint/*/*"],
+    },
+    include_package_data=False,
+)

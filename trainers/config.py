@@ -1,0 +1,182 @@
+"""The run's config: what `run.yaml` holds."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from h3core.config.schema import REQUIRED, build, convert, find_class, setting, to_plain, under
+from h3core.config.text import apply_overrides, read_yaml
+from h3core.custom_modules.adapters import DEFAULT_ADAPTER, LoraConfig
+from h3core.data.sources import is_hub_dataset
+from h3core.errors import ConfigError, suggest
+from h3core.trainers.audio_video import AudioVideoTrainer
+from h3core.trainers.basic import BasicTrainer
+from h3core.trainers.optimizer_config import OptimizerConfig
+from h3core.trainers.overfit import OverfitTrainer
+from h3core.trainers.trainer_config import check_name
+from h3core.trainers.video_only import VideoOnlyTrainer
+from h3core.weights.pretrained import MINI
+
+TRAINERS: dict[str, type[BasicTrainer]] = {
+    "audio_video": AudioVideoTrainer,
+    "video_only": VideoOnlyTrainer,
+    "overfit": OverfitTrainer,
+}
+
+
+def trainer_class(name: str) -> type[BasicTrainer]:
+    cls = find_class(name, TRAINERS, BasicTrainer)  # type: ignore[type-abstract]
+    if cls.__abstractmethods__:
+        raise ConfigError("", f"{name} does not define {', '.join(sorted(cls.__abstractmethods__))}.")
+    return cls
+
+
+def read_trainers(values: Any) -> list[Any]:
+    """Each entry is read as the TrainerConfig of the class that it names."""
+    if not isinstance(values, list | tuple) or not values:
+        raise ConfigError("", "expected a list of at least one trainer, each starting with '- trainer_name:'.")
+    configs = []
+    for index, value in enumerate(values):
+        with under(index):
+            entry = convert(dict, to_plain(value) if dataclasses.is_dataclass(value) else value)
+            if "trainer_name" not in entry:
+                build(AudioVideoTrainer.TrainerConfig, entry)  # names a mistyped key, or else the missing one
+            with under("trainer_name"):
+                cls = trainer_class(convert(str, entry["trainer_name"]))
+            configs.append(build(cls.TrainerConfig, entry))
+    return configs
+
+
+@dataclass(kw_only=True)
+class MemoryConfig:
+    budget_gib: float | None = setting(None, "The device memory that the run may use.", above=0)
+    host_budget_gib: float | None = setting(None, "The host memory that the run may use.", above=0)
+    keep: Literal["auto", "inputs", "all"] = setting("auto", "What the backward pass keeps of each block.")
+
+
+@dataclass(kw_only=True)
+class RunConfig:
+    pretrained_model_name_or_path: str = setting(REQUIRED, "A hub id, a folder, or `mini`.")
+    transformer_path: str | None = setting(None, "A transformer to use instead of the checkpoint's own.")
+    output_dir: str = setting(REQUIRED, "Where the run's results go. Running again resumes from there.")
+    cache_dir: str | None = setting(None, "The latent cache. Default: $H3CORE_CACHE, or the user's cache folder.")
+    seed: int = setting(0, "Seeds the adapters' first values, the data's order and the noise.", least=0, most=2**62)
+    max_train_steps: int = setting(1000, "Optimizer steps.", least=1)
+    checkpointing_steps: int = setting(250, "Steps between checkpoints.", least=1)
+    checkpoints_total_limit: int | None = setting(2, "Resumable checkpoints to keep; null keeps all.", least=1)
+    gradient_accumulation_steps: int = setting(1, "Batches of each trainer in one optimizer step.", least=1)
+    gradient_checkpointing: bool = setting(True, "false keeps all activations, as `memory.keep: all` does.")
+    mixed_precision: Literal["auto", "no", "bf16"] = setting("auto", "auto is bf16 on a GPU and float32 on the CPU.")
+    report_to: list[Literal["tensorboard", "wandb"]] = setting(lambda: ["tensorboard"], "The trackers; may be empty.")
+    tracker_project_name: str = setting("h3core", "The wandb project.")
+    lora: LoraConfig | None = setting(LoraConfig, "The adapter to train. null trains the weights themselves.")
+    adapters: dict[str, LoraConfig] = setting(dict, "Further adapters by name, for trainers' `attn_config.adapters`.")
+    trainable_modules: list[str] | None = setting(None, "With `lora: null`, train only what these patterns match.")
+    optimizer: OptimizerConfig = setting(OptimizerConfig, "The optimizer and its schedule.")
+    memory: MemoryConfig = setting(MemoryConfig, "What the run may use, and what it keeps.")
+    trainers: list[Any] = setting(REQUIRED, "The trainers that share the transformer.", parse=read_trainers)
+
+    def __post_init__(self) -> None:
+        if not self.output_dir.strip():
+            raise ConfigError("output_dir", "is empty. Name a folder.")
+        if self.lora is None and self.adapters:
+            raise ConfigError("adapters", "cannot be combined with `lora: null`, which trains the weights themselves.")
+        if self.trainable_modules is not None and (self.lora is not None or not self.trainable_modules):
+            raise ConfigError(
+                "trainable_modules", "needs a pattern and `lora: null`. For a LoRA, set lora.target_modules."
+            )
+        if not self.gradient_checkpointing and self.memory.keep not in ("auto", "all"):
+            raise ConfigError("gradient_checkpointing", f"false contradicts memory.keep: {self.memory.keep}.")
+        for name in self.adapters:
+            with under(f"adapters.{name}"):
+                check_name(str(name))
+                if not isinstance(name, str) or name == DEFAULT_ADAPTER or hasattr(torch.nn.ModuleDict(), name):
+                    raise ConfigError("", "this name is reserved. Choose another.")
+
+    def adapters_in_use(self) -> dict[str, LoraConfig]:
+        used = {name for trainer in self.trainers for name in trainer.attn_config.adapters or ()}
+        known = {DEFAULT_ADAPTER: self.lora, **self.adapters} if self.lora else {}
+        return {name: lora for name, lora in known.items() if name in used}
+
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | RunConfig
+
+
+def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfig:
+    """Read, check and resolve a YAML file, a dict or a RunConfig. The result has no implied names or relative paths."""
+    values = read_yaml(Path(source)) if isinstance(source, str | os.PathLike) else to_plain(source)
+    config = build(RunConfig, apply_overrides(values, overrides))
+    resolve_paths(config)
+    resolve_names(config)
+    resolve_adapters(config)
+    check_schedule(config)
+    with under("optimizer"):
+        config.optimizer.check(config.max_train_steps)
+    return config
+
+
+def absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def resolve_paths(config: RunConfig) -> None:
+    model = config.pretrained_model_name_or_path
+    if model != MINI and os.path.isdir(absolute(model)):
+        config.pretrained_model_name_or_path = absolute(model)
+    for key in ("output_dir", "cache_dir", "transformer_path"):
+        if (path := getattr(config, key)) is not None:
+            setattr(config, key, absolute(path))
+    for key in ("output_dir", "cache_dir"):
+        if (path := getattr(config, key)) is not None:
+            nearest = next(folder for folder in (Path(path), *Path(path).parents) if os.path.exists(folder))
+            if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+                raise ConfigError(key, f"{nearest} is no folder that can be written to. Choose another.")
+    for trainer in config.trainers:
+        for key in ("dataset_name", "holdout_dataset_name", "manifest_path"):
+            name = getattr(trainer, key, None)
+            if name and trainer_class(trainer.trainer_name).uses_cache and not is_hub_dataset(name):
+                setattr(trainer, key, absolute(name))
+
+
+def resolve_names(config: RunConfig) -> None:
+    usual = [re.split("[.:]", trainer.trainer_name)[-1] for trainer in config.trainers]
+    counts, seen = Counter(usual), set()
+    for index, (trainer, name) in enumerate(zip(config.trainers, usual, strict=True)):
+        trainer.name = trainer.name or (name if counts[name] == 1 else f"{name}_{index}")
+        if trainer.name.casefold() in seen:  # they become folders
+            raise ConfigError(f"trainers.{index}.name", f"{trainer.name!r} is used twice. Give each trainer its own.")
+        seen.add(trainer.name.casefold())
+        trainer.seed = config.seed + index if trainer.seed is None else trainer.seed
+
+
+def resolve_adapters(config: RunConfig) -> None:
+    known = [DEFAULT_ADAPTER, *config.adapters] if config.lora else []
+    for index, trainer in enumerate(config.trainers):
+        if trainer.attn_config.adapters is None and config.lora:
+            trainer.attn_config = dataclasses.replace(trainer.attn_config, adapters=(DEFAULT_ADAPTER,))
+        for name in trainer.attn_config.adapters or ():
+            if name not in known:
+                raise ConfigError(
+                    f"trainers.{index}.attn_config.adapters", f"no adapter {name!r}. {suggest(name, known)}"
+                )
+    for name in config.adapters.keys() - config.adapters_in_use().keys():
+        raise ConfigError(f"adapters.{name}", "no trainer would train it. List it in a trainer's attn_config.adapters.")
+
+
+def check_schedule(config: RunConfig) -> None:
+    trainers = config.trainers
+    if any(t.training_step_interval == 1 and t.max_train_steps < 0 for t in trainers):
+        return
+    for step in range(1, config.max_train_steps + 1):
+        if not any(trainer.trains_at(step) for trainer in trainers):
+            mend = "Give one a training_step_interval of 1 and enough max_train_steps, or end the run sooner."
+            raise ConfigError("trainers", f"no trainer would run at step {step}. {mend}")

@@ -1,0 +1,48 @@
+"""Where validation's clips, grids and figures go: a folder, and the trackers."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from h3core.files import atomic, write_json
+from h3core.media.clip import Clip
+from h3core.media.write import write_mp4
+from h3core.reporting.metrics import MetricsFile
+from h3core.reporting.trackers import Trackers
+
+logger = logging.getLogger(__name__)
+
+
+class Gallery:
+    def __init__(self, folder: Path, trackers: Trackers) -> None:
+        self.folder, self.trackers = folder, trackers
+        self.metrics = MetricsFile(folder / "metrics.jsonl")
+        self.written: list[Path] = []
+
+    def show(self, trainer: str, step: int, titles: Sequence[str], clips: Sequence[Clip], grid: Image.Image) -> None:
+        """Files are numbered, never named after a prompt; `titles.json` says which is which."""
+        folder = self.folder / trainer / f"step-{step}"
+        files = [folder / f"sample-{index:02d}.mp4" for index in range(len(clips))]
+        for file, title, clip in zip(files, titles, clips, strict=True):
+            write_mp4(file, clip)
+            self.trackers.clip(f"{trainer}/{file.stem}", title, clip, file, step)
+        write_json(folder / "titles.json", {file.name: title for file, title in zip(files, titles, strict=True)})
+        self.picture(f"{trainer}/validation_grid", folder / "grid.png", grid, step)
+        self.written += [*files, folder / "grid.png"]
+
+    def picture(self, tag: str, path: Path, image: Image.Image, step: int) -> None:
+        with atomic(path) as partial:
+            image.save(partial, "PNG")
+        self.trackers.picture(tag, path, step)
+
+    def record(self, trainer: str, step: int, figures: Mapping[str, Any]) -> None:
+        if figures:
+            values = {f"{trainer}/{name}": float(value) for name, value in figures.items()}
+            self.metrics.append({"step": step, **values})
+            self.trackers.figures(values, step)
+            logger.info("Step %d: %s", step, ", ".join(f"{name} {value:.4g}" for name, value in values.items()))

@@ -1,0 +1,96 @@
+"""The output folder: who may write to it, and whether a run there can be continued."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from h3core.config.schema import to_plain
+from h3core.config.text import to_yaml
+from h3core.data.folder import RUN_MARKER
+from h3core.errors import ConfigError
+from h3core.files import PARTIAL, read_json, remove, write_json, write_text
+from h3core.trainers.checkpoints import Checkpoint
+from h3core.trainers.config import RunConfig
+from h3core.weights.lora_file import EXTRA_FILE, LORA_FILE
+
+RUN_VERSION = 1
+OUR_NAMES = (
+    *("config.yaml", "metrics.jsonl", LORA_FILE, EXTRA_FILE, "lora_comfyui.safetensors"),
+    *("transformer", "loras", "adapters", "attn_configs", "checkpoints", "validation"),
+)
+
+
+def check_folder(config: RunConfig) -> None:
+    folder = Path(config.output_dir)
+    taken = [name for name in OUR_NAMES if (folder / name).exists()]
+    if taken and not (folder / RUN_MARKER).exists():
+        raise ConfigError(
+            "output_dir", f"{folder} holds {taken[0]}, which h3core did not write. Choose another folder."
+        )
+
+
+@contextmanager
+def owning(config: RunConfig) -> Iterator[None]:
+    """The system frees the lock when its process dies, so a dead run never blocks the next."""
+    folder = Path(config.output_dir)
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise ConfigError("output_dir", f"another run is using {folder}. Stop it, or choose another folder.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def begin(config: RunConfig) -> str:
+    """Mark the folder, clear what a killed run left half written, and write the config. Returns the run's id."""
+    folder = Path(config.output_dir)
+    marker = read_json(folder / RUN_MARKER) or {"format_version": RUN_VERSION, "id": uuid.uuid4().hex[:12]}
+    write_json(folder / RUN_MARKER, marker)
+    for leftover in [*folder.glob(f".*{PARTIAL}"), *folder.glob(f"checkpoints/.*{PARTIAL}")]:
+        remove(leftover)
+    write_text(folder / "config.yaml", to_yaml(config))
+    return str(marker["id"])
+
+
+def identity(config: RunConfig) -> dict[str, Any]:
+    """The settings without which saved state means something else. Any other may change between runs."""
+    values: dict[str, Any] = {
+        "pretrained_model_name_or_path": config.pretrained_model_name_or_path,
+        "transformer_path": config.transformer_path,
+        "seed": config.seed,
+        "trainable_modules": config.trainable_modules,
+        "optimizer.name": config.optimizer.name,
+        "lora": config.lora is not None,
+        "adapters": sorted(config.adapters_in_use()),
+        "trainers": [f"{trainer.name} ({trainer.trainer_name})" for trainer in config.trainers],
+    }
+    for name, lora in config.adapters_in_use().items():
+        section = "lora" if lora is config.lora else f"adapters.{name}"
+        values |= {f"{section}.{key}": value for key, value in to_plain(lora).items()} | {
+            f"{section}.alpha": lora.alpha or lora.rank
+        }
+    for index, trainer in enumerate(config.trainers):
+        values |= {f"trainers.{index}.{key}": getattr(trainer, key) for key in ("dataset_name", "seed")}
+    return values
+
+
+def check_continues(config: RunConfig, checkpoint: Checkpoint) -> None:
+    mend = "Change it back, or choose another output_dir."
+    saved = checkpoint.state["identity"]
+    for key, value in identity(config).items():
+        if key in saved and saved[key] != value:
+            raise ConfigError(key, f"is {value!r}, but {checkpoint.folder} was trained with {saved[key]!r}. {mend}")
+    if checkpoint.step > config.max_train_steps:
+        raise ConfigError(
+            "max_train_steps", f"is {config.max_train_steps}, but {checkpoint.folder} is past that. {mend}"
+        )

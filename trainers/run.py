@@ -1,0 +1,142 @@
+"""The library's three verbs: train, preprocess and sample."""
+
+from __future__ import annotations
+
+import importlib.util
+import itertools
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from h3core.data import fastvideo
+from h3core.device import own_randomness, release_memory
+from h3core.errors import CheckpointError, ConfigError
+from h3core.reporting.trackers import Trackers
+from h3core.trainers import checkpoints, output
+from h3core.trainers.assembly import Assembly
+from h3core.trainers.config import ConfigSource, load_config
+from h3core.trainers.export import load_export, lora_path
+from h3core.trainers.gallery import Gallery
+from h3core.trainers.loop import Callback, run_loop
+from h3core.trainers.parallel import start_accelerator
+from h3core.trainers.training import Training
+from h3core.trainers.validation import evaluating
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    status: Literal["completed", "stopped"]
+    step: int
+    output_dir: Path
+    checkpoint: Path
+    loras: dict[str, Path]  # by adapter name; the one under `lora:` is "default"
+    transformer: Path | None  # after training the weights themselves
+
+
+def train(config: ConfigSource, overrides: Sequence[str] = (), *, callback: Callback | None = None) -> TrainResult:
+    """Train from a YAML file, a dict or a RunConfig, resuming if `output_dir` holds a checkpoint."""
+    run = load_config(config, overrides)
+    folder = Path(run.output_dir)
+    for tracker in run.report_to:
+        if importlib.util.find_spec(tracker) is None:
+            raise ConfigError("report_to", f"{tracker} is not installed: pip install {tracker}")
+    output.check_folder(run)
+    accelerator = start_accelerator(log_with=list(run.report_to) or None, project_dir=str(folder / "logs"))
+    with ExitStack() as stack:
+        stack.callback(release_memory)
+        stack.enter_context(own_randomness(accelerator.device, run.seed))
+        assembly = Assembly(run, accelerator)
+        assembly.check_processors()
+        assembly.survey_data()
+        if accelerator.is_main_process:
+            stack.enter_context(output.owning(run))
+        if checkpoint := checkpoints.newest_whole(folder / "checkpoints"):
+            output.check_continues(run, checkpoint)
+        assembly.encode()
+        assembly.load()
+        accelerator.wait_for_everyone()  # all have read the folder before the first writes to it
+        stack.callback(lambda: [tracker.finish() for tracker in accelerator.trackers])
+        training = Training(assembly, checkpoint)
+        run_loop(training, callback)
+        training.export(folder)
+        accelerator.wait_for_everyone()
+    return TrainResult(
+        status="completed" if training.step == run.max_train_steps else "stopped",
+        step=training.step,
+        output_dir=folder,
+        checkpoint=folder / "checkpoints" / f"step-{training.step}",
+        loras={name: lora_path(folder, name) for name in run.adapters_in_use()},
+        transformer=folder / "transformer" if run.lora is None else None,
+    )
+
+
+def preprocess(
+    config: ConfigSource, overrides: Sequence[str] = (), *, fastvideo_dir: str | os.PathLike[str] | None = None
+) -> Path:
+    """Fill the cache for training, and return its folder. Also write FastVideo's Parquet if asked."""
+    assembly = Assembly(load_config(config, overrides), start_accelerator())
+    if fastvideo_dir is not None:
+        fastvideo.check_export_folder(Path(fastvideo_dir))
+    assembly.accelerator.wait_for_everyone()
+    assembly.survey_data()
+    with own_randomness(assembly.device):
+        assembly.encode()
+    if fastvideo_dir is not None and assembly.accelerator.is_main_process:
+        items = {(i.video_id, i.captions): i for trainer in assembly.trainers for i in trainer.survey.train}
+        fastvideo.export(Path(fastvideo_dir), list(items.values()), assembly.shared.cache_keys)
+    return assembly.shared.cache.root
+
+
+def sample(
+    config: ConfigSource,
+    overrides: Sequence[str] = (),
+    *,
+    prompts: Sequence[str] = (),
+    step: int | None = None,
+    output_dir: str | os.PathLike[str] | None = None,
+) -> list[Path]:
+    """Validate a saved result again, and return the files written.
+
+    `config` may be the run's folder. `prompts` replace every trainer's own. `step` picks an earlier LoRA, and 0
+    the base model.
+    """
+    moved = Path(config).absolute() if isinstance(config, str | os.PathLike) and Path(config).is_dir() else None
+    run = load_config(moved / "config.yaml" if moved else config, overrides)
+    folder = moved or Path(run.output_dir)
+    saved = folder if step is None else folder / "loras" / f"step-{step}"
+    expected = [lora_path(saved, name) for name in run.adapters_in_use()] if run.lora else [saved / "transformer"]
+    if step != 0 and not all(path.exists() for path in expected):
+        steps = ", ".join(path.name[5:] for path in checkpoints.numbered(folder / "loras"))
+        raise CheckpointError(
+            f"{saved} holds no result. " + (f"Choose a step from: {steps}." if steps else "Train first.")
+        )
+    for trainer_config in run.trainers:
+        trainer_config.validation_prompts = list(prompts) or trainer_config.validation_prompts
+
+    assembly = Assembly(run, start_accelerator())
+    trainers = [trainer for trainer in assembly.trainers if trainer.validates]
+    if not trainers:
+        raise ConfigError("trainers.0.validation_prompts", "there is nothing to sample. Give a prompt.")
+    with own_randomness(assembly.device, run.seed):
+        assembly.survey_data([trainer for trainer in trainers if trainer.validates_with_data])
+        assembly.encode()
+        if step == 0:
+            assembly.load()
+        else:
+            step = load_export(assembly, saved)
+        gallery = Gallery(
+            Path(output_dir) if output_dir else unused(folder / "samples"), Trackers(assembly.accelerator)
+        )
+        for trainer in trainers:
+            trainer.gallery = gallery
+            with evaluating(trainer):
+                trainer.do_validation(step, final=True)
+    return gallery.written
+
+
+def unused(root: Path) -> Path:
+    """A new numbered folder, so that earlier samples stay."""
+    return next(path for number in itertools.count(1) if not (path := root / f"{number:03d}").exists())

@@ -1,0 +1,70 @@
+"""One entry of `trainers:`."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from h3core.config.schema import REQUIRED, setting, under
+from h3core.custom_modules import AttnConfig
+from h3core.data.config import DataConfig
+from h3core.errors import ConfigError
+from h3core.geometry import Geometry, parse_resolution
+
+
+def optional_resolution(value: Any) -> tuple[int, int] | None:
+    return None if value is None else parse_resolution(value)
+
+
+def check_name(name: str) -> None:
+    """Names become folders and tags."""
+    if not re.fullmatch(r"\w[\w-]{0,63}", name):
+        raise ConfigError("", f"{name!r} must be 1 to 64 letters, digits, '_' or '-'.")
+
+
+@dataclass(kw_only=True)
+class TrainerConfig(DataConfig):
+    trainer_name: str = setting(REQUIRED, "audio_video, video_only, overfit, or package.module:Class.")
+    name: str | None = setting(None, "Keys its logs and validation folder. Default: from trainer_name.")
+    attn_config: AttnConfig = setting(AttnConfig, "The processors and adapters that are active for this trainer.")
+    train_batch_size: int = setting(1, "Samples for each process and accumulation step, run one by one.", least=1)
+    training_step_interval: int = setting(1, "Train at the steps that are multiples of this.", least=1)
+    max_train_steps: int = setting(-1, "Finish after taking part in this many steps. -1: no bound.", least=-1)
+    loss_weight: float = setting(1.0, "Multiplies this trainer's loss.", above=0)
+    dataloader_num_workers: int = setting(0, "Processes that read the cache ahead.", least=0)
+    debug: bool = setting(False, "Save each sample's tensors under debug/.")
+
+    validation_prompts: list[str] = setting(list, "Without any, nothing is sampled.")
+    validation_interval: int = setting(250, "Steps between validations; also at step 0 and the end.", least=1)
+    validation_seeds: list[int] = setting(lambda: [0], "Each prompt is sampled with each seed.", least=0, most=2**63)
+    validation_guidance_scales: list[float] = setting(lambda: [1.0], "Above 1 is true guidance.", least=1)
+    validation_resolution: tuple[int, int] | None = setting(None, "Default: resolution.", parse=optional_resolution)
+    validation_num_frames: int | None = setting(None, "Default: num_frames.", least=1)
+    validation_num_inference_steps: int = setting(30, "As in the stock pipeline, the final zero counts.", least=2)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.name is not None:
+            with under("name"):
+                check_name(self.name)
+        for key in ("validation_seeds", "validation_guidance_scales"):
+            if not getattr(self, key):
+                raise ConfigError(key, "is empty. To turn validation off, leave validation_prompts empty.")
+        if self.max_train_steps == 0:
+            raise ConfigError("max_train_steps", "must be -1 for no bound, or at least 1.")
+
+    def check_against(self, geometry: Geometry) -> None:
+        for prefix in ("", "validation_"):
+            for key, check in (("resolution", geometry.check_resolution), ("num_frames", geometry.check_num_frames)):
+                if (value := getattr(self, prefix + key)) is not None:
+                    with under(prefix + key):
+                        check(value)
+
+    def steps_taken_by(self, step: int) -> int:
+        """In how many of the steps 1 to `step` the trainer takes part."""
+        turns = step // self.training_step_interval
+        return turns if self.max_train_steps < 0 else min(turns, self.max_train_steps)
+
+    def trains_at(self, step: int) -> bool:
+        return self.steps_taken_by(step) > self.steps_taken_by(step - 1)

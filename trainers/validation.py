@@ -1,0 +1,69 @@
+"""Run the trainers' validations without disturbing the training."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from h3core.data.items import decode
+from h3core.device import own_randomness, release_memory
+from h3core.sampling import Latents
+from h3core.trainers.basic import BasicTrainer
+
+logger = logging.getLogger(__name__)
+
+GRID_CLIPS = 8
+
+
+@contextmanager
+def evaluating(trainer: BasicTrainer) -> Iterator[None]:
+    modules = (trainer, trainer.transformer)
+    try:
+        for module in modules:
+            module.eval()
+        with trainer.transformer.activate(trainer.cfg.attn_config):
+            yield
+    finally:
+        for module in modules:
+            module.train()
+
+
+def validate(trainers: Sequence[BasicTrainer], step: int, final: bool) -> None:
+    """At step 0 a failure stops the run, since nothing is lost yet. Later it is reported, and training goes on."""
+    for trainer in trainers:
+        if not (final or step % trainer.cfg.validation_interval == 0):
+            continue
+        try:
+            with evaluating(trainer):
+                trainer.do_validation(step, final=final)
+        except Exception:
+            if step == 0:
+                raise
+            logger.exception("The validation of trainer '%s' failed at step %d. Training goes on.", trainer.name, step)
+        if trainer.accelerator.device.type != "cpu":
+            release_memory()
+
+
+def show_training_clips(trainer: BasicTrainer) -> None:
+    """A grid of the data as the encoders got it; without the footage, as the VAEs decode it."""
+    items, shared = trainer.survey.train, trainer.shared_modules
+    picks = range(0, len(items), max(1, len(items) // GRID_CLIPS))[:GRID_CLIPS]
+    titles, clips = [], []
+    for index in picks:
+        item = items[index]
+        if item.row is None and Path(item.path).is_file():
+            clips.append(decode(item, shared.geometry))
+        elif trainer.validates or all(map(shared.model.has_local_weights, ("vae", "audio_vae"))):
+            sample = trainer.load_dataset()[index]
+            with own_randomness(shared.device):
+                clips.append(shared.decode(Latents(sample.video, sample.audio)))
+        else:
+            continue
+        titles.append(f"{item.file}{'' if item.has_audio else ' (no sound)'}: {item.captions[0]}")
+    if clips:
+        path = trainer.gallery.folder / trainer.name / "training_clips.png"
+        trainer.gallery.picture(f"{trainer.name}/training_clips", path, trainer.make_image_into_grid(titles, clips), 0)
+    elif items:
+        logger.info("Trainer '%s' gets no grid of its clips: neither the footage nor the VAEs are here.", trainer.name)
