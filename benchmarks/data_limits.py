@@ -1,0 +1,103 @@
+"""Memory for a long source, and start-up for a large cache. Each figure comes from a fresh process (Linux)."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import psutil
+import torch
+from PIL import Image
+
+from h3core import preprocess, train
+from h3core.data.cache import Cache
+from h3core.data.config import DataConfig
+from h3core.data.items import decode
+from h3core.data.survey import survey
+from h3core.device import GIB, peak_memory_gib
+from h3core.geometry import Geometry
+
+CPU = torch.device("cpu")
+
+
+def write_long_video(path: Path, minutes: int = 10) -> None:
+    """Two encoded seconds of 1080p with sound, repeated."""
+    rng = np.random.default_rng(0)
+    picture = np.asarray(Image.fromarray(rng.integers(0, 255, (68, 120, 3), np.uint8)).resize((1920, 1080)))
+    with av.open(str(path), "w") as container:
+        video = container.add_stream("libx264", rate=30, options={"preset": "ultrafast", "crf": "30", "bf": "0"})
+        video.width, video.height = 1920, 1080
+        audio = container.add_stream("pcm_s16le", rate=48000, layout="stereo")
+        container.start_encoding()
+        frames = (av.VideoFrame.from_ndarray(np.roll(picture, 4 * index, axis=1)) for index in range(60))
+        encoded = [(bytes(p), p.is_keyframe) for frame in (*frames, None) for p in video.encode(frame)]
+        sound = rng.integers(-3000, 3000, 2 * 1600, np.int16).tobytes()
+        for index in range(minutes * 60 * 30):
+            for stream, (data, is_key) in ((video, encoded[index % 60]), (audio, (sound, True))):
+                packet = av.Packet(data)
+                packet.stream, packet.is_keyframe, packet.time_base = stream, is_key, Fraction(1, 30)
+                packet.pts = packet.dts = index
+                packet.duration = 1
+                container.mux(packet)
+
+
+def read_long_video(path: Path) -> str:
+    imports, started = psutil.Process().memory_info().rss / GIB, time.perf_counter()
+    config = DataConfig(dataset_name=str(path), long_clips="middle", default_caption="x")
+    (item,) = survey(config, Geometry(), Cache(str(path.parent / "cache"))).train
+    clip = decode(item, Geometry())
+    figures = f"{peak_memory_gib(CPU) - imports:.2f} GiB beyond the imports, {time.perf_counter() - started:.1f} s"
+    return f"{clip.frames.shape} from ten minutes of 1080p ({path.stat().st_size / GIB:.2f} GiB): {figures}"
+
+
+def write_stills(folder: Path, count: int) -> None:
+    folder.mkdir()
+    rng = np.random.default_rng(0)
+    for index in range(count):
+        Image.fromarray(rng.integers(0, 255, (32, 32, 3), np.uint8)).save(folder / f"{index}.png")
+
+
+def start_up(config: dict[str, Any]) -> str:
+    started, seen = time.perf_counter(), []
+    train(config, callback=lambda _: seen.append((time.perf_counter() - started, peak_memory_gib(CPU))))
+    return f"{seen[0][0]:.1f} s to the end of the first step, {seen[0][1]:.3f} GiB"
+
+
+def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="mini")
+    parser.add_argument("--samples", type=int, nargs="*", default=[1000, 10_000])
+    args = parser.parse_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        in_fresh_process(write_long_video, folder / "long.mov")
+        print(in_fresh_process(read_long_video, folder / "long.mov"), flush=True)
+        write_stills(folder / "stills", max(args.samples, default=0))
+        for count in args.samples:
+            rows = ({"image": f"stills/{index}.png", "text": f"picture {index % 200} " * 20} for index in range(count))
+            (folder / f"{count}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+            trainer = {"trainer_name": "audio_video", "dataset_name": folder / f"{count}.jsonl", "resolution": 32}
+            config = {"pretrained_model_name_or_path": args.model, "max_train_steps": 1, "trainers": [trainer]}
+            config |= {"output_dir": folder / f"run-{count}", "cache_dir": folder / "cache"}
+            in_fresh_process(preprocess, config)
+            print(f"{count:,} cached samples: {in_fresh_process(start_up, config)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

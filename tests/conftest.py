@@ -1,0 +1,64 @@
+import os
+
+os.environ |= {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "WANDB_SILENT": "true", "OMP_NUM_THREADS": "1"}
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support import draw_clip, write_random_checkpoint
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_caches(tmp_path_factory):
+    import datasets
+
+    os.environ["H3CORE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        os.environ[name] = str(tmp_path_factory.mktemp("wandb"))
+    datasets.config.HF_DATASETS_CACHE = tmp_path_factory.mktemp("datasets")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoint")
+    write_random_checkpoint(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    """Three clips of 22 frames; `mute.mp4` has no sound. Tests that change files draw their own."""
+    folder = tmp_path_factory.mktemp("clips")
+    draw_clip(folder / "red.mp4", "a red circle bounces", phase=3)
+    draw_clip(folder / "blue.mp4", "blue", colour="blue", pitch="high", phase=9)
+    draw_clip(folder / "mute.mp4", "green and mute", colour="green", sound=False)
+    return folder
+
+
+@pytest.fixture
+def make_config(checkpoint, clips, tmp_path):
+    """`make_config({trainer keys}, {a second trainer's}, run_key=...)`"""
+
+    def make(*trainers, **run):
+        trainer = {"trainer_name": "audio_video", "dataset_name": str(clips), "resolution": 64, "num_frames": 22}
+        trainer["validation_num_inference_steps"] = 3
+        return {
+            "pretrained_model_name_or_path": str(checkpoint),
+            "output_dir": str(tmp_path / "run"),
+            "max_train_steps": 2,
+            "mixed_precision": "no",
+            "report_to": [],
+            "lora": {"rank": 4},
+            "trainers": [trainer | own for own in trainers or [{}]],
+        } | run
+
+    return make

@@ -1,0 +1,92 @@
+"""Checkpoints, and running the same command again."""
+
+import json
+
+import pytest
+import torch
+from filelock import FileLock
+from safetensors.torch import load_file
+
+from h3core import CheckpointError, ConfigError, train
+from h3core.weights.shards import Shards
+from tests.support import read_metrics
+
+
+def stop_at(step):
+    return lambda progress: progress.save_and_stop() if progress.step == step else None
+
+
+def lasting(folder):
+    return [
+        {k: v for k, v in line.items() if k not in ("step_time_s", "peak_memory_gib")} for line in read_metrics(folder)
+    ]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"optimizer": {"lr_scheduler": "cosine", "lr_warmup_steps": 2}, "gradient_accumulation_steps": 2},
+        {"optimizer": {"name": "adafactor"}, "lora": None},
+        {"optimizer": {"name": "adamw_8bit"}, "lora": {"rank": 32}},  # large enough for 8-bit state
+    ],
+    ids=["adamw", "adafactor", "8bit"],
+)
+def test_three_steps_and_three_more_equal_six(make_config, tmp_path, options):
+    trainers = [{"caption_dropout": 0.3}, {"trainer_name": "tests.extensions:FromScratch", "training_step_interval": 2}]
+    whole = train(make_config(*trainers, max_train_steps=6, output_dir=tmp_path / "whole", **options))
+    assert train(make_config(*trainers, max_train_steps=6, **options), callback=stop_at(3)).status == "stopped"
+    with (tmp_path / "run" / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "loss": 9}\n{"step": 5, "lo')  # as a killed run leaves it
+    resumed = train(tmp_path / "run" / "config.yaml")
+    saved = [dict(Shards(result.checkpoint, "tensors")) for result in (whole, resumed)]
+    torch.testing.assert_close(*saved, rtol=0, atol=0)
+    assert any(name.startswith("optimizer/") for name in saved[0])
+    assert lasting(whole.output_dir) == lasting(resumed.output_dir)
+
+
+def test_old_checkpoints_go_but_loras_and_strangers_files_stay(make_config, tmp_path):
+    folder = train(make_config(checkpointing_steps=1, checkpoints_total_limit=1)).output_dir
+    (folder / "checkpoints" / "step-2" / "notes.txt").write_text("mine")
+    result = train(make_config(checkpointing_steps=1, checkpoints_total_limit=1, max_train_steps=3))
+    assert sorted(path.name for path in (folder / "loras").iterdir()) == ["step-1", "step-2", "step-3"]
+    files = sorted(path.relative_to(folder / "checkpoints").as_posix() for path in folder.glob("checkpoints/*/*"))
+    assert files == ["step-2/notes.txt", "step-3/state.json", "step-3/tensors.safetensors"]
+    assert all("lora_" in name for name in Shards(result.checkpoint, "tensors"))
+
+
+def test_a_damaged_checkpoint_is_passed_over(make_config, caplog):
+    result = train(make_config(checkpointing_steps=1))
+    expected = {name: weight.clone() for name, weight in load_file(result.loras["default"]).items()}
+    tensors = result.checkpoint / "tensors.safetensors"
+    tensors.write_bytes(tensors.read_bytes()[:-10])
+    torch.testing.assert_close(load_file(train(make_config(checkpointing_steps=1)).loras["default"]), expected)
+    assert "damaged checkpoint" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "change", ["lora.rank=8", "lora.alpha=1", "seed=1", "optimizer.name=adafactor", "max_train_steps=1"]
+)
+def test_a_change_that_breaks_the_state_is_refused_by_name(make_config, change):
+    folder = train(make_config()).output_dir
+    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    with pytest.raises(ConfigError) as caught:
+        train(make_config(), [change])
+    assert caught.value.key == change.split("=")[0]
+    assert before == {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_newer_format_is_refused(make_config):
+    state = train(make_config()).checkpoint / "state.json"
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"format_version": 99}))
+    with pytest.raises(CheckpointError, match="newer h3core"):
+        train(make_config())
+
+
+def test_a_folder_with_someone_elses_results_or_a_live_run_is_refused(make_config, tmp_path):
+    (tmp_path / "run").mkdir()
+    with FileLock(tmp_path / "run" / ".lock"), pytest.raises(ConfigError, match="another run"):
+        train(make_config())
+    (tmp_path / "run" / "config.yaml").write_text("mine")
+    with pytest.raises(ConfigError, match="did not write"):
+        train(make_config())
+    assert (tmp_path / "run" / "config.yaml").read_text() == "mine"

@@ -1,0 +1,44 @@
+"""Each private name that `h3core.stock` uses still means what it did, and no other module uses one."""
+
+import re
+
+import peft
+import pytest
+import torch
+
+from h3core import stock
+from tests.support import ROOT
+
+
+def test_rotary_turns_the_leading_channels():
+    quarter_turn = (torch.zeros(1, 2), torch.ones(1, 2))
+    assert stock.apply_rotary(torch.tensor([[[[1.0, 2.0, 3.0]]]]), quarter_turn).flatten().tolist() == [-2, 1, 3]
+
+
+def test_float32_modules():
+    assert all(map(stock.stays_float32, ["proj_in.weight", "audio_proj_out", "time_embedder.linear_1.bias", "rope"]))
+    assert not any(map(stock.stays_float32, ["context_embedder.weight", "transformer_blocks.0.ff.net.0.proj.weight"]))
+
+
+def test_backends_are_checked():
+    stock.prepare_attention_backend("native")
+    with pytest.raises(RuntimeError, match="NPU"):
+        stock.prepare_attention_backend("_native_npu")
+
+
+def test_adapter_switch():
+    config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    layer, x = peft.inject_adapter_in_model(config, torch.nn.Sequential(torch.nn.Linear(3, 3)), "a")[0], torch.ones(3)
+    stock.set_active_adapters(layer, [])
+    assert torch.equal(layer(x), layer.base_layer(x))
+    layer.enable_adapters(False)
+    stock.set_active_adapters(layer, ["a"])
+    assert stock.active_adapters(layer) == ("a",)
+    assert not torch.equal(layer(x), layer.base_layer(x))
+
+
+def test_no_other_module_imports_a_private_name():
+    files = [file for folder in ("h3core", "trainers", "custom_modules") for file in (ROOT / folder).rglob("*.py")]
+    private = re.compile(r"^from (diffusers|peft|torch)\S*(\._| import.*\b_)", re.MULTILINE)
+    assert len(files) > 40
+    assert [file.name for file in files if private.search(file.read_text()) and file.name != "stock.py"] == []

@@ -1,0 +1,89 @@
+"""What a run shows: files, TensorBoard and wandb."""
+
+import io
+import json
+import wave
+
+import av
+import pytest
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from h3core import CheckpointError, sample, train
+from tests.support import read_metrics
+
+
+def describe(path):
+    with av.open(str(path)) as container:
+        video, audio = container.streams.video[0], container.streams.audio[0]
+        return video.frames, video.height, video.width, video.average_rate, audio.channels, audio.rate
+
+
+def test_prompts_by_seeds_by_scales_at_the_start_the_interval_and_the_end(make_config):
+    trainer = {
+        "validation_prompts": ["red", "../../${up"],
+        "validation_seeds": [1, 2],
+        "validation_guidance_scales": [1, 2.5],
+        "validation_interval": 2,
+        "validation_resolution": [32, 96],
+        "validation_num_frames": 5,
+    }
+    folder = train(make_config(trainer, max_train_steps=3)).output_dir / "validation" / "audio_video"
+    assert sorted(path.name for path in folder.iterdir()) == ["step-0", "step-2", "step-3", "training_clips.png"]
+    titles = json.loads((folder / "step-3" / "titles.json").read_text())
+    assert list(titles.values()) == [
+        f"seed {s}, guidance {g}: {p}" for p in ("red", "../../${up") for s in (1, 2) for g in (1, 2.5)
+    ]
+    assert {describe(folder / "step-3" / name) for name in titles} == {(5, 32, 96, 24, 2, 32000)}
+    assert len({(folder / "step-3" / name).read_bytes() for name in titles}) == 8
+    assert Image.open(folder / "step-3" / "grid.png").height > 8 * 96
+
+
+def test_stills_train_and_validate(make_config):
+    folder = train(
+        make_config({"num_frames": 1, "validation_prompts": ["red"], "validation_guidance_scales": [2]})
+    ).output_dir
+    assert describe(folder / "validation/audio_video/step-2/sample-00.mp4")[:3] == (1, 64, 64)
+    assert not any("audio_video/audio_loss" in line for line in read_metrics(folder))
+
+
+def test_without_prompts_only_the_held_out_loss_is_measured(make_config):
+    config = make_config({"holdout_fraction": 0.3}, optimizer={"learning_rate": 0.01})
+    folder = train(config).output_dir / "validation"
+    before, after = (line["audio_video/held_out_video_loss"] for line in read_metrics(folder))
+    assert after < before
+    assert list(folder.rglob("*.mp4")) == []
+
+
+def test_tensorboard_and_wandb_get_figures_grids_video_and_sound(make_config):
+    folder = train(make_config({"validation_prompts": ["red"]}, report_to=["tensorboard", "wandb"])).output_dir
+
+    events = EventAccumulator(str(folder / "logs" / "h3core"), size_guidance={"images": 0, "audio": 0}).Reload()
+    losses = [line["loss"] for line in read_metrics(folder)]
+    assert [event.value for event in events.Scalars("loss")] == pytest.approx(losses)
+    assert [event.step for event in events.Images("audio_video/validation_grid")] == [0, 2]
+    assert [event.step for event in events.Images("audio_video/training_clips")] == [0]
+    assert Image.open(io.BytesIO(events.Images("audio_video/sample-00/video")[-1].encoded_image_string)).n_frames == 22
+    with wave.open(io.BytesIO(events.Audio("audio_video/sample-00/audio")[-1].encoded_audio_string)) as sound:
+        assert (sound.getnchannels(), sound.getframerate(), sound.getnframes()) == (2, 32000, 37 * 800)
+
+    (run,) = (folder / "wandb").glob("offline-run-*")
+    assert (
+        sorted(path.suffix for path in (run / "files" / "media").rglob("*.*"))
+        == [".mp4"] * 2 + [".png"] * 3 + [".wav"] * 2
+    )
+    assert b"audio_video/video_loss" in next(run.glob("*.wandb")).read_bytes()
+
+
+def test_sample_plays_a_full_fine_tune_with_new_prompts_and_keeps_earlier_samples(make_config):
+    folder = train(
+        make_config({"validation_prompts": ["red"]}, lora=None, optimizer={"learning_rate": 0.01})
+    ).output_dir
+    first, second = sample(folder / "config.yaml"), sample(folder, prompts=["never seen", "red"])
+    expected = (folder / "validation/audio_video/step-2/sample-00.mp4").read_bytes()
+    assert first[0].read_bytes() == second[1].read_bytes() == expected != second[0].read_bytes()
+
+
+def test_sample_names_the_steps_there_are(make_config):
+    with pytest.raises(CheckpointError, match="Choose a step from: 2"):
+        sample(train(make_config()).output_dir, prompts=["red"], step=7)
