@@ -87,7 +87,7 @@ def read_text(path: Path, max_bytes: int) -> str:
         encoding = "utf-32"
     elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = "utf-16"
-    elif b"\0" in (head := raw[:1024]).rstrip(b"\0") or head[1:] == b"\0":  # UTF-16 without a mark
+    elif (head := raw.rstrip(b"\0")[:1024]).count(0) > len(head) / 8 and len(raw) % 2 == 0:  # UTF-16 without a mark
         encoding = "utf-16-be" if head[::2].count(0) > head[1::2].count(0) else "utf-16-le"
     else:
         encoding = "utf-8"
@@ -97,4 +97,7 @@ def read_text(path: Path, max_bytes: int) -> str:
         # Legacy code pages cannot be told apart, and a wrong guess would train on garbled text.
         line = raw.count(b"\n", 0, error.start) + 1
         raise DataError(f"{path.name} is not UTF-8 or UTF-16 text (line {line}); save it as UTF-8") from None
-    return text.replace("\ufeff", "").rstrip("\0\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in (text := text.rstrip("\0\x1a")):
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise DataError(f"{path.name} has a NUL character in line {line}; remove it, or save the file as UTF-8")
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")

@@ -165,12 +165,13 @@ def test_bad_rows_are_named_and_no_caption_shifts(put):
     [
         ("m.csv", 'video,text\na.mp4,"never closed\nb.mp4,two', "line 2, is not valid CSV"),
         ("m.csv", "a.mp4,one", "no header row"),
+        ("m.csv", "video,text\na.mp4,one\0\nb.mp4,two", "NUL character in line 2"),
         ("m.csv", "video,text\na.mp4,café".encode("cp1252"), r"line 2\); save it as UTF-8"),
         ("m.json", '[{"video": "sub\\a.mp4"}]', "not valid JSON"),
         ("m.json", "[" * 100_000, "not valid JSON"),
         ("m.json", '[{"clip": "a.mp4"}]', "Set video_column to one of: clip"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_unreadable_manifests(put, name, content, message):
     with pytest.raises(DataError, match=message):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -13,6 +14,8 @@ from typing import Any
 from h3core.data.config import DataConfig
 from h3core.errors import DataError, suggest
 from h3core.media.clip import Box
+
+logger = logging.getLogger(__name__)
 
 # The first name found wins. A row may use any of the media columns, so clips and stills can share a table.
 COLUMNS = {
@@ -63,6 +66,10 @@ class RowReader:
             raise DataError(
                 f"{source} has no column of files. Set video_column to one of: {', '.join(present.values())}."
             )
+
+        known = {name for columns in self.columns.values() for name in columns}
+        if not self.columns["caption"] and (others := [name for name in present.values() if name not in known]):
+            logger.warning("%s has no usual caption column. If one of %s is it, set caption_column.", source, others)
 
     def cell(self, row: Mapping[str, Any], role: str) -> Any:
         values = (row.get(column) for column in self.columns[role])
