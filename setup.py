@@ -5,10 +5,11 @@ from pathlib import Path
 from setuptools import setup
 
 NESTED = ("custom_modules", "trainers", "configs")
-own = [".".join(init.parent.parts) for init in Path("h3core").glob("*/__init__.py") if init.parent.name not in NESTED]
+own = [init.parent.parts for init in Path("h3core").glob("*/__init__.py") if init.parent.name not in NESTED]
+nested = [("h3core", *init.parent.parts) for name in NESTED for init in Path(name).rglob("__init__.py")]
 
 setup(
-    packages=["h3core", *sorted(own), *(f"h3core.{name}" for name in NESTED)],
+    packages=["h3core", *sorted(map(".".join, own + nested))],
     package_dir={"h3core": "h3core", **{f"h3core.{name}": name for name in NESTED}},
     package_data={
         "h3core": ["py.typed"],

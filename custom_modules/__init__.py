@@ -3,10 +3,11 @@
 if __name__ != "h3core.custom_modules":  # a second name would load every class twice
     raise ImportError("Import this package as h3core.custom_modules, not as custom_modules.")
 
-from h3core.custom_modules.attention import AttentionProcessor, DenseAttention
 from h3core.custom_modules.attn_config import AttnConfig, BlockOverride, ProcessorSpec, register_processor
 from h3core.custom_modules.exactness import check_processors
-from h3core.custom_modules.mlp import ChunkedMLP, MLPProcessor, PlainMLP
+from h3core.custom_modules.processors.attention import AttentionProcessor, DenseAttention
+from h3core.custom_modules.processors.frames import FrameAttention
+from h3core.custom_modules.processors.mlp import ChunkedMLP, MLPProcessor, PlainMLP
 from h3core.custom_modules.transformer import ConfigurableH3Transformer
 from h3core.packing import PackedLayout
 
@@ -17,6 +18,7 @@ __all__ = [
     "ChunkedMLP",
     "ConfigurableH3Transformer",
     "DenseAttention",
+    "FrameAttention",
     "MLPProcessor",
     "PackedLayout",
     "PlainMLP",

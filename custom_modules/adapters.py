@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import peft
 import torch
 
+from h3core import stock
 from h3core.config.schema import setting, under
 from h3core.custom_modules.attn_config import check_blocks, parse_blocks
 from h3core.custom_modules.transformer import ConfigurableH3Transformer
@@ -68,14 +69,24 @@ def add_lora(model: ConfigurableH3Transformer, name: str, config: LoraConfig, ta
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Already found a `peft_config`")
         alpha = config.alpha or config.rank
-        model.add_adapter(peft.LoraConfig(r=config.rank, lora_alpha=alpha, target_modules=list(targets)), name)
-    for weight in (*trainable, *lora_weights(model, name).values()):  # peft froze all but the newest
+        with torch.device("meta"):
+            model.add_adapter(peft.LoraConfig(r=config.rank, lora_alpha=alpha, target_modules=list(targets)), name)
+    for weight in trainable:  # peft froze all but the newest
         weight.requires_grad_()
+    # peft takes the device and dtype from the layer's weight, which may be quantised or away on the host.
+    device, dtype = model.proj_in.weight.device, model.context_embedder.weight.dtype
     for target in targets:
-        down = model.get_submodule(target).lora_A[name].weight
-        generator = torch.Generator().manual_seed(derive_seed(seed, name, target))
-        values = (2 * torch.rand(down.shape, generator=generator) - 1) / math.sqrt(down.shape[1])
-        down.data.copy_(values.bfloat16())  # exact in every dtype, so the values depend on the seed alone
+        layer = model.get_submodule(target)
+        down, up = (
+            torch.empty(config.rank, layer.in_features, device=device),
+            torch.zeros(layer.out_features, config.rank, device=device),
+        )
+        if not down.is_meta:
+            generator = torch.Generator().manual_seed(derive_seed(seed, name, target))
+            values = (2 * torch.rand(down.shape, generator=generator) - 1) / math.sqrt(layer.in_features)
+            down.copy_(values.bfloat16())  # exact in every dtype, so the values depend on the seed alone
+        for side, weight in ((layer.lora_A, down), (layer.lora_B, up)):
+            side[name].weight = torch.nn.Parameter(weight if stock.stays_float32(target) else weight.to(dtype))
 
 
 def lora_weights(model: torch.nn.Module, name: str) -> dict[str, torch.nn.Parameter]:

@@ -12,16 +12,17 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from h3core.config.schema import REQUIRED, build, convert, convert_at, find_class, parsed, setting, to_plain, under
-from h3core.custom_modules.attention import AttentionProcessor, DenseAttention
-from h3core.custom_modules.mlp import ChunkedMLP, MLPProcessor, PlainMLP
-from h3core.custom_modules.processor import Processor
+from h3core.custom_modules.processors.attention import AttentionProcessor, DenseAttention
+from h3core.custom_modules.processors.base import Processor
+from h3core.custom_modules.processors.frames import FrameAttention
+from h3core.custom_modules.processors.mlp import ChunkedMLP, MLPProcessor, PlainMLP
 from h3core.errors import ConfigError, suggest
 from h3core.files import digest
 
 P = TypeVar("P", bound=type[Processor])
 BASES: dict[str, type[Processor]] = {"attention": AttentionProcessor, "mlp": MLPProcessor}
 REGISTERED: dict[str, dict[str, type[Processor]]] = {
-    "attention": {"dense": DenseAttention},
+    "attention": {"dense": DenseAttention, "frames": FrameAttention},
     "mlp": {"plain": PlainMLP, "chunked": ChunkedMLP},
 }
 

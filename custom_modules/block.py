@@ -5,25 +5,26 @@ from __future__ import annotations
 import torch
 from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3TransformerBlock
 
-from h3core.custom_modules.attention import AttentionProcessor, Rotary
-from h3core.custom_modules.mlp import MLPProcessor
 from h3core.custom_modules.modulation import Modulation
+from h3core.custom_modules.processors.attention import AttentionProcessor, Rotary
+from h3core.custom_modules.processors.mlp import MLPProcessor
 from h3core.packing import PackedLayout
 
 
 class ConfigurableBlock(MiniMaxH3TransformerBlock):
     """Processors are arguments, so a recomputation always uses the ones that the forward pass used."""
 
+    index: int
     processors: torch.nn.ModuleDict
 
     @classmethod
-    def adopt(cls, block: MiniMaxH3TransformerBlock) -> ConfigurableBlock:
+    def adopt(cls, index: int, block: MiniMaxH3TransformerBlock) -> ConfigurableBlock:
         """Take over a stock block's modules, under the same names."""
         adopted = cls.__new__(cls)
         torch.nn.Module.__init__(adopted)
         for name, module in block.named_children():
             adopted.add_module(name, module)
-        adopted.processors = torch.nn.ModuleDict()
+        adopted.index, adopted.processors = index, torch.nn.ModuleDict()
         return adopted
 
     def forward(
@@ -32,10 +33,11 @@ class ConfigurableBlock(MiniMaxH3TransformerBlock):
         temb: torch.Tensor,
         rotary_emb: Rotary,
         layout: PackedLayout,
+        runs: tuple[tuple[int, int], ...] | torch.Tensor,
         attention: AttentionProcessor,
         mlp: MLPProcessor,
     ) -> torch.Tensor:
         table = torch.stack(self.adaln_proj(temb), dim=1)  # (times x modalities, 6, hidden)
-        adaln = Modulation.of(self.norm1, table[:, :3], layout)
+        adaln = Modulation(self.norm1, table[:, :3], runs)
         hidden_states = adaln.leave(hidden_states, attention(self.attn, adaln.enter(hidden_states), rotary_emb, layout))
-        return mlp._half_block(self.ff, hidden_states, Modulation.of(self.norm2, table[:, 3:], layout), layout)
+        return mlp._half_block(self.ff, hidden_states, Modulation(self.norm2, table[:, 3:], runs), layout)

@@ -62,8 +62,8 @@ def compare(spec: ProcessorSpec, sizes: list[int], device: torch.device, dtype: 
         return {"the video output": video, "the audio output": audio, **dict(zip(leaves, grads, strict=True))}
 
     expected, title = results(AttnConfig()), f"The {spec.kind} processor {spec.to_plain()}"
-    for switch in (model.disable_gradient_checkpointing, model.enable_gradient_checkpointing):
-        switch()
+    for keep in ("all", "attention", "inputs"):
+        model.set_keep(keep)
         try:
             actual = results(AttnConfig.from_dict({spec.kind: spec}))
         except Exception as error:  # the user's code, or a kernel without a backward pass

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -12,25 +12,29 @@ from h3core.packing import PackedLayout
 MODALITIES = 3
 
 
+def table_runs(layout: PackedLayout) -> tuple[tuple[int, int], ...]:
+    return tuple((run.length, run.time_index * MODALITIES + run.tag) for run in layout.runs)
+
+
 @dataclass(frozen=True)
 class Modulation:
     """The norm, shift, scale and gate around one half of a block."""
 
     norm: torch.nn.Module
     table: torch.Tensor  # (times x modalities, 3, hidden): shift, scale, gate
-    runs: tuple[tuple[int, int], ...]  # (number of rows, row of the table)
-
-    @classmethod
-    def of(cls, norm: torch.nn.Module, table: torch.Tensor, layout: PackedLayout) -> Modulation:
-        return cls(norm, table, tuple((run.length, run.time_index * MODALITIES + run.tag) for run in layout.runs))
+    # (number of rows, row of the table). A compiled block has each row's index instead: there the gather is fused,
+    # and the runs' lengths would make a new graph for each caption.
+    runs: tuple[tuple[int, int], ...] | torch.Tensor
 
     def for_rows(self, start: int, stop: int) -> Modulation:
+        if isinstance(self.runs, torch.Tensor):
+            return Modulation(self.norm, self.table, self.runs[start:stop])
         runs, position = [], 0
         for length, row in self.runs:
             if (overlap := min(stop, position + length) - max(start, position)) > 0:
                 runs.append((overlap, row))
             position += length
-        return replace(self, runs=tuple(runs))
+        return Modulation(self.norm, self.table, tuple(runs))
 
     def enter(self, hidden_states: torch.Tensor) -> torch.Tensor:
         shift, scale = self.table[:, 0], 1 + self.table[:, 1]
@@ -41,6 +45,8 @@ class Modulation:
         return self._by_runs(lambda row, x, y: torch.addcmul(x, y, gate[row]), hidden_states, update)
 
     def _by_runs(self, function: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
+        if isinstance(self.runs, torch.Tensor):
+            return function(self.runs, *tensors)
         lengths, rows = zip(*self.runs, strict=True)
         if len(rows) == 1:
             return function(rows[0], *tensors)

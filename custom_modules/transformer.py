@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from dataclasses import replace
+from typing import Any, get_args
 
 import torch
 from diffusers import MiniMaxH3Transformer3DModel
@@ -19,6 +21,10 @@ from h3core import stock
 from h3core.config.schema import under
 from h3core.custom_modules.attn_config import AttnConfig, check_blocks
 from h3core.custom_modules.block import ConfigurableBlock
+from h3core.custom_modules.memory.folding import look_up
+from h3core.custom_modules.memory.recompute import BlockPlan, Keep, Offload, run_compilable, run_recomputed
+from h3core.custom_modules.memory.streaming import Streamer
+from h3core.custom_modules.modulation import MODALITIES, table_runs
 from h3core.errors import ConfigError, ProcessorError, suggest
 from h3core.packing import PackedLayout
 
@@ -27,15 +33,21 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
     """Has the stock config and state-dict keys, and computes the same until an `AttnConfig` says otherwise."""
 
     _no_split_modules = [*MiniMaxH3Transformer3DModel._no_split_modules, "ConfigurableBlock"]  # noqa: RUF012
-    _repeated_blocks = ["ConfigurableBlock"]  # noqa: RUF012
 
     transformer_blocks: Any  # a ModuleList of ConfigurableBlock
+    time_table: torch.Tensor | None
 
     # diffusers reads the config's keys off this signature.
     @functools.wraps(MiniMaxH3Transformer3DModel.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.transformer_blocks = torch.nn.ModuleList(map(ConfigurableBlock.adopt, self.transformer_blocks))
+        self.transformer_blocks = torch.nn.ModuleList(
+            itertools.starmap(ConfigurableBlock.adopt, enumerate(self.transformer_blocks))
+        )
+        self.register_buffer("time_table", None, persistent=False)  # set when AdaLN is folded
+        self.block_plans: list[BlockPlan] | None = None  # None: as `gradient_checkpointing` says
+        self.streamer = Streamer()
+        self.compiled_block: Callable[..., torch.Tensor] | None = None
         self.attn_config = AttnConfig()
         self.install(self.attn_config)
 
@@ -43,9 +55,9 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
         """Create the processors that `attn_config` names. Call it before building an optimizer over their weights."""
         for number, override in enumerate(attn_config.overrides):
             with under(f"overrides.{number}"):
-                check_blocks(override.blocks, len(self.transformer_blocks))
-        for index, block in enumerate(self.transformer_blocks):
-            for spec in attn_config.for_block(index):
+                check_blocks(override.blocks, self.config.num_layers)
+        for block in self.transformer_blocks:
+            for spec in attn_config.for_block(block.index):
                 if spec.key not in block.processors:
                     processor = spec.create()
                     processor.build(self.config)
@@ -74,6 +86,18 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
             self.attn_config = config
             if attn_config.adapters is not None:
                 self._switch_adapters(adapters)
+
+    def set_keep(self, keep: Keep) -> None:
+        """What the backward pass keeps of every block: its `inputs`, its `attention` outputs too, or `all`."""
+        if keep not in get_args(Keep):
+            raise ConfigError("keep", f"{keep!r} is not a choice. {suggest(keep, get_args(Keep))}")
+        self.block_plans = [
+            replace(plan, keep=keep) for plan in self.block_plans or [BlockPlan()] * self.config.num_layers
+        ]
+
+    def compile_repeated_blocks(self, **options: Any) -> None:
+        """Compile one graph that all blocks share, recomputation included. Streamed and offloaded ones stay eager."""
+        self.compiled_block = torch.compile(run_compilable, **options)
 
     def set_attention_backend(self, backend: str) -> None:
         raise ConfigError("", f"Choose the backend with AttnConfig(attention={{'backend': {backend!r}}}).")
@@ -126,16 +150,16 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
             rows.index_copy_(1, video_indices, in_own_dtype(self.proj_in, hidden_states).to(text.dtype))
             rows.index_copy_(1, audio_indices, in_own_dtype(self.audio_proj_in, audio_hidden_states).to(text.dtype))
 
-        recompute = self.gradient_checkpointing and torch.is_grad_enabled()
-        for index, block in enumerate(self.transformer_blocks):
-            arguments = (
-                rows,
-                temb,
-                rotary_emb,
-                layout,
-                *(block.processors[s.key] for s in self.attn_config.for_block(index)),
-            )
-            rows = self._gradient_checkpointing_func(block, *arguments) if recompute else block(*arguments)
+        times = temb if self.time_table is None else look_up(self.time_table, timestep)
+        row_indices = timestep_indices * MODALITIES + token_tags
+        plans = self.block_plans or itertools.repeat(BlockPlan("inputs" if self.gradient_checkpointing else "all"))
+        offload = None
+        for block, plan in zip(self.transformer_blocks, plans, strict=False):
+            earlier = offload
+            offload = Offload(earlier) if plan.offload and torch.is_grad_enabled() else None
+            rows = self._run_block(block, plan, offload, row_indices, rows, times, rotary_emb, layout)
+            if earlier:  # its copies had this block's time to finish
+                earlier.settle()
         if rows.requires_grad:
             rows.register_hook(functools.partial(self._refuse_switch, self._active_adapters()))
 
@@ -144,6 +168,28 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
             video = in_own_dtype(self.proj_out, rows.index_select(1, video_indices))
             audio = in_own_dtype(self.audio_proj_out, rows.index_select(1, audio_indices))
         return MiniMaxH3TransformerOutput(sample=video, audio_sample=audio) if return_dict else (video, audio)
+
+    def _run_block(
+        self,
+        block: ConfigurableBlock,
+        plan: BlockPlan,
+        offload: Offload | None,
+        row_indices: torch.Tensor,
+        *inputs: Any,
+    ) -> torch.Tensor:
+        processors = [block.processors[spec.key] for spec in self.attn_config.for_block(block.index)]
+        keep = plan.keep if torch.is_grad_enabled() else "all"
+        self.streamer.enter(block.index, backward=False)
+        if self.compiled_block and not (plan.stream or plan.offload):
+            for tensor, dim in ((inputs[0], 1), (inputs[1], 0), (row_indices, 0), *((part, 0) for part in inputs[2])):
+                stock.mark_dynamic(tensor, dim)
+            return self.compiled_block(block, keep, *inputs, row_indices, *processors)
+        arguments = (*inputs, table_runs(inputs[-1]), *processors)
+        if keep == "all":
+            output: torch.Tensor = block(*arguments)
+            return output
+        on_recompute = functools.partial(self.streamer.enter, block.index, backward=True)
+        return run_recomputed(block, keep, offload, on_recompute, *arguments)
 
     def to_json_string(self) -> str:
         """Saved configs name the stock class, the only one that stock loaders know."""

@@ -1,4 +1,4 @@
-"""Every use of a private name in diffusers or peft. `tests/test_stock.py` notices when one moves."""
+"""Every use of a private name in diffusers, peft or torch. `tests/test_stock.py` notices when one moves."""
 
 from __future__ import annotations
 
@@ -9,11 +9,29 @@ from diffusers import MiniMaxH3Transformer3DModel
 from diffusers.models import attention_dispatch
 from diffusers.models.transformers import transformer_minimax_h3
 from peft.tuners.tuners_utils import BaseTunerLayer
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = [
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "active_adapters",
+    "apply_rotary",
+    "mark_dynamic",
+    "prepare_attention_backend",
+    "set_active_adapters",
+    "stays_float32",
+]
 
 
 def apply_rotary(states: torch.Tensor, rotary_emb: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
     rotated: torch.Tensor = transformer_minimax_h3._apply_rotary_emb(states, *rotary_emb)
     return rotated
+
+
+def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
+    """Have `torch.compile` treat this size as variable from the first call on."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 def stays_float32(name: str) -> bool:

@@ -56,6 +56,7 @@ def make_config(checkpoint, clips, tmp_path):
             "output_dir": str(tmp_path / "run"),
             "max_train_steps": 2,
             "mixed_precision": "no",
+            "memory": {"keep": "inputs"},
             "report_to": [],
             "lora": {"rank": 4},
             "trainers": [trainer | own for own in trainers or [{}]],

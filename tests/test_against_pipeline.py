@@ -134,6 +134,7 @@ def test_stock_classes_sample_an_overfitted_clip(make_config, checkpoint):
         max_train_steps=600,
         checkpointing_steps=600,
         gradient_checkpointing=False,
+        memory={},
         optimizer={"learning_rate": 2e-3},
     )
     result = train(config)

@@ -19,10 +19,11 @@ from h3core import DataError, preprocess, train
 from h3core.data import encoders
 from h3core.data import preprocess as filling
 from h3core.data.cache import Cache
+from h3core.data.text_encoder import TextEncoder
 from tests.extensions import Recording
 from tests.support import draw_clip, read_metrics
 
-ENCODERS = {"video": encoders.VideoEncoder, "audio": encoders.AudioEncoder, "text": encoders.TextEncoder}
+ENCODERS = {"video": encoders.VideoEncoder, "audio": encoders.AudioEncoder, "text": TextEncoder}
 
 
 @pytest.fixture
@@ -34,7 +35,7 @@ def work(monkeypatch):
             original = getattr(cls, method)
 
             def spy(self, *args, original=original, event=event):
-                events.append(event)
+                events.extend([event] * (len(args[0]) if event == "text" else 1))
                 return original(self, *args)
 
             monkeypatch.setattr(cls, method, spy)
@@ -88,13 +89,13 @@ def test_each_encoder_is_freed_before_the_next_model_loads(own, monkeypatch):
         def load(*args, **options):
             counts.append(sum(reference() is not None for reference in alive))
             model = original(*args, **options)
-            alive.append(weakref.ref(next(model.parameters())))
+            alive.append(weakref.ref(list(getattr(model, "stack", model).parameters())[1]))
             return model
 
         return load
 
-    for name in ("load_vae", "load_audio_vae", "load_model"):
-        monkeypatch.setattr(encoders, name, track(getattr(encoders, name)))
+    for module, name in ((encoders, "load_vae"), (encoders, "load_audio_vae"), (filling, "TextEncoder")):
+        monkeypatch.setattr(module, name, track(getattr(module, name)))
     gc.disable()  # only h3core's own collections count
     try:
         train(own, callback=lambda _: counts.append(sum(reference() is not None for reference in alive)))
@@ -160,7 +161,7 @@ def test_workers_share_the_jobs_and_decode_ahead(tmp_path):
         [threading.Event() for _ in range(12)],
         threading.Barrier(2),
     )
-    jobs = {f"video/{n:02d}": ("", lambda n=n: (decoded[n].set() or n,)) for n in range(12)}
+    jobs = [filling.Job("", (f"video/{n:02d}",), lambda n=n: (decoded[n].set() or n,)) for n in range(12)]
 
     def worker(name):
         def encode(n):
@@ -168,7 +169,7 @@ def test_workers_share_the_jobs_and_decode_ahead(tmp_path):
                 both_began.wait(30)
                 assert decoded[5].wait(30)  # each has claimed three, and none is encoded yet
             done.append((name, n))
-            return {"latents": torch.tensor([float(n)])}
+            return [{"latents": torch.tensor([float(n)])}]
 
         filling.encode_all("", jobs, lambda: encode, cache)
 

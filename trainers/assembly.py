@@ -11,7 +11,8 @@ from accelerate import Accelerator
 from h3core.config.schema import under
 from h3core.custom_modules import ConfigurableH3Transformer, check_processors
 from h3core.custom_modules.adapters import DEFAULT_ADAPTER, add_lora, lora_targets, select
-from h3core.custom_modules.loading import empty_transformer, load_weights
+from h3core.custom_modules.loading import Storage, empty_transformer, load_weights, shrink_empty
+from h3core.custom_modules.memory.recompute import BlockPlan
 from h3core.data.cache import Cache
 from h3core.data.preprocess import fill_cache
 from h3core.data.survey import survey
@@ -31,27 +32,51 @@ logger = logging.getLogger(__name__)
 class Assembly:
     """Built without weights; then `survey_data`, `encode` and `load`, in that order."""
 
-    def __init__(self, config: RunConfig, accelerator: Accelerator) -> None:
+    def __init__(self, config: RunConfig, accelerator: Accelerator, model: Pretrained | None = None) -> None:
         self.config, self.accelerator, self.device = config, accelerator, accelerator.device
         bf16 = config.mixed_precision == "bf16" or (config.mixed_precision == "auto" and self.device.type != "cpu")
         self.dtype = torch.bfloat16 if bf16 else torch.float32
-        self.model = Pretrained(config.pretrained_model_name_or_path)
+        self.model = model or Pretrained(config.pretrained_model_name_or_path)
         self.shared = SharedModules(self.model, Cache(config.cache_dir), self.device, self.dtype)
         self.transformer = self._empty_transformer()
+        self.targets = self._find_targets()
+        self.storage = self._choose_storage()
         self.trainers = [self._build_trainer(index) for index in range(len(config.trainers))]
-        self._rehearse()
+        # A second empty transformer gets all that the first will. That finds what matches nothing, and is traced.
+        self.stand_in = self._empty_transformer()
+        shrink_empty(self.stand_in, self.storage)
+        self._make_trainable(self.stand_in)
+        group_names(config.optimizer, list(self.trained_weights(self.stand_in)))
 
     def _empty_transformer(self) -> ConfigurableH3Transformer:
-        if self.config.transformer_path is None:
+        if (path := self.config.transformer_path) is None:
             return empty_transformer(self.model.transformer_config, self.dtype)
-        config = (
-            read_json(Path(self.config.transformer_path, "config.json"))
-            if Path(self.config.transformer_path).is_dir()
-            else None
-        )
-        if config is None:
-            raise ConfigError("transformer_path", f"{self.config.transformer_path} is no folder with a config.json.")
+        if not Path(path).is_dir() or (config := read_json(Path(path, "config.json"))) is None:
+            raise ConfigError("transformer_path", f"{path} must be a diffusers transformer's folder, with config.json.")
         return empty_transformer(config, self.dtype)
+
+    def _find_targets(self) -> dict[str, list[str]]:
+        targets = {}
+        for name, lora in self.config.adapters_in_use().items():
+            with under("lora" if name == DEFAULT_ADAPTER else f"adapters.{name}"):
+                targets[name] = lora_targets(self.transformer, lora)
+        return targets
+
+    def _choose_storage(self) -> Storage:
+        memory, patterns = self.config.memory, self.config.trainable_modules
+        trained = [] if self.config.lora else [name for name, _ in self.transformer.named_parameters()]
+        with under("trainable_modules"):
+            trained = select(patterns, trained) if patterns else trained
+        changing = [*trained, *(target for targets in self.targets.values() for target in targets)]
+        frozen = not any("adaln_proj" in name or "time_embedder" in name for name in changing)
+        if memory.fold_adaln is True and not frozen:
+            raise ConfigError("memory.fold_adaln", "AdaLN or the time embedder is trained, so it cannot be folded.")
+        fold = memory.fold_adaln is True or (memory.fold_adaln == "auto" and frozen and self.dtype == torch.bfloat16)
+        storage = Storage(fold, memory.quantize, frozenset(trained))
+        for key, asked in (("quantize", memory.quantize), ("stream_blocks", memory.stream_blocks is True)):
+            if asked and not any(storage.is_movable(name) for name, _ in self.transformer.named_parameters()):
+                raise ConfigError(f"memory.{key}", "is for frozen weights, and this run trains them all. Remove it.")
+        return storage
 
     def _build_trainer(self, index: int) -> BasicTrainer:
         config = self.config.trainers[index]
@@ -63,12 +88,6 @@ class Assembly:
         trainer.batches_per_step = self.config.gradient_accumulation_steps
         return trainer
 
-    def _rehearse(self) -> None:
-        """Add everything to a second empty transformer, to find the patterns and ranges that match nothing."""
-        model = self._empty_transformer()
-        self._make_trainable(model)
-        group_names(self.config.optimizer, list(self.trained_weights(model)))
-
     def check_processors(self) -> None:
         for attn_config in dict.fromkeys(trainer.cfg.attn_config for trainer in self.trainers):
             check_processors(attn_config, self.device, self.dtype)
@@ -77,9 +96,8 @@ class Assembly:
         for trainer in self.trainers if trainers is None else trainers:
             if trainer.uses_cache:
                 with under(f"trainers.{trainer.index}"):
-                    trainer.survey = trainer.select_data(
-                        trainer.cfg, survey(trainer.cfg, self.model.geometry, self.shared.cache)
-                    )
+                    found = survey(trainer.cfg, self.model.geometry, self.shared.cache)
+                    trainer.survey = trainer.select_data(trainer.cfg, found)
                 trainer.survey.require_usable(trainer.cfg)
 
     def encode(self) -> None:
@@ -87,34 +105,27 @@ class Assembly:
         prompts = [prompt for trainer in self.trainers for prompt in trainer.prompts_to_encode()]
         fill_cache(items, prompts, self.shared.cache_keys, self.device, self.dtype)
 
-    def load(self, folder: Path | None = None) -> None:
+    def load(self, plans: list[BlockPlan] | None = None, folder: Path | None = None) -> None:
         """Fill the transformer, from `folder` if given, and add what is trained."""
-        config = self.config
-        folder = folder or Path(config.transformer_path or self.model.weights_folder("transformer"))
-        load_weights(self.transformer, Shards(folder), self.device)
+        self.base = Shards(folder or Path(self.config.transformer_path or self.model.weights_folder("transformer")))
+        self.transformer.block_plans = plans
+        load_weights(self.transformer, self.base, self.device, self.storage)
         self._make_trainable(self.transformer)
-        if config.gradient_checkpointing and config.memory.keep != "all":
-            self.transformer.enable_gradient_checkpointing()
+        if self.config.memory.compile:
+            self.transformer.compile_repeated_blocks()
         for trainer in self.trainers:
             with own_randomness(self.device, derive_seed(trainer.cfg.seed, "shared")):
                 trainer.to(self.device).init_shared_modules(self.shared)
 
     def _make_trainable(self, model: ConfigurableH3Transformer) -> None:
-        config, adapters, targets = self.config, self.config.adapters_in_use(), {}
-        for name, lora in adapters.items():
-            with under("lora" if name == DEFAULT_ADAPTER else f"adapters.{name}"):
-                targets[name] = lora_targets(model, lora)
-        for name, lora in adapters.items():
-            add_lora(model, name, lora, targets[name], config.seed)
-        if config.lora is None:
-            weights = dict(model.named_parameters())
-            with under("trainable_modules"):
-                for name in select(config.trainable_modules, weights) if config.trainable_modules else weights:
-                    weights[name].requires_grad_()
-        with own_randomness(self.device, derive_seed(config.seed, "processors")):
-            for index, trainer in enumerate(config.trainers):
+        for name in self.storage.trained:
+            model.get_parameter(name).requires_grad_()
+        with own_randomness(self.device, derive_seed(self.config.seed, "processors")):
+            for index, trainer in enumerate(self.config.trainers):
                 with under(f"trainers.{index}.attn_config"):
                     model.install(trainer.attn_config)
+            for name, lora in self.config.adapters_in_use().items():
+                add_lora(model, name, lora, self.targets[name], self.config.seed)
 
     def trained_weights(self, model: ConfigurableH3Transformer | None = None) -> dict[str, torch.nn.Parameter]:
         """The transformer's, under their own names, and each trainer's, under `trainers.<name>.`."""

@@ -222,7 +222,7 @@ class BasicTrainer(torch.nn.Module, ABC):
         message = f"Step {self.global_step} failed in trainer '{self.name}', on {self._describe(batch)}, "
         message += f"with a peak of {peak:.1f} GiB: {type(error).__name__}: {error}"
         if isinstance(error, torch.OutOfMemoryError):
-            message += "\nLower resolution or num_frames, or set attn_config.mlp to {type: chunked}."
+            message += "\nLower memory.budget_gib, resolution or num_frames, or set attn_config.mlp to chunked."
         return message
 
     # Validation

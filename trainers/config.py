@@ -22,6 +22,7 @@ from h3core.trainers.audio_video import AudioVideoTrainer
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.optimizer_config import OptimizerConfig
 from h3core.trainers.overfit import OverfitTrainer
+from h3core.trainers.planning.config import MemoryConfig
 from h3core.trainers.trainer_config import check_name
 from h3core.trainers.video_only import VideoOnlyTrainer
 from h3core.weights.pretrained import MINI
@@ -57,13 +58,6 @@ def read_trainers(values: Any) -> list[Any]:
 
 
 @dataclass(kw_only=True)
-class MemoryConfig:
-    budget_gib: float | None = setting(None, "The device memory that the run may use.", above=0)
-    host_budget_gib: float | None = setting(None, "The host memory that the run may use.", above=0)
-    keep: Literal["auto", "inputs", "all"] = setting("auto", "What the backward pass keeps of each block.")
-
-
-@dataclass(kw_only=True)
 class RunConfig:
     pretrained_model_name_or_path: str = setting(REQUIRED, "A hub id, a folder, or `mini`.")
     transformer_path: str | None = setting(None, "A transformer to use instead of the checkpoint's own.")
@@ -96,6 +90,9 @@ class RunConfig:
             )
         if not self.gradient_checkpointing and self.memory.keep not in ("auto", "all"):
             raise ConfigError("gradient_checkpointing", f"false contradicts memory.keep: {self.memory.keep}.")
+        if not self.gradient_checkpointing:
+            with under("memory"):
+                self.memory = dataclasses.replace(self.memory, keep="all")
         for name in self.adapters:
             with under(f"adapters.{name}"):
                 check_name(str(name))
@@ -135,11 +132,6 @@ def resolve_paths(config: RunConfig) -> None:
     for key in ("output_dir", "cache_dir", "transformer_path"):
         if (path := getattr(config, key)) is not None:
             setattr(config, key, absolute(path))
-    for key in ("output_dir", "cache_dir"):
-        if (path := getattr(config, key)) is not None:
-            nearest = next(folder for folder in (Path(path), *Path(path).parents) if os.path.exists(folder))
-            if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-                raise ConfigError(key, f"{nearest} is no folder that can be written to. Choose another.")
     for trainer in config.trainers:
         for key in ("dataset_name", "holdout_dataset_name", "manifest_path"):
             name = getattr(trainer, key, None)

@@ -10,6 +10,7 @@ import torch
 
 from h3core import __version__
 from h3core.custom_modules.adapters import DEFAULT_ADAPTER, lora_weights
+from h3core.custom_modules.memory.recompute import BlockPlan
 from h3core.errors import CheckpointError
 from h3core.files import PARTIAL, read_json, remove, write_json
 from h3core.trainers.assembly import Assembly
@@ -48,9 +49,12 @@ def export(assembly: Assembly, masters: Mapping[str, torch.Tensor], folder: Path
 
 
 def write_transformer(folder: Path, assembly: Assembly, step: int) -> None:
-    """An earlier export is replaced file by file, once all of the new one is on disk."""
-    extra = assembly.extra_state()
-    weights = {name: value for name, value in assembly.transformer.state_dict().items() if name not in extra}
+    """Frozen weights come from the base's files, so the export is whole however they were folded or quantised.
+
+    An earlier export is replaced file by file, once all of the new one is on disk.
+    """
+    trained, base = assembly.storage.trained, assembly.base
+    weights = {name: assembly.transformer.get_parameter(name) if name in trained else base[name] for name in base}
     staged = folder.with_name(f".{folder.name}{PARTIAL}")
     remove(staged)
     write_shards(staged, weights)
@@ -67,12 +71,12 @@ def write_transformer(folder: Path, assembly: Assembly, step: int) -> None:
 
 
 @torch.no_grad()
-def load_export(assembly: Assembly, folder: Path) -> int:
+def load_export(assembly: Assembly, folder: Path, plans: list[BlockPlan] | None = None) -> int:
     """Fill a weightless assembly with the base and with what `export` wrote to `folder`. Returns that export's step."""
     config, step = assembly.config, 0
     if config.lora is None:
         step = (read_json(folder / "transformer" / "h3core.json") or {}).get("step", 0)
-    assembly.load(folder / "transformer" if config.lora is None else None)
+    assembly.load(plans, folder / "transformer" if config.lora is None else None)
     files: dict[Path, Mapping[str, torch.Tensor]] = {
         lora_path(folder, name): {PREFIX + key: w for key, w in lora_weights(assembly.transformer, name).items()}
         for name in config.adapters_in_use()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,11 @@ OUR_NAMES = (
 
 
 def check_folder(config: RunConfig) -> None:
+    for key in ("output_dir", "cache_dir"):
+        if (path := getattr(config, key)) is not None:
+            nearest = next(folder for folder in (Path(path), *Path(path).parents) if os.path.exists(folder))
+            if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+                raise ConfigError(key, f"{nearest} is no folder that can be written to. Choose another.")
     folder = Path(config.output_dir)
     taken = [name for name in OUR_NAMES if (folder / name).exists()]
     if taken and not (folder / RUN_MARKER).exists():

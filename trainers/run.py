@@ -22,6 +22,7 @@ from h3core.trainers.export import load_export, lora_path
 from h3core.trainers.gallery import Gallery
 from h3core.trainers.loop import Callback, run_loop
 from h3core.trainers.parallel import start_accelerator
+from h3core.trainers.planning.jobs import plan_blocks
 from h3core.trainers.training import Training
 from h3core.trainers.validation import evaluating
 
@@ -56,7 +57,7 @@ def train(config: ConfigSource, overrides: Sequence[str] = (), *, callback: Call
         if checkpoint := checkpoints.newest_whole(folder / "checkpoints"):
             output.check_continues(run, checkpoint)
         assembly.encode()
-        assembly.load()
+        assembly.load(plan_blocks(assembly))
         accelerator.wait_for_everyone()  # all have read the folder before the first writes to it
         stack.callback(lambda: [tracker.finish() for tracker in accelerator.trackers])
         training = Training(assembly, checkpoint)
@@ -124,9 +125,9 @@ def sample(
         assembly.survey_data([trainer for trainer in trainers if trainer.validates_with_data])
         assembly.encode()
         if step == 0:
-            assembly.load()
+            assembly.load(plan_blocks(assembly))
         else:
-            step = load_export(assembly, saved)
+            step = load_export(assembly, saved, plan_blocks(assembly))
         gallery = Gallery(
             Path(output_dir) if output_dir else unused(folder / "samples"), Trackers(assembly.accelerator)
         )

@@ -14,11 +14,10 @@ from h3core.data.cache import Cache
 from h3core.data.items import Item
 from h3core.data.preview import write_previews
 from h3core.data.survey import Survey, survey
-from h3core.errors import ConfigError
 from h3core.geometry import Geometry
-from h3core.trainers import RunConfig, load_config
+from h3core.trainers import load_config
 from h3core.trainers.config import trainer_class
-from h3core.weights.pretrained import Pretrained
+from h3core.weights.pretrained import dimensions_of
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +26,7 @@ KEYS = ("file", "status", "reason", "caption", "num_frames", "height", "width", 
 
 def run(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.overrides)
-    geometry, cache, surveys = geometry_of(config), Cache(config.cache_dir), []
+    geometry, cache, surveys = dimensions_of(config.pretrained_model_name_or_path).geometry, Cache(config.cache_dir), []
     for index, trainer in enumerate(config.trainers):
         if (cls := trainer_class(trainer.trainer_name)).uses_cache:
             with under(f"trainers.{index}"):
@@ -46,14 +45,6 @@ def run(args: argparse.Namespace) -> int:
     for trainer, found in surveys:
         found.require_usable(trainer)
     return 0
-
-
-def geometry_of(config: RunConfig) -> Geometry:
-    try:
-        return Pretrained(config.pretrained_model_name_or_path).geometry
-    except ConfigError as error:
-        logger.warning("%s\nChecking against the released model's dimensions.", error)
-        return Geometry()
 
 
 def json_rows(found: Survey) -> list[dict[str, Any]]:

@@ -37,6 +37,15 @@ def build_parser() -> argparse.ArgumentParser:
     check.add_argument("--json", action="store_true", help="print JSON and nothing else")
     check.add_argument("--preview", metavar="DIR", help="write each item's exact frames and sound as MP4")
 
+    plan = add("plan", "Show the settings and memory of a run, or of a rank-32 LoRA. Needs no weights or GPU.", False)
+    plan.add_argument("--resolution", metavar="HxW")
+    plan.add_argument("--frames", type=int)
+    plan.add_argument("--text-rows", type=int, default=256, help="the caption's tokens; default: %(default)s")
+    plan.add_argument("--budget-gib", type=float, help="the GPU's memory")
+    plan.add_argument("--host-budget-gib", type=float)
+    plan.add_argument("--keep", choices=["auto", "inputs", "attention", "all"])
+    plan.add_argument("--json", action="store_true", help="print JSON and nothing else")
+
     sample = add("sample", "Sample from a run's result: `h3core sample runs/my-lora`, or give its --config.", False)
     sample.add_argument("--prompt", action="append", default=[], help="instead of the validation prompts; repeatable")
     sample.add_argument("--step", type=int, help="use loras/step-N; 0 is the base model")

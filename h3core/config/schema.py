@@ -8,7 +8,7 @@ import math
 import os
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
 
@@ -86,13 +86,16 @@ def convert(hint: Any, value: Any) -> Any:
         value = value.text if as_text else value.parsed
     if origin is Literal:
         value = "no" if value is False and "no" in arguments else value  # YAML reads `no` as false
-        if value not in arguments:
-            raise ConfigError("", f"{value!r} is not a choice. {suggest(str(value), map(str, arguments))}")
+        if not any(value == choice and type(value) is type(choice) for choice in arguments):
+            choices = [str(choice).lower() for choice in arguments]
+            raise ConfigError("", f"{value!r} is not a choice. {suggest(str(value), choices)}")
         return value
     if dataclasses.is_dataclass(origin):
         return build(hint, value)
-    if origin in (list, tuple):
-        return origin(convert_items(arguments, value, fixed=origin is tuple and ... not in arguments))
+    if origin in (list, tuple, Sequence):
+        return (tuple if origin is tuple else list)(
+            convert_items(arguments, value, fixed=origin is tuple and ... not in arguments)
+        )
     if origin in (dict, Mapping):
         if not isinstance(value, Mapping):
             raise ConfigError("", f"expected a mapping of keys to values, got {value!r}.")

@@ -1,20 +1,16 @@
-"""The three encoders. Each gives what the stock pipeline gives for the same input."""
+"""The two VAEs as encoders. Each gives what the stock pipeline gives for the same input."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
-from diffusers.modular_pipelines.minimax_h3.encoders import encode_vae_condition, get_qwen3vl_prompt_embeds
-from diffusers.modular_pipelines.minimax_h3.modular_pipeline import MINIMAX_H3_TEXT_TAG
+from diffusers.modular_pipelines.minimax_h3.encoders import encode_vae_condition
 
-from h3core.weights.components import load_audio_vae, load_model, load_vae
+from h3core.weights.components import load_audio_vae, load_vae
 from h3core.weights.pretrained import Pretrained
 
 PIXEL_MEAN = (0.485, 0.456, 0.406)  # ImageNet's
 PIXEL_STD = (0.229, 0.224, 0.225)
-TEXT_LAYER = 50
 
 Tensors = dict[str, torch.Tensor]
 
@@ -25,35 +21,18 @@ class VideoEncoder:
         self.vae.decoder = None  # most of the weights
         self.vae.to(device)
 
-    def __call__(self, frames: np.ndarray, seed: int) -> Tensors:
+    def __call__(self, frames: np.ndarray, seed: int) -> list[Tensors]:
         """uint8 (frames, height, width, 3) -> a normalised posterior sample (channels, frames, height, width)"""
         pixels = torch.from_numpy(frames).to(self.device).permute(3, 0, 1, 2)[None]
-        return {"latents": encode_vae_condition(self.vae, pixels, PIXEL_MEAN, PIXEL_STD, seed)[0]}
+        return [{"latents": encode_vae_condition(self.vae, pixels, PIXEL_MEAN, PIXEL_STD, seed)[0]}]
 
 
 class AudioEncoder:
     def __init__(self, model: Pretrained, device: torch.device) -> None:
         self.vae, self.device = load_audio_vae(model).to(device), device
 
-    def __call__(self, sound: np.ndarray) -> Tensors:
+    def __call__(self, sound: np.ndarray) -> list[Tensors]:
         """(2, samples) -> the normalised posterior mode (2, channels, latents). The VAE is mono."""
         mode = self.vae.encode(torch.from_numpy(sound).to(self.device)[:, None]).latent_dist.mode().float().cpu()
         mean, std = (torch.tensor(self.vae.config[name])[:, None] for name in ("latents_mean", "latents_std"))
-        return {"latents": (mode - mean) / std}
-
-
-class TextEncoder:
-    def __init__(self, model: Pretrained, device: torch.device, dtype: torch.dtype) -> None:
-        from transformers import Qwen2Tokenizer, Qwen3VLForConditionalGeneration, Qwen3VLProcessor
-
-        self.device = device
-        self.tokenizer: Any = Qwen2Tokenizer.from_pretrained(model.folder("tokenizer"))
-        self.processor = Qwen3VLProcessor.from_pretrained(model.folder("processor"))
-        self.encoder = load_model(
-            Qwen3VLForConditionalGeneration, model, "text_encoder", dtype=dtype, device_map=device
-        )
-
-    def __call__(self, caption: str) -> Tensors:
-        ids = self.tokenizer(caption, add_special_tokens=False)["input_ids"]
-        embeds = get_qwen3vl_prompt_embeds(self.encoder, self.processor, ids, {}, TEXT_LAYER, self.device)
-        return {"embeds": embeds[0].cpu(), "tags": torch.full((len(ids),), MINIMAX_H3_TEXT_TAG)}
+        return [{"latents": (mode - mean) / std}]

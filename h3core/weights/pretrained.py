@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import re
 from dataclasses import replace
@@ -13,6 +14,9 @@ from typing import Any
 from h3core.errors import CheckpointError, ConfigError
 from h3core.geometry import Geometry
 
+logger = logging.getLogger(__name__)
+
+RELEASED = "MiniMaxAI/MiniMax-H3"
 MINI = "mini"
 MINI_FOLDER = Path(__file__).parent.parent / "mini" / "checkpoint"
 KEY = "pretrained_model_name_or_path"
@@ -114,3 +118,24 @@ class Pretrained:
             frames_per_chunk=vae["clip_length"],
             latents_per_chunk=math.ceil(vae["clip_length"] / math.prod(vae["temporal_downsample_factors"])),
         )
+
+
+class Released(Pretrained):
+    """The released model's dimensions, which are the stock classes' defaults, without any of its files."""
+
+    def __init__(self) -> None:
+        super().__init__(RELEASED)
+
+    def config(self, component: str, file: str = "config.json") -> dict[str, Any] | None:
+        return {} if component == "transformer" else None
+
+
+def dimensions_of(name: str) -> Pretrained:
+    """For commands that need no weights: the named model if its configs can be had, or else the released one."""
+    try:
+        model = Pretrained(name)
+        model.transformer_config  # noqa: B018  fetches it
+    except ConfigError as error:
+        logger.warning("%s\nGoing by the released model's dimensions.", error)
+        return Released()
+    return model

@@ -47,7 +47,8 @@ def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Map
 class Shards(Mapping[str, torch.Tensor]):
     """A model folder's tensors by name. Each maps its file alone, so memory is given back when it is dropped."""
 
-    def __init__(self, folder: Path, stem: str = STEM) -> None:
+    def __init__(self, folder: Path, stem: str = STEM, complete: bool = True) -> None:
+        """Unless the folder must be `complete`, shards that its index lists may be absent."""
         self.folder = folder
         index = folder / f"{stem}.safetensors.index.json"
         try:
@@ -55,9 +56,13 @@ class Shards(Mapping[str, torch.Tensor]):
         except (ValueError, KeyError) as error:
             raise CheckpointError(f"{index} is damaged ({error!r}). Download it again.") from None
         self.files: dict[str, Path] = {}
+        self.shapes: dict[str, list[int]] = {}
         for name in sorted(names or [f"{stem}.safetensors"]):
+            if not complete and not (folder / name).exists():
+                continue
             with open_tensors(folder / name) as file:
-                self.files.update(dict.fromkeys(file.keys(), folder / name))
+                for key in list(file.keys()):
+                    self.files[key], self.shapes[key] = folder / name, file.get_slice(key).get_shape()
 
     def __getitem__(self, name: str) -> torch.Tensor:
         with open_tensors(self.files[name]) as file:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from h3core.custom_modules.chunking import map_rows
+from h3core.custom_modules.memory.chunking import map_rows
+from h3core.custom_modules.memory.replay import RECOMPUTING, without_down_projection
 from h3core.custom_modules.modulation import Modulation
-from h3core.custom_modules.processor import Processor
+from h3core.custom_modules.processors.base import Processor
 from h3core.errors import ConfigError
 from h3core.packing import PackedLayout
 
@@ -24,7 +25,12 @@ class MLPProcessor(Processor):
     def _half_block(
         self, ff: Any, hidden_states: torch.Tensor, adaln: Modulation, layout: PackedLayout
     ) -> torch.Tensor:
-        return adaln.leave(hidden_states, self(ff, adaln.enter(hidden_states), layout))
+        if torch.compiler.is_compiling():
+            return adaln.leave(hidden_states, self(ff, adaln.enter(hidden_states), layout))
+        # Only a trained gate, or a subclass's own arithmetic, needs the value of a recomputed output.
+        unneeded = RECOMPUTING.get() and not adaln.table.requires_grad and type(self).forward is PlainMLP.forward
+        with without_down_projection(ff) if unneeded else nullcontext():
+            return adaln.leave(hidden_states, self(ff, adaln.enter(hidden_states), layout))
 
 
 class PlainMLP(MLPProcessor):
@@ -53,8 +59,16 @@ class ChunkedMLP(PlainMLP):
         self, ff: Any, hidden_states: torch.Tensor, adaln: Modulation, layout: PackedLayout
     ) -> torch.Tensor:
         def on_chunk(chunk: torch.Tensor, table: torch.Tensor, start: int) -> torch.Tensor:
-            local = replace(adaln, table=table).for_rows(start, start + chunk.shape[1])
+            local = Modulation(adaln.norm, table, adaln.runs).for_rows(start, start + chunk.shape[1])
             return MLPProcessor._half_block(self, ff, chunk, local, layout)
 
+        if torch.compiler.is_compiling():
+            # The number of chunks follows from the video's rows alone, so that every caption gets the same graph.
+            count = -(-layout.latent_frames * layout.rows_per_frame // self.chunk_size) or 1
+            size = hidden_states.shape[1] // count
+            ends = [(i * size, (i + 1) * size if i < count - 1 else None) for i in range(count)]
+            return torch.cat(
+                [on_chunk(hidden_states[:, start:stop], adaln.table, start) for start, stop in ends], dim=1
+            )
         weights = [weight for owner in (ff, adaln.norm, self) for weight in owner.parameters() if weight.requires_grad]
         return map_rows(on_chunk, hidden_states, adaln.table, weights, self.chunk_size)

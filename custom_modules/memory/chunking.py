@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+from h3core.custom_modules.memory.replay import recomputing
+
 RowFunction = Callable[[torch.Tensor, torch.Tensor, int], torch.Tensor]  # (chunk, table, first row) -> chunk
 
 
@@ -61,7 +63,7 @@ class RecomputeByChunks(torch.autograd.Function):
             for start in range(0, rows.shape[1], ctx.chunk_size):
                 span = slice(start, start + ctx.chunk_size)
                 chunk = rows[:, span].requires_grad_()
-                with torch.enable_grad(), autocast(rows.device, ctx.autocast):
+                with torch.enable_grad(), recomputing(), autocast(rows.device, ctx.autocast):
                     output = ctx.function(chunk, table, start)
                 rows_grad[:, span], *grads = torch.autograd.grad(
                     output, [chunk, *shared], output_grad[:, span], allow_unused=True

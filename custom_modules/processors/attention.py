@@ -8,7 +8,7 @@ import torch
 from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_attention_fn
 
 from h3core import stock
-from h3core.custom_modules.processor import Processor
+from h3core.custom_modules.processors.base import Processor
 from h3core.errors import ConfigError, suggest
 from h3core.packing import PackedLayout
 

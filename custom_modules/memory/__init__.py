@@ -1,0 +1,1 @@
+"""Ways to hold less on the device: recomputing, chunking, offloading, streaming, folding and quantising."""

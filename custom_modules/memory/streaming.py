@@ -1,0 +1,66 @@
+"""Frozen weights that live on the host and visit the device block by block. They are never copied back."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+
+from h3core.custom_modules.memory.host import Parked
+
+
+class Streamed(NamedTuple):
+    owner: torch.nn.Module
+    name: str
+    placeholder: torch.nn.Parameter  # on `meta`, while the weight is away
+    parked: Parked
+
+
+class Streamer:
+    """At most two streamed blocks are on the device: the one in use, and the next."""
+
+    def __init__(self) -> None:
+        self.blocks: dict[int, list[Streamed]] = defaultdict(list)
+        self._current: int | None = None
+        self._next: int | None = None
+
+    def add(self, index: int, owner: torch.nn.Module, name: str, tensor: torch.Tensor, device: torch.device) -> None:
+        placeholder = torch.nn.Parameter(torch.empty_like(tensor, device="meta"), requires_grad=False)
+        owner.register_parameter(name, placeholder)
+        self.blocks[index].append(Streamed(owner, name, placeholder, parked := Parked(tensor, device)))
+        parked.settle()
+
+    def enter(self, index: int, backward: bool) -> None:
+        """Block `index` is about to run. It stays until another does, since its backward pass may still need it."""
+        if not self.blocks:
+            return
+        ahead = [other for other in self.blocks if (other < index if backward else other > index)]
+        upcoming = (max if backward else min)(ahead, default=None)
+        if self._next not in (index, upcoming):
+            self._cancel()
+        if index != self._current:
+            self._evict()
+            for weight in self.blocks.get(index, ()):
+                weight.owner.register_parameter(weight.name, torch.nn.Parameter(weight.parked.take(), False))
+            self._current = index
+        self._next = upcoming
+        for weight in self._weights(upcoming):
+            weight.parked.prefetch()
+
+    def clear(self) -> None:
+        self._cancel()
+        self._evict()
+
+    def _weights(self, index: int | None) -> list[Streamed]:
+        return [] if index is None else self.blocks.get(index, [])
+
+    def _cancel(self) -> None:
+        for weight in self._weights(self._next):
+            weight.parked.cancel()
+        self._next = None
+
+    def _evict(self) -> None:
+        for weight in self._weights(self._current):
+            weight.owner.register_parameter(weight.name, weight.placeholder)
+        self._current = None

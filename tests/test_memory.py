@@ -1,0 +1,272 @@
+"""Every way to hold less gives the stock model's gradients, and really holds or computes less."""
+
+import itertools
+
+import peft
+import pytest
+import torch
+from diffusers import MiniMaxH3Transformer3DModel
+from hypothesis import given
+from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from h3core import CheckpointError
+from h3core.custom_modules import AttentionProcessor, AttnConfig, FrameAttention
+from h3core.custom_modules.adapters import PROJECTIONS, LoraConfig, add_lora, lora_targets, lora_weights
+from h3core.custom_modules.loading import Storage, empty_transformer, load_weights
+from h3core.custom_modules.memory.folding import TimeBasis
+from h3core.custom_modules.memory.host import Parked, piece_sizes
+from h3core.custom_modules.memory.quantization import QuantizedLinear, dequantize
+from h3core.custom_modules.memory.recompute import BlockPlan
+from h3core.trainers.planning.meter import Meter
+from h3core.weights.shards import Shards
+from tests.support import TRANSFORMER, random_inputs, stock_only
+from tests.test_transformer import CHUNKED, outputs_and_gradients, twins
+
+CONFIG = TRANSFORMER | {"num_layers": 4}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+MIXED = [
+    BlockPlan("attention", True, True),
+    BlockPlan("inputs", True),
+    BlockPlan("inputs", False, True),
+    BlockPlan("all"),
+]
+PLANS = {
+    "inputs": [BlockPlan("inputs")] * 4,
+    "attention": [BlockPlan("attention")] * 4,
+    "offloaded": [BlockPlan("attention", offload=True)] * 4,
+    "streamed": [BlockPlan("inputs", stream=True)] * 4,
+    "mixed": MIXED,
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    torch.manual_seed(0)
+    MiniMaxH3Transformer3DModel(**CONFIG).save_pretrained(path := tmp_path_factory.mktemp("transformer"))
+    return path
+
+
+def ours(folder, plans=None, device="cpu", mlp="plain", lora=True, **storage):
+    model = empty_transformer(CONFIG, torch.float32)
+    model.block_plans = plans
+    load_weights(model, Shards(folder), torch.device(device), Storage(**storage))
+    if lora:
+        config = LoraConfig(rank=3, alpha=5)
+        add_lora(model, "default", config, lora_targets(model, config), seed=0)
+        for index, weight in enumerate(lora_weights(model, "default").values()):
+            weight.data.copy_(0.1 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(index)))
+    model.set_attn_config(AttnConfig(mlp=mlp))
+    return model
+
+
+def stock_like(model, folder):
+    """The stock model with the same LoRA, and with the dequantised weights where ours is quantised."""
+    stock = MiniMaxH3Transformer3DModel.from_pretrained(folder).to(model.device)
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantizedLinear):
+            target = stock.get_submodule(name.removesuffix(".base_layer")).weight
+            fresh = QuantizedLinear(target.data, layer.scheme)
+            target.data = dequantize(fresh.weight, fresh.scales, layer.scheme, target.shape, torch.float32)
+    pattern = rf"transformer_blocks\..*({'|'.join(PROJECTIONS)})"
+    stock.add_adapter(peft.LoraConfig(r=3, lora_alpha=5, target_modules=pattern))
+    stock.load_state_dict({name: weight for name, weight in model.named_parameters() if "lora_" in name}, strict=False)
+    return stock
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("mlp", ["plain", CHUNKED], ids=["plain", "chunked"])
+@pytest.mark.parametrize(
+    ("plans", "quantize"),
+    [*((name, None) for name in PLANS), *itertools.product(["attention", "mixed"], ["int8", "fp8", "nf4"])],
+)
+def test_lora_gradients_equal_stock(folder, plans, quantize, mlp, device):
+    model, inputs = ours(folder, PLANS[plans], device, mlp, quantize=quantize), random_inputs(device=device)
+    expected = outputs_and_gradients(stock_like(model, folder), stock_only(inputs))
+    for _ in range(2):  # the second pass starts with whatever the first left on the device
+        model.zero_grad()
+        torch.testing.assert_close(outputs_and_gradients(model, inputs), expected, rtol=1e-3, atol=2e-5)
+
+
+@pytest.mark.parametrize("trained", [".", ".ff.", ".to_q."])  # all, or with frozen gates
+@pytest.mark.parametrize("mlp", ["plain", CHUNKED], ids=["plain", "chunked"])
+@pytest.mark.parametrize(
+    "plan", [BlockPlan("inputs"), BlockPlan("attention"), BlockPlan("attention", offload=True)], ids=str
+)
+def test_fine_tuning_gradients_equal_stock(plan, mlp, trained):
+    stock, model = twins()
+    for name, weight in (*stock.named_parameters(), *model.named_parameters()):
+        weight.requires_grad_(trained in name)
+    model.block_plans = [plan] * 2
+    model.set_attn_config(AttnConfig(mlp=mlp))
+    inputs = random_inputs(dtype=torch.float64)
+    torch.testing.assert_close(outputs_and_gradients(model, inputs), outputs_and_gradients(stock, stock_only(inputs)))
+
+
+def test_two_forward_passes_share_one_backward(folder):
+    def gradients(model):
+        sum(model(**random_inputs(seed=seed, text_rows=4 + seed)).sample.sin().sum() for seed in (0, 1)).backward()
+        return [weight.grad for weight in lora_weights(model, "default").values()]
+
+    torch.testing.assert_close(
+        gradients(ours(folder, MIXED, mlp=CHUNKED)), gradients(ours(folder)), rtol=1e-3, atol=2e-5
+    )
+
+
+def flops(model, **inputs):
+    with Meter() as meter:
+        outputs_and_gradients(model, random_inputs(**inputs))
+    return meter.flops
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("mlp", ["plain", CHUNKED], ids=["plain", "chunked"])
+def test_what_is_recomputed(folder, mlp, quantize):
+    rows, hidden, inner, ffn = 37, 128, 3 * 48, 176
+    products = 2 * rows * (4 * hidden * inner + 2 * hidden * ffn)  # without the MLP's down projection
+    adapters = 2 * rows * 3 * (4 * (hidden + inner) + 2 * hidden + 3 * ffn)
+    adaln = 2 * 2 * 44 * 18 * hidden
+    nothing = flops(ours(folder, quantize=quantize))
+    inputs, attention = (
+        flops(ours(folder, PLANS[keep], mlp=mlp, quantize=quantize)) for keep in ("inputs", "attention")
+    )
+    assert attention - nothing == 4 * (products + adapters + adaln)
+    assert inputs - attention == 4 * 4 * rows**2 * inner
+
+
+def test_offloading_frees_what_the_blocks_keep(folder):
+    def held(plans):
+        model, inputs = ours(folder, plans, mlp=CHUNKED), random_inputs(frames=40)
+        with Meter(ignore=lambda tensor: tensor.dtype == torch.uint8) as meter:  # the host's copies are bytes
+            output = model(**inputs).sample
+            assert output.requires_grad
+            return meter.live
+
+    rows = 5 + 14 + 240
+    assert held(PLANS["attention"]) - held(PLANS["offloaded"]) >= 3 * rows * (128 + 3 * 48) * 4
+
+
+def test_streaming_holds_one_block_and_fetches_the_next(folder):
+    model, seen = ours(folder, PLANS["streamed"]), []
+
+    def note(*_):
+        present = [block.index for block in model.transformer_blocks if not block.attn.to_q.weight.is_meta]
+        seen.append(
+            (present, [i for i, weights in model.streamer.blocks.items() if weights[0].parked._fetched is not None])
+        )
+
+    for block in model.transformer_blocks:
+        block.register_forward_pre_hook(note)
+    outputs_and_gradients(model, random_inputs())
+    assert seen == [([0], [1]), ([1], [2]), ([2], [3]), ([3], []), ([3], [2]), ([2], [1]), ([1], [0]), ([0], [])]
+
+
+@given(st.integers(1, 2**33))
+def test_pinned_pieces_waste_under_a_mebibyte(total):
+    assert sum(piece_sizes(total)) == total
+    assert sum(2 ** (size - 1).bit_length() for size in piece_sizes(total)) - total < 2**20
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_parked_tensor_comes_back_with_its_strides(device):
+    tensor = torch.randn(3, 700, 401, device=device).bfloat16().transpose(0, 1)
+    back = Parked(tensor, tensor.device).take()
+    assert (back.stride(), torch.equal(back, tensor)) == (tensor.stride(), True)
+
+
+@pytest.mark.parametrize(("scheme", "bits", "error"), [("int8", 8, 0.01), ("fp8", 8, 0.03), ("nf4", 4.5, 0.1)])
+def test_quantised_layers_are_small_and_close(scheme, bits, error):
+    weight = torch.randn(64, 2048) * torch.logspace(-9, 6, 64)[:, None]  # beyond float16 at both ends
+    layer, planned = QuantizedLinear(weight, scheme), QuantizedLinear(weight.to("meta"), scheme)
+    assert [(p.shape, p.dtype) for p in layer.parameters()] == [(p.shape, p.dtype) for p in planned.parameters()]
+    assert 8 * sum(p.nbytes for p in layer.parameters()) / weight.numel() == pytest.approx(bits, abs=0.02)
+    assert ((layer(torch.eye(2048)).T - weight).norm(dim=1) / weight.norm(dim=1)).max() < error
+
+
+def test_folded_adaln_is_within_bf16_rounding_at_any_time(folder):
+    model, stock = ours(folder, MIXED, fold_adaln=True), MiniMaxH3Transformer3DModel.from_pretrained(folder)
+    assert not any("adaln_proj.linear" in name for name in model.state_dict())
+    inputs, tables = random_inputs(), {}
+    for name, side in (("ours", model), ("stock", stock)):
+        side.transformer_blocks[2].adaln_proj.register_forward_hook(
+            lambda _, __, out, name=name: tables.update({name: torch.cat(out)})
+        )
+    for times in torch.rand(20, 2, generator=torch.Generator().manual_seed(0)):
+        model(**inputs | {"timestep": times})
+        stock(**stock_only(inputs) | {"timestep": times})
+        assert (tables["ours"] - tables["stock"]).norm() < (tables["stock"].bfloat16() - tables["stock"]).norm()
+    expected = outputs_and_gradients(stock_like(model, folder), stock_only(inputs))
+    torch.testing.assert_close(outputs_and_gradients(model, inputs), expected, rtol=1e-2, atol=1e-3)
+
+
+def test_the_basis_widens_with_the_curve_and_gives_up_loudly():
+    torch.manual_seed(0)
+    weight, phases = torch.randn(18 * 8, 200), 6 * torch.rand(200)
+
+    def width(fastest):
+        basis = TimeBasis(
+            lambda times: torch.sin(times[:, None] * torch.linspace(0, fastest, 200) + phases), torch.device("cpu")
+        )
+        return basis.fold(weight, torch.zeros(18 * 8), torch.float32)[0].weight.shape[1]
+
+    assert 8 == width(3) < width(30) <= 24
+    with pytest.raises(CheckpointError, match="fold_adaln to false"):
+        width(600)
+
+
+class Masked(AttentionProcessor):
+    """The oracle: dense attention under a mask. `rule(frame)` gives the frames that it sees, of seven."""
+
+    rule = None
+
+    def attend(self, query, key, value, layout):
+        frame = [None] * layout.video_start + [
+            f for f in range(layout.latent_frames) for _ in range(layout.rows_per_frame)
+        ]
+        mask = torch.tensor([[a is None or b is None or b in Masked.rule(a) for b in frame] for a in frame])
+        heads_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
+        return torch.nn.functional.scaled_dot_product_attention(*heads_first, attn_mask=mask).transpose(1, 2)
+
+
+@pytest.mark.parametrize("keep", ["all", "attention"])
+@pytest.mark.parametrize(
+    ("options", "rule"),
+    [
+        ({}, lambda f: {0, f - 2, f - 1, f, f + 1, f + 2}),
+        ({"frames": ["first", -1], "window": None}, lambda f: {0, f - 1}),
+        ({"frames": ["mid", "last", 3], "window": 0}, lambda f: {3, 6, f + 3, f}),
+    ],
+)
+def test_frame_attention_equals_a_masked_one(monkeypatch, options, rule, keep):
+    monkeypatch.setattr(Masked, "rule", rule)
+    (_, oracle), (_, model), inputs = twins(), twins(), random_inputs(frames=7, dtype=torch.float64)
+    oracle.set_attn_config(AttnConfig(attention="tests.test_memory:Masked"))
+    model.set_attn_config(AttnConfig(attention={"type": "frames", **options}))
+    model.set_keep(keep)
+    torch.testing.assert_close(outputs_and_gradients(model, inputs), outputs_and_gradients(oracle, inputs))
+
+
+def test_frame_attention_skips_the_work():
+    query, layout = torch.randn(1, 19 + 6 * 30, 2, 8), random_inputs(frames=30)["layout"]
+    with Meter() as meter:
+        FrameAttention(frames=[], window=0).attend(query, query, query, layout)
+    assert meter.flops == 4 * 16 * (19 * 199 + 180 * (19 + 6))
+
+
+@pytest.mark.parametrize(
+    ("keep", "mlp", "storage"),
+    [
+        ("attention", {"type": "chunked", "chunk_size": 9}, {}),
+        ("inputs", "plain", {"quantize": "fp8", "fold_adaln": True}),
+    ],
+)
+def test_blocks_compile_to_one_graph_for_any_caption(folder, keep, mlp, storage):
+    torch.compiler.reset()
+    eager, model = (ours(folder, PLANS[keep], mlp=mlp, **storage) for _ in range(2))
+    model.compile_repeated_blocks(backend=(counter := CompileCounterWithBackend("aot_eager")), fullgraph=True)
+    for text_rows in (5, 1, 12):
+        inputs = random_inputs(text_rows=text_rows)
+        torch.testing.assert_close(
+            outputs_and_gradients(model, inputs), outputs_and_gradients(eager, inputs), rtol=1e-3, atol=5e-5
+        )
+    assert counter.frame_count == 1

@@ -1,0 +1,30 @@
+"""The `memory:` section."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from h3core.config.schema import setting
+from h3core.errors import ConfigError
+
+Switch = Literal["auto", True, False]
+
+
+@dataclass(kw_only=True)
+class MemoryConfig:
+    budget_gib: float | None = setting(
+        None, "Device memory for tensors. Default: what is free, less a margin.", above=0
+    )
+    host_budget_gib: float | None = setting(None, "Host memory. Default: what is free, less a margin.", above=0)
+    keep: Literal["auto", "inputs", "attention", "all"] = setting("auto", "What the backward pass keeps of each block.")
+    offload_activations: Switch = setting("auto", "Move what is kept to the host. auto: as far as the budget needs.")
+    stream_blocks: Switch = setting("auto", "Hold frozen blocks on the host. auto: as far as the budget needs.")
+    fold_adaln: Switch = setting("auto", "auto: when AdaLN is frozen and the run is in bf16.")
+    quantize: Literal["int8", "fp8", "nf4"] | None = setting(None, "Of the frozen blocks. Lossy, so never automatic.")
+    compile: bool = setting(False, "torch.compile the blocks that are neither streamed nor offloaded.")
+
+    def __post_init__(self) -> None:
+        for key in ("offload_activations", "stream_blocks"):
+            if self.keep == "all" and getattr(self, key) is True:
+                raise ConfigError(key, "needs recomputation. Set memory.keep to inputs, attention or auto.")

@@ -1,0 +1,59 @@
+"""Count the bytes and FLOPs of whatever runs, on real or fake tensors."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from h3core.stock import TorchDispatchMode
+
+aten = torch.ops.aten
+PRODUCTS = {aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1, aten.baddbmm.default: 1}  # the left factor
+
+
+def count_flops(op: Any, args: tuple[Any, ...]) -> int:
+    """Products and attention. torch's own counter takes attention on the CPU as free."""
+    if op in PRODUCTS:
+        left, right = args[PRODUCTS[op] : PRODUCTS[op] + 2]
+        return int(2 * left.numel() * right.shape[-1])
+    if "scaled_dot_product" not in (name := str(op)):
+        return 0
+    query, key = args[1:3] if "backward" in name else args[:2]  # (batch, heads, rows, head_dim)
+    return int((10 if "backward" in name else 4) * query.numel() * key.shape[-2])
+
+
+def tensors_in(values: Any) -> Iterator[torch.Tensor]:
+    if isinstance(values, torch.Tensor):
+        yield values
+    elif isinstance(values, list | tuple):
+        for value in values:
+            yield from tensors_in(value)
+
+
+class Meter(TorchDispatchMode):
+    """`live` and `peak` are the bytes of the tensors made inside it."""
+
+    def __init__(self, ignore: Callable[[torch.Tensor], bool] = lambda _: False) -> None:
+        super().__init__()
+        self.ignore = ignore
+        self.live = self.peak = self.flops = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if op.namespace == "prim" or op.is_view:
+            return result
+        self.flops += count_flops(op, args)
+        known = {id(tensor.untyped_storage()) for tensor in tensors_in([args, list((kwargs or {}).values())])}
+        for tensor in tensors_in(result):
+            if id(storage := tensor.untyped_storage()) not in known and not self.ignore(tensor):
+                known.add(id(storage))
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self._free, storage.nbytes())
+        self.peak = max(self.peak, self.live)
+        return result
+
+    def _free(self, size: int) -> None:
+        self.live -= size
