@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import argparse
 import json
-import multiprocessing
 import os
 import tempfile
 import time
-from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -19,6 +17,7 @@ import psutil
 import torch
 from PIL import Image
 
+from benchmarks.processes import in_fresh_process
 from h3core import preprocess, train
 from h3core.data.cache import Cache
 from h3core.data.config import DataConfig
@@ -71,11 +70,6 @@ def start_up(config: dict[str, Any]) -> str:
     started, seen = time.perf_counter(), []
     train(config, callback=lambda _: seen.append((time.perf_counter() - started, peak_memory_gib(CPU))))
     return f"{seen[0][0]:.1f} s to the end of the first step, {seen[0][1]:.3f} GiB"
-
-
-def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, arguments)
 
 
 def main() -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3TransformerBlock
 
+from h3core.custom_modules.memory.pointwise import Rotary
 from h3core.custom_modules.modulation import Modulation
-from h3core.custom_modules.processors.attention import AttentionProcessor, Rotary
+from h3core.custom_modules.processors.attention import AttentionProcessor
 from h3core.custom_modules.processors.mlp import MLPProcessor
 from h3core.packing import PackedLayout
 

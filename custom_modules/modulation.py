@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from h3core.custom_modules.memory.pointwise import normalise
 from h3core.packing import PackedLayout
 
 MODALITIES = 3
@@ -38,7 +39,9 @@ class Modulation:
 
     def enter(self, hidden_states: torch.Tensor) -> torch.Tensor:
         shift, scale = self.table[:, 0], 1 + self.table[:, 1]
-        return self._by_runs(lambda row, x: torch.addcmul(shift[row], x, scale[row]), self.norm(hidden_states))
+        return self._by_runs(
+            lambda row, x: torch.addcmul(shift[row], x, scale[row]), normalise(self.norm, hidden_states)
+        )
 
     def leave(self, hidden_states: torch.Tensor, update: torch.Tensor) -> torch.Tensor:
         gate = self.table[:, 2]

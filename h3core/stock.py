@@ -9,18 +9,18 @@ from diffusers import MiniMaxH3Transformer3DModel
 from diffusers.models import attention_dispatch
 from diffusers.models.transformers import transformer_minimax_h3
 from peft.tuners.tuners_utils import BaseTunerLayer
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = [
-    "FakeTensorMode",
     "TorchDispatchMode",
     "active_adapters",
     "apply_rotary",
+    "flash_attention",
     "mark_dynamic",
     "prepare_attention_backend",
     "set_active_adapters",
     "stays_float32",
+    "unregister",
 ]
 
 
@@ -32,6 +32,16 @@ def apply_rotary(states: torch.Tensor, rotary_emb: tuple[torch.Tensor, torch.Ten
 def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
     """Have `torch.compile` treat this size as variable from the first call on."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def flash_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """torch's fused kernel, whatever the device."""
+    output: torch.Tensor = torch.ops.aten._scaled_dot_product_flash_attention(query, key, value)[0]
+    return output
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
 
 
 def stays_float32(name: str) -> bool:

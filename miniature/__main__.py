@@ -49,7 +49,8 @@ def main() -> None:
         "clips": lambda: transformer.draw_datasets(work / "clips"),
         "untrained": lambda: transformer.write_untrained(base / "transformer"),
         "pretrain": lambda: transformer.pretrain(work),
-        "distil": lambda: transformer.distil(work, work / "pretrain" / "transformer"),
+        "refine": lambda: transformer.refine(work),
+        "distil": lambda: transformer.distil(work),
     }
     for name, stage in stages.items():
         if not (done := work / f"{name}.done").exists():

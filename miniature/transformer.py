@@ -103,11 +103,12 @@ class DistillationTrainer(AudioVideoTrainer):
         return self.compute_loss(noised, *self.predict(noised))
 
 
-def run(work: Path, name: str, trainer: str, steps: int, learning_rate: float, start: Path | None = None) -> Path:
-    data = {"trainer_name": trainer, "resolution": world.SIZE, "caption_dropout": 0.1}
+def run(work: Path, name: str, start: str | None, steps: int, learning_rate: float, **trainer: Any) -> None:
+    """Train in `work / name`, going on from the result of the run `start`."""
+    data = {"trainer_name": "audio_video", "resolution": world.SIZE, "caption_dropout": 0.1, **trainer}
     config: dict[str, Any] = {
         "pretrained_model_name_or_path": work / "base",
-        "transformer_path": start,
+        "transformer_path": start and work / start / "transformer",
         "output_dir": work / name,
         "cache_dir": work / "cache",
         "max_train_steps": steps,
@@ -133,14 +134,18 @@ def run(work: Path, name: str, trainer: str, steps: int, learning_rate: float, s
             for frames, share in SHARES.items()
         ],
     }
-    return train(config).output_dir / "transformer"
+    train(config)
 
 
-def pretrain(work: Path) -> Path:
-    return run(work, "pretrain", "audio_video", steps=3000, learning_rate=3e-3)
+def pretrain(work: Path) -> None:
+    run(work, "pretrain", None, steps=3000, learning_rate=3e-3)
 
 
-def distil(work: Path, teacher: Path) -> Path:
-    return run(
-        work, "distil", "miniature.transformer:DistillationTrainer", steps=400, learning_rate=1e-3, start=teacher
-    )
+def refine(work: Path) -> None:
+    """The sound is learned long before the picture, so the picture now gets more of the weight."""
+    run(work, "refine", "pretrain", steps=1500, learning_rate=2e-3, audio_loss_weight=0.4, seed=10)
+
+
+def distil(work: Path) -> None:
+    trainer = "miniature.transformer:DistillationTrainer"
+    run(work, "distil", "refine", steps=400, learning_rate=7e-4, trainer_name=trainer, seed=20)

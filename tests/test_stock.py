@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from h3core import stock
+from h3core.trainers.planning.fake import with_fused_attention
+from h3core.trainers.planning.meter import Meter
 from tests.support import ROOT
 
 
@@ -24,6 +26,17 @@ def test_backends_are_checked():
     stock.prepare_attention_backend("native")
     with pytest.raises(RuntimeError, match="NPU"):
         stock.prepare_attention_backend("_native_npu")
+
+
+def test_the_fused_kernel_can_be_lent_to_meta_tensors_and_taken_back():
+    def flops():
+        with Meter() as meter:
+            torch.nn.functional.scaled_dot_product_attention(*[torch.empty(1, 2, 100, 8, device="meta")] * 3)
+        return meter.flops, meter.peak >= 4 * 2 * 100 * 100
+
+    with with_fused_attention():
+        assert flops() == (4 * 2 * 100 * 100 * 8, False)
+    assert flops() == (4 * 2 * 100 * 100 * 8, True)
 
 
 def test_adapter_switch():

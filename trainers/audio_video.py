@@ -66,7 +66,7 @@ class AudioVideoTrainer(BasicTrainer):
             patch_size=self.shared_modules.geometry.patch_size,
             video_time=noised.video.time,
             audio_time=noised.audio.time,
-            device=self.accelerator.device,
+            device=self.transformer.proj_in.weight.device,
         )
 
     def predict(self, noised: NoisedSample, text: Text | None = None) -> tuple[torch.Tensor, torch.Tensor]:

@@ -8,11 +8,10 @@ import torch
 from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_attention_fn
 
 from h3core import stock
+from h3core.custom_modules.memory.pointwise import Rotary, normalise, rotate
 from h3core.custom_modules.processors.base import Processor
 from h3core.errors import ConfigError, suggest
 from h3core.packing import PackedLayout
-
-Rotary = tuple[torch.Tensor, torch.Tensor]
 
 
 class AttentionProcessor(Processor):
@@ -21,8 +20,8 @@ class AttentionProcessor(Processor):
     def forward(self, attn: Any, hidden_states: torch.Tensor, rotary_emb: Rotary, layout: PackedLayout) -> torch.Tensor:
         """`attn` is the block's stock attention module. (batch, rows, hidden) in and out."""
         # One after another, so that only one of them has temporaries at a time.
-        query = stock.apply_rotary(attn.norm_q(attn.to_q(hidden_states).unflatten(-1, (-1, attn.head_dim))), rotary_emb)
-        key = stock.apply_rotary(attn.norm_k(attn.to_k(hidden_states).unflatten(-1, (-1, attn.head_dim))), rotary_emb)
+        query = rotate(normalise(attn.norm_q, attn.to_q(hidden_states).unflatten(-1, (-1, attn.head_dim))), rotary_emb)
+        key = rotate(normalise(attn.norm_k, attn.to_k(hidden_states).unflatten(-1, (-1, attn.head_dim))), rotary_emb)
         value = attn.to_v(hidden_states).unflatten(-1, (-1, attn.head_dim))
         output: torch.Tensor = attn.to_out[0](self.attend(query, key, value, layout).flatten(2).type_as(query))
         return output

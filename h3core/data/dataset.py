@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import datasets
 import pyarrow as pa
 import torch
 
@@ -46,6 +45,8 @@ class LatentDataset(torch.utils.data.Dataset[Sample]):
     """`table` is a `datasets.Dataset` of captions and cache entries. Tensors are read one sample at a time."""
 
     def __init__(self, items: Sequence[Item], keys: Keys, caption_dropout: float = 0.0) -> None:
+        import datasets  # a second of start-up that `plan` and `check` can do without
+
         self.cache, self.caption_dropout = keys.cache, caption_dropout
         self.blank = keys.text(BLANK) if caption_dropout else ""
         columns = {

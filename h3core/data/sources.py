@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from h3core.data import fastvideo, hub
+from h3core.data import fastvideo
 from h3core.data.cache import Cache
 from h3core.data.config import DataConfig
 from h3core.data.entries import Entry
@@ -66,6 +66,8 @@ def list_contents(name: str, config: DataConfig, geometry: Geometry, cache: Cach
 
 
 def from_datasets(name: str, config: DataConfig, geometry: Geometry, cache: Cache) -> Sequence[Entry | Item]:
+    from h3core.data import hub  # imports `datasets`, which takes a second
+
     dataset = hub.load(name, config)
     if "vae_latent_bytes" not in dataset.column_names:
         return hub.entries_of(name, dataset, config, cache.root / "media")

@@ -37,17 +37,17 @@ class Job:
     decoded_pixels: int = 0
 
 
-def trace_job(model: ConfigurableH3Transformer, job: Job, device: torch.device) -> tuple[StepCosts, bool]:
+def trace_job(model: ConfigurableH3Transformer, job: Job) -> tuple[StepCosts, bool]:
     """Also says whether the job's own processors could be traced. If not, the plain ones stand in for them."""
     try:
-        return trace(model, job.attn_config, job.step, KEEPS, device), True
+        return trace(model, job.attn_config, job.step, KEEPS), True
     except Exception as error:  # a user's code that needs real values
         plain = AttnConfig(adapters=job.attn_config.adapters)
         if plain == job.attn_config:
             raise
         names = ", ".join(dict.fromkeys(spec.type for spec in job.attn_config.specs()))
         logger.warning("The processors (%s) cannot be traced (%.200r). Falling back to keep: inputs.", names, error)
-        return trace(model, plain, job.step, KEEPS, device), False
+        return trace(model, plain, job.step, KEEPS), False
 
 
 def total(tensors: Iterable[torch.Tensor]) -> int:

@@ -56,7 +56,6 @@ def plan_run(
         beside_model=own_weights + demand.training_state(trained.values(), run.optimizer),
         vae_bytes=demand.vae_bytes(assembly.model, assembly.dtype) if validates else 0,
         budgets=(budget, math.inf if free_host else host_budget),
-        device=device,
     )
 
 

@@ -43,7 +43,7 @@ class Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
-        if op.namespace == "prim" or op.is_view:
+        if op.is_view:
             return result
         self.flops += count_flops(op, args)
         known = {id(tensor.untyped_storage()) for tensor in tensors_in([args, list((kwargs or {}).values())])}

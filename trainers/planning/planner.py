@@ -77,7 +77,7 @@ class Plan:
             f"{'Plan' if self.fits else 'Nothing fits. The nearest plan'} for {self.rows:,} rows: {', '.join(choices)}",
             f"  device {of(plan['device_gib'], self.budget)}, {plan['activation_gib']:.3g} of them activations",
             f"  host {of(plan['host_gib'], self.host_budget)}",
-            f"  {plan['step_flops'] / 1e12:,.4g} TFLOP and {plan['moved_gib']:.3g} GiB of copies a step (simulated)",
+            f"  {plan['step_flops']:.3g} FLOP and {plan['moved_gib']:.3g} GiB of copies a step (simulated)",
         ]
         return "\n".join(lines + [f"  - {line}" for line in plan["advice"]])
 
@@ -126,18 +126,17 @@ def make_plan(
     beside_model: int,
     vae_bytes: int,
     budgets: tuple[float, float],
-    device: torch.device,
 ) -> Plan:
     """`model` is empty, in its final shapes, and is used up. `beside_model` is the training state's bytes."""
     resident, movable = needs.total(model.parameters()) + beside_model, needs.movable_bytes(model, storage)
     steps, between_steps = [], 0
     for job in jobs:
-        costs, traced = needs.trace_job(model, job, device)
+        costs, traced = needs.trace_job(model, job)
         steps.append((costs, job.samples))
         if not traced and config.keep == "auto":
             config = replace(config, keep="inputs")
         if job.predict and traced:
-            forward = trace(model, job.attn_config, job.predict, ["all"], device)
+            forward = trace(model, job.attn_config, job.predict, ["all"])
             between_steps = max(between_steps, activation_peak(forward, [BlockPlan()] * len(movable)))
         if job.decoded_pixels:
             between_steps = max(between_steps, vae_bytes + needs.decoding_bytes(job.decoded_pixels))

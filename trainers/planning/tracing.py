@@ -7,7 +7,7 @@ each kind and each choice of what to keep.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,7 +17,7 @@ import torch
 
 from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
 from h3core.custom_modules.memory.recompute import BlockPlan, Keep
-from h3core.stock import FakeTensorMode
+from h3core.trainers.planning.fake import simulating
 from h3core.trainers.planning.meter import Meter
 
 Step = Callable[[], object]  # forward and backward, through the model that is being traced
@@ -74,10 +74,8 @@ def kinds_of(model: ConfigurableH3Transformer, attn_config: AttnConfig) -> list[
     return kinds
 
 
-def trace(
-    model: ConfigurableH3Transformer, attn_config: AttnConfig, step: Step, keeps: Sequence[Keep], device: torch.device
-) -> StepCosts:
-    """`model` is an empty transformer; the weights that the trace uses become fake."""
+def trace(model: ConfigurableH3Transformer, attn_config: AttnConfig, step: Step, keeps: Sequence[Keep]) -> StepCosts:
+    """`model` is an empty transformer."""
     kinds = kinds_of(model, attn_config)
     examples: dict[Hashable, Any] = {}
     for kind, block in zip(kinds, model.transformer_blocks, strict=True):
@@ -88,10 +86,9 @@ def trace(
     for kind in examples:
         order += [(kind, None)] * (kind == first) + [(kind, keep) for keep in keeps]
 
-    with shortened(model, [(examples[kind], keep or "all") for kind, keep in order]):
-        make_fake(model, device)
-        segments = Segments(Meter(ignore=lambda tensor: tensor.device.type != device.type), len(order))
-        with watching(model, segments), model.activate(attn_config), segments.meter:
+    with shortened(model, [(examples[kind], keep or "all") for kind, keep in order]), simulating(model) as meter:
+        segments = Segments(meter, len(order))
+        with watching(model, segments), model.activate(attn_config):
             step()
         segments.switch(0)
     before, *measured, after = segments.costs
@@ -125,20 +122,3 @@ def watching(model: ConfigurableH3Transformer, segments: Segments) -> Iterator[N
     finally:
         for hook in hooks:
             hook.remove()
-
-
-def make_fake(model: torch.nn.Module, device: torch.device) -> None:
-    """The mode is never left on, so the host's own arithmetic (layouts, noise levels) stays real."""
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
-    for module in model.modules():
-        tensors: Mapping[str, torch.Tensor] = dict(
-            itertools.chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
-        )
-        for name, tensor in tensors.items():
-            with mode:
-                fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-            if isinstance(tensor, torch.nn.Parameter):
-                fake = torch.nn.Parameter(fake, tensor.requires_grad)
-            if fake.requires_grad:  # gradients are counted with the optimizer's state
-                fake.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
-            setattr(module, name, fake)

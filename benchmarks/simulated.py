@@ -1,0 +1,51 @@
+"""Memory and FLOPs of the released model, simulated on fake tensors: the stock baseline, and the planner's plans."""
+
+from __future__ import annotations
+
+import torch
+from diffusers import MiniMaxH3Transformer3DModel
+
+from benchmarks.step import inputs_for, step_of, stock_variant, with_lora
+from h3core.cli import plan
+from h3core.cli.main import build_parser
+from h3core.device import GIB
+from h3core.trainers.planning.demand import total
+from h3core.trainers.planning.fake import simulating
+
+META = torch.device("meta")
+CASES = {
+    (480, 832): ["80", "80 --keep attention", "80 --keep inputs", "24", "16", "24 memory.quantize=nf4"],
+    (768, 1344): ["80", "80 memory.offload_activations=true", "24", "80 trainers.0.attn_config.attention=frames"],
+}
+
+
+def baseline(height: int, width: int) -> tuple[float, float, int]:
+    """All 50 blocks of the stock model: the GiB of its weights and of its activations, and its FLOPs."""
+    model = stock_variant(with_lora(MiniMaxH3Transformer3DModel, {}, 32, torch.bfloat16, META), checkpointed=True)
+    step = step_of(model, inputs_for((124, height, width), model.config.text_dim, META))
+    with simulating(model) as meter:
+        step()
+    return total(model.parameters()) / GIB, meter.peak / GIB, meter.flops
+
+
+def main() -> None:
+    print("| Clip | Budget and settings | Fits | Device GiB | Activations | Host | Copied | FLOPs | Choice |")
+    print("|---" * 9 + "|")
+    for (height, width), cases in CASES.items():
+        weights, activations, flops = baseline(height, width)
+        figures = f"{weights + activations:.1f} | {activations:.1f} | 0 | 0 | {flops / 1e15:.2f} PFLOP"
+        print(f"| {height}x{width} | baseline, without optimizer state | | {figures} | |", flush=True)
+        for case in cases:
+            chosen = plan.make(
+                build_parser().parse_args(f"plan --resolution {height}x{width} --budget-gib {case}".split())
+            )
+            result = chosen.to_dict()
+            sizes = " | ".join(f"{result[f'{name}_gib']:.1f}" for name in ("device", "activation", "host", "moved"))
+            choice = str(chosen).splitlines()[0].partition(": ")[2]
+            print(
+                f"| | {case} | {result['fits']} | {sizes} | {result['step_flops'] / flops:.3f} | {choice} |", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()

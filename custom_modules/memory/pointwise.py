@@ -1,0 +1,71 @@
+"""RMSNorm and the rotary turn with few temporaries. The stock forms add 1.4 GiB to a block at 15,100 rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from h3core import stock
+
+Rotary = tuple[torch.Tensor, torch.Tensor]  # cos and sin: (rows, turned channels), each half a copy of the other
+
+
+def normalise(norm: Any, inputs: torch.Tensor) -> torch.Tensor:
+    """CUDA and the compiler have a fused kernel. Elsewhere torch's own keeps two float32 copies of the input."""
+    fused = inputs.is_cuda or torch.compiler.is_compiling() or type(norm) is not torch.nn.RMSNorm
+    output: torch.Tensor = norm(inputs) if fused else LeanNorm.apply(inputs, norm.weight, norm.eps)
+    return output
+
+
+def rotate(states: torch.Tensor, rotary_emb: Rotary) -> torch.Tensor:
+    """(batch, rows, heads, head_dim) in and out."""
+    if torch.compiler.is_compiling():
+        return stock.apply_rotary(states, rotary_emb)
+    cos, sin = (part[:, None, : part.shape[1] // 2].to(states.dtype) for part in rotary_emb)
+    output: torch.Tensor = Rotation.apply(states, cos, sin)
+    return output
+
+
+class LeanNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+        precise = torch.promote_types(inputs.dtype, torch.float32)
+        length = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=precise)
+        scale = (length.square() / inputs.shape[-1] + eps).rsqrt()
+        ctx.save_for_backward(inputs, weight, scale)
+        return torch.mul(inputs, scale, out=torch.empty_like(inputs)).mul_(weight)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs, weight, scale = ctx.saved_tensors
+        buffer = (grad * inputs).mul_(scale)  # the gradient times the normalised input
+        weight_grad = buffer.flatten(0, -2).sum(dim=0) if ctx.needs_input_grad[1] else None
+        along = buffer.mul_(weight).mean(dim=-1, keepdim=True, dtype=scale.dtype) * scale
+        return torch.mul(grad, weight, out=buffer).addcmul_(inputs, along, value=-1).mul_(scale), weight_grad, None
+
+
+def turn(states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, direction: int) -> torch.Tensor:
+    half = cos.shape[-1]
+    sizes = [half, half, states.shape[-1] - 2 * half]
+    output = states.clone(memory_format=torch.contiguous_format)
+    (first, second, _), (new_first, new_second, _) = states.split(sizes, dim=-1), output.split(sizes, dim=-1)
+    new_first.mul_(cos).addcmul_(second, sin, value=-direction)
+    new_second.mul_(cos).addcmul_(first, sin, value=direction)
+    return output
+
+
+class Rotation(torch.autograd.Function):
+    """A rotation's gradient is the rotation back."""
+
+    @staticmethod
+    def forward(ctx: Any, states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(cos, sin)
+        return turn(states, cos, sin, 1)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return turn(grad, cos, sin, -1), None, None
