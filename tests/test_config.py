@@ -1,5 +1,7 @@
 """Reading, overriding, refusing and writing configs."""
 
+import runpy
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -199,3 +201,8 @@ def test_recipes_fit_the_released_architecture(recipe, tmp_path):
     assembly = Assembly(load_config(recipe, [f"pretrained_model_name_or_path={tmp_path}"]), start_accelerator())
     assembly.check_processors()
     assert sum(weight.numel() for weight in assembly.transformer.parameters()) > 33e9
+
+
+def test_the_config_reference_is_current():
+    render = runpy.run_path(str(ROOT / "docs" / "generate_config.py"))["render"]
+    assert (ROOT / "docs" / "config.md").read_text(encoding="utf-8") == render(), "run docs/generate_config.py"
