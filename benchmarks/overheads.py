@@ -22,7 +22,8 @@ from h3core.data.columns import to_cells
 from h3core.device import GIB, peak_memory_gib
 from h3core.trainers import AudioVideoTrainer, SharedModules
 from h3core.trainers.planning.demand import total
-from h3core.weights.shards import Shards, write_shards
+from h3core.weights.shards import write_shards
+from h3core.weights.source import open_source
 
 WIDE = {"num_layers": 3, "num_refiner_layers": 1}
 CPU = torch.device("cpu")
@@ -35,12 +36,12 @@ def write_wide_checkpoint(folder: Path) -> None:
         name: noise.to(t.dtype).repeat(t.numel() // len(noise) + 1)[: t.numel()].view(t.shape)
         for name, t in like.items()
     }
-    write_shards(folder, tensors, max_shard_size="1GB")
+    write_shards(folder, tensors, max_bytes=10**9)
 
 
 def load(folder: Path, storage: Storage) -> str:
     model, imports = empty_transformer(WIDE, torch.bfloat16), psutil.Process().memory_info().rss / GIB
-    load_weights(model, Shards(folder), CPU, storage)
+    load_weights(model, open_source(folder), CPU, storage)
     shard = max(file.stat().st_size for file in folder.iterdir()) / GIB
     result, peak = total(model.parameters()) / GIB, peak_memory_gib(CPU) - imports
     return f"peak {peak:.2f} GiB; the result is {result:.2f} GiB and the largest shard {shard:.2f} GiB"

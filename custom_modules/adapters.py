@@ -7,16 +7,18 @@ import math
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import peft
 import torch
 
-from h3core import stock
-from h3core.config.schema import setting, under
+from h3core.config.schema import REQUIRED, setting, under
 from h3core.custom_modules.attn_config import check_blocks, parse_blocks
 from h3core.custom_modules.transformer import ConfigurableH3Transformer
 from h3core.errors import ConfigError, suggest
 from h3core.files import derive_seed
+from h3core.weights.lora_file import Lora
+from h3core.weights.native import Qkv
 
 DEFAULT_ADAPTER = "default"
 MAIN_BLOCKS = "transformer_blocks."
@@ -30,9 +32,20 @@ class LoraConfig:
     target_modules: list[str] = setting(lambda: list(PROJECTIONS), "Patterns of the linear layers to adapt.")
     blocks: tuple[int, int] | None = setting(None, "The first and the last block to adapt.", parse=parse_blocks)
 
+    path: str | None = setting(None, "A LoRA of any dialect to go on from, here or on the hub.")
+    qkv: Qkv | None = setting(None, "That file's QKV order, where its dialect's usual one is wrong.")
+
     def __post_init__(self) -> None:
         if not self.target_modules:
             raise ConfigError("target_modules", "is empty. Name a layer, such as to_q.")
+
+
+@dataclass(kw_only=True)
+class FrozenAdapterConfig:
+    path: str = setting(REQUIRED, "A LoRA of any dialect, here or on the hub.")
+    use: Literal["training", "validation", "both"] = setting(REQUIRED, "When it is active. It is never exported.")
+    scale: float = setting(1.0, "Its strength.")
+    qkv: Qkv | None = setting(None, "The file's QKV order, where its dialect's usual one is wrong.")
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -86,7 +99,23 @@ def add_lora(model: ConfigurableH3Transformer, name: str, config: LoraConfig, ta
             values = (2 * torch.rand(down.shape, generator=generator) - 1) / math.sqrt(layer.in_features)
             down.copy_(values.bfloat16())  # exact in every dtype, so the values depend on the seed alone
         for side, weight in ((layer.lora_A, down), (layer.lora_B, up)):
-            side[name].weight = torch.nn.Parameter(weight if stock.stays_float32(target) else weight.to(dtype))
+            side[name].weight = torch.nn.Parameter(
+                weight.to(layer.weight.dtype if layer.weight.is_floating_point() else dtype)
+            )
+
+
+@torch.no_grad()
+def fill_lora(model: ConfigurableH3Transformer, name: str, lora: Lora) -> None:
+    """Make a fresh adapter compute `lora`. Ranks beyond the file's stay fresh: they add nothing yet, and can learn."""
+    for target, (down, up, scale) in lora.items():
+        layer = model.get_submodule(target)
+        layer.lora_A[name].weight[: len(down)].copy_(down)
+        layer.lora_B[name].weight[:, : len(down)].copy_(up * (scale / layer.scaling[name]))
+
+
+def base_name(name: str) -> str:
+    """A weight's name before peft wrapped its layer."""
+    return name.replace(".base_layer", "")
 
 
 def lora_weights(model: torch.nn.Module, name: str) -> dict[str, torch.nn.Parameter]:

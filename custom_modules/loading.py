@@ -5,18 +5,19 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from h3core import stock
 from h3core.custom_modules.adapters import PROJECTIONS
-from h3core.custom_modules.memory.folding import TABLE_ROWS, USUAL_WIDTH, FoldedAdaLN, TimeBasis
+from h3core.custom_modules.memory.folding import TABLE_ROWS, USUAL_WIDTH, FoldedAdaLN, FoldedNormOut, TimeBasis
 from h3core.custom_modules.memory.quantization import QuantizedLinear, Scheme
 from h3core.custom_modules.transformer import ConfigurableH3Transformer
 from h3core.errors import CheckpointError
-from h3core.weights.shards import Shards
+from h3core.weights.codes import Coding
+from h3core.weights.source import DiffusersSource
 
 logger = logging.getLogger(__name__)
 
@@ -27,97 +28,123 @@ LARGE = re.compile(
 
 @dataclass(frozen=True)
 class Storage:
-    """How the main blocks' large frozen weights are held. `trained` names the ones that must stay as they are."""
+    """How the main blocks' large frozen weights are held."""
 
     fold_adaln: bool = False
     quantize: Scheme | None = None
-    trained: Collection[str] = ()
+    trained: Collection[str] = ()  # these stay as they are
+    codings: Mapping[str, Coding] = field(default_factory=dict)  # weights that come quantised stay so
 
     def is_movable(self, name: str) -> bool:
         """Whether the weight may be quantised or streamed."""
-        return bool(LARGE.fullmatch(name)) and name not in self.trained and not (self.fold_adaln and "adaln" in name)
+        return bool(LARGE.fullmatch(name)) and name not in self.trained and not self.is_folded(name)
 
-    def quantizes(self, name: str) -> bool:
-        return self.quantize is not None and self.is_movable(name) and "adaln" not in name
+    def is_folded(self, name: str) -> bool:
+        return self.fold_adaln and ".adaln_proj." in name
+
+    def coding(self, name: str) -> Coding | None:
+        if not self.is_movable(name):
+            return None
+        return self.codings.get(name) or (Coding(self.quantize) if self.quantize and "adaln" not in name else None)
 
 
-AS_STORED = Storage()
-
-
-def empty_transformer(config: Mapping[str, Any], dtype: torch.dtype) -> ConfigurableH3Transformer:
-    """Its parameters are frozen, on `meta`, and of the dtypes they will have."""
+def empty_transformer(
+    config: Mapping[str, Any], dtype: torch.dtype, time_table: torch.Tensor | None = None
+) -> ConfigurableH3Transformer:
+    """Its parameters are frozen, on `meta`, and of the dtypes they will have. A `time_table` makes it a pruned one."""
     with torch.device("meta"):
         model: ConfigurableH3Transformer = ConfigurableH3Transformer.from_config(dict(config))
     model.rope = type(model.rope)(model.config.rope_freq_dim, model.config.rope_theta)  # computed, never loaded
     for name, module in model.named_children():
         module.to(torch.float32 if stock.stays_float32(name) else dtype)
+    if time_table is not None:
+        fold_empty(model, time_table)
+        model.time_embedder, model.norm_out = None, FoldedNormOut(model.norm_out)
     model.requires_grad_(False)
     return model
 
 
+def fold_empty(model: ConfigurableH3Transformer, time_table: torch.Tensor) -> None:
+    model.time_table = time_table
+    for block in model.transformer_blocks:
+        bias = block.adaln_proj.linear.bias
+        block.adaln_proj = FoldedAdaLN(bias.new_empty(len(bias), time_table.shape[1]), bias, bias.dtype)
+
+
 def shrink_empty(model: ConfigurableH3Transformer, storage: Storage) -> None:
     """Give an empty transformer the shapes that `load_weights` would, for the planner."""
-    for name, weight in list(model.named_parameters()):
-        if storage.quantize and storage.quantizes(name):
-            model.set_submodule(name.removesuffix(".weight"), QuantizedLinear(weight, storage.quantize))
-    if storage.fold_adaln:
-        model.time_table = torch.zeros(TABLE_ROWS, USUAL_WIDTH)
-        for block in model.transformer_blocks:
-            bias = block.adaln_proj.linear.bias
-            block.adaln_proj = FoldedAdaLN(bias.float().new_empty(len(bias), USUAL_WIDTH), bias.float(), bias.dtype)
+    for name, _ in list(model.named_parameters()):
+        if coding := storage.coding(name):
+            path = name.removesuffix(".weight")
+            model.set_submodule(path, QuantizedLinear(model.get_submodule(path), coding))
+    if storage.fold_adaln and model.time_table is None:
+        fold_empty(model, torch.zeros(TABLE_ROWS, USUAL_WIDTH))
 
 
 @torch.no_grad()
 def load_weights(
-    model: ConfigurableH3Transformer, shards: Shards, device: torch.device, storage: Storage = AS_STORED
+    model: ConfigurableH3Transformer, source: DiffusersSource, device: torch.device, storage: Storage | None = None
 ) -> None:
     """Fill an empty transformer tensor by tensor, each straight into its final form and place.
 
     Blocks are streamed as `model.block_plans` says.
     """
-    empty = dict(model.named_parameters())
-    check_shapes(empty, shards)
-    for name, like in empty.items():
-        if storage.fold_adaln and ".adaln_proj." in name:
-            continue
+    storage = storage or Storage(codings=source.codings)
+    empty, folds = dict(model.named_parameters()), storage.fold_adaln and source.time_table is None
+    check_shapes(empty, source)
+
+    def load(name: str, like: torch.Tensor) -> None:
         path, _, leaf = name.rpartition(".")
-        owner, block = model.get_submodule(path), LARGE.fullmatch(name)
-        streams = bool(
-            block and model.block_plans and model.block_plans[int(block[1])].stream and storage.is_movable(name)
-        )
-        if storage.quantize and storage.quantizes(name):
-            model.set_submodule(path, owner := QuantizedLinear(shards[name].to(device, like.dtype), storage.quantize))
-            tensor = owner.weight.data
+        owner, coding = model.get_submodule(path), storage.coding(name)
+        streamed = storage.is_movable(name) and model.block_plans and model.block_plans[int(name.split(".")[1])].stream
+        if coding and name in storage.codings:
+            codes, scales = (part.to(device, copy=True) for part in source.codes(name))
+            owner = QuantizedLinear(owner, coding, (codes, scales))
+        elif streamed and not coding:
+            owner.register_parameter(leaf, torch.nn.Parameter(source.weight(name).to(like.dtype), False))
         else:
-            tensor = shards[name].to(like.dtype) if streams else shards[name].to(device, like.dtype, copy=True)
-        if block and streams:
-            model.streamer.add(int(block[1]), owner, leaf, tensor, device)
-        else:
-            owner.register_parameter(leaf, torch.nn.Parameter(tensor, requires_grad=False))
-    model.rope.to(device)
-    if storage.fold_adaln:
-        fold_adaln(model, shards, device)
-
-
-def check_shapes(empty: Mapping[str, torch.Tensor], shards: Shards) -> None:
-    for problem, names in (("lacks", set(empty) - set(shards)), ("has the unknown tensor", set(shards) - set(empty))):
-        if names:
-            raise CheckpointError(
-                f"{shards.folder} {problem} {min(names)}. It must be an H3 transformer for diffusers."
+            owner.register_parameter(
+                leaf, torch.nn.Parameter(source.weight(name).to(device, like.dtype, copy=True), False)
             )
+            owner = QuantizedLinear(owner, coding) if coding else owner
+        model.set_submodule(path, owner)
+        if streamed:
+            model.streamer.add(int(name.split(".")[1]), owner, leaf, device)
+
+    if folds:  # first, while there is room for its temporaries
+        for name in [name for name in empty if name.startswith("time_embedder")]:
+            load(name, empty.pop(name))
+        fold_adaln(model, source, device)
     for name, like in empty.items():
-        if shards.shapes[name] != list(like.shape):
-            shapes = f"{shards.shapes[name]}, but its config.json says {list(like.shape)}"
-            raise CheckpointError(f"{name} in {shards.folder} is {shapes}. Download it again.")
+        if not (folds and storage.is_folded(name)):
+            load(name, like)
+    model.rope.to(device)
+    if model.time_table is not None:
+        model.time_table = model.time_table.to(device)
 
 
-def fold_adaln(model: ConfigurableH3Transformer, shards: Shards, device: torch.device) -> None:
+def check_shapes(empty: Mapping[str, torch.Tensor], source: DiffusersSource) -> None:
+    for problem, names in (
+        ("lacks", empty.keys() - source.forms),
+        ("has the unknown tensor", source.forms.keys() - empty),
+    ):
+        if names:
+            raise CheckpointError(f"{source.path} {problem} {min(names)}. It must be a whole MiniMax H3 transformer.")
+    for name, like in empty.items():
+        if source.forms[name].shape != like.shape:
+            shapes = f"{list(source.forms[name].shape)}, but the model's dimensions say {list(like.shape)}"
+            raise CheckpointError(f"{name} in {source.path} is {shapes}. Download it again.")
+
+
+def fold_adaln(model: ConfigurableH3Transformer, source: DiffusersSource, device: torch.device) -> None:
     basis = TimeBasis(lambda times: torch.nn.functional.silu(model.time_embedder(model.time_proj(times))), device)
     worst = 0.0
     for index, block in enumerate(model.transformer_blocks):
-        name = f"transformer_blocks.{index}.adaln_proj.linear"
-        block.adaln_proj, error = basis.fold(shards[f"{name}.weight"], shards[f"{name}.bias"], block.norm1.weight.dtype)
+        weight, bias = (
+            source.weight(f"transformer_blocks.{index}.adaln_proj.linear.{leaf}") for leaf in ("weight", "bias")
+        )
+        block.adaln_proj, error = basis.fold(weight, bias, block.norm1.weight.dtype)
         worst = max(worst, error)
-    width = max(block.adaln_proj.weight.shape[1] for block in model.transformer_blocks)
+    width = max(block.adaln_proj.linear.in_features for block in model.transformer_blocks)
     model.time_table = basis.table[:, :width].contiguous()
     logger.info("Folded AdaLN onto %d basis vectors; its largest error is %.2f of bf16's rounding.", width, worst)

@@ -25,6 +25,7 @@ from h3core.custom_modules.memory.folding import look_up
 from h3core.custom_modules.memory.recompute import BlockPlan, Keep, Offload, run_compilable, run_recomputed
 from h3core.custom_modules.memory.streaming import Streamer
 from h3core.custom_modules.modulation import MODALITIES, table_runs
+from h3core.custom_modules.processors.mlp import ChunkedMLP
 from h3core.errors import ConfigError, ProcessorError, suggest
 from h3core.packing import PackedLayout
 
@@ -145,12 +146,14 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
         text = self.token_refiner(in_own_dtype(self.context_embedder, encoder_hidden_states))
         with without_autocast(text.device):
             rotary_emb = self.rope(position_ids)
-            temb = in_own_dtype(self.time_embedder, self.time_proj(timestep))
+            coordinates = None if self.time_table is None else look_up(self.time_table, timestep)
+            # A pruned file has only the table.
+            temb = in_own_dtype(self.time_embedder, self.time_proj(timestep)) if self.time_embedder else coordinates
             rows = text.new_empty(len(text), layout.num_rows, text.shape[-1]).index_copy_(1, text_indices, text)
             rows.index_copy_(1, video_indices, in_own_dtype(self.proj_in, hidden_states).to(text.dtype))
             rows.index_copy_(1, audio_indices, in_own_dtype(self.audio_proj_in, audio_hidden_states).to(text.dtype))
 
-        times = temb if self.time_table is None else look_up(self.time_table, timestep)
+        times = temb if coordinates is None else coordinates
         row_indices = timestep_indices * MODALITIES + token_tags
         plans = self.block_plans or itertools.repeat(BlockPlan("inputs" if self.gradient_checkpointing else "all"))
         offload = None
@@ -180,7 +183,9 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
         processors = [block.processors[spec.key] for spec in self.attn_config.for_block(block.index)]
         keep = plan.keep if torch.is_grad_enabled() else "all"
         self.streamer.enter(block.index, backward=False)
-        if self.compiled_block and not (plan.stream or plan.offload):
+        # With no checkpoint around it, a compiled chunked MLP would keep its whole activation.
+        unchunks = keep == "all" and torch.is_grad_enabled() and isinstance(processors[1], ChunkedMLP)
+        if self.compiled_block and not (plan.stream or plan.offload or unchunks):
             for tensor, dim in ((inputs[0], 1), (inputs[1], 0), (row_indices, 0), *((part, 0) for part in inputs[2])):
                 stock.mark_dynamic(tensor, dim)
             return self.compiled_block(block, keep, *inputs, row_indices, *processors)

@@ -9,7 +9,7 @@ from typing import Any
 
 from h3core.config.schema import to_plain
 from h3core.custom_modules import AttnConfig, BlockOverride
-from h3core.custom_modules.adapters import LoraConfig
+from h3core.custom_modules.adapters import FrozenAdapterConfig, LoraConfig
 from h3core.trainers import AudioVideoTrainer, BasicTrainer, OverfitTrainer, RunConfig
 from h3core.trainers.optimizer_config import OptimizerConfig, ParamGroup
 from h3core.trainers.planning.config import MemoryConfig
@@ -27,6 +27,7 @@ code 2. A list of two blocks is the first and the last, both included.
 SECTIONS: list[tuple[str, Any, Any]] = [
     ("The run", RunConfig, None),
     ("`lora`, and each of `adapters`", LoraConfig, None),
+    ("Each of `frozen_adapters`", FrozenAdapterConfig, None),
     ("`optimizer`", OptimizerConfig, None),
     ("Each of `optimizer.param_groups`", ParamGroup, None),
     ("`memory`", MemoryConfig, None),

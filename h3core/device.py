@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import gc
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import torch
@@ -29,6 +31,30 @@ def peak_memory_gib(device: torch.device) -> float:
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return max(peak, int(psutil.Process().memory_info().rss)) / GIB
+
+
+def free_host_memory() -> int:
+    """In bytes, within a container's or a Slurm job's limit. Windows pins at most half of its memory."""
+    memory = psutil.virtual_memory()
+    limits = [memory.available, memory.total // 2 if sys.platform == "win32" else memory.total]
+    return int(min(limits + [limit - psutil.Process().memory_info().rss for limit in cgroup_limits()]))
+
+
+def cgroup_limits(root: Path = Path("/")) -> list[int]:
+    limits = []
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if controllers in ("", "memory"):  # version 2, or version 1
+            own = Path(name.lstrip("/"))
+            file = "memory.limit_in_bytes" if controllers else "memory.max"
+            paths = (root / "sys/fs/cgroup" / controllers / group / file for group in (own, *own.parents))
+            limits += [
+                int(text)
+                for path in paths
+                if os.access(path, os.R_OK) and (text := path.read_text().strip()).isdecimal()
+            ]
+    return limits
 
 
 def seed_globally(seed: int, device: torch.device) -> None:

@@ -20,7 +20,9 @@ def assemble(config, export=None):
     assembly = Assembly(load_config(config), start_accelerator())
     assembly.survey_data()
     assembly.encode()
-    load_export(assembly, export) if export else assembly.load()
+    assembly.load()
+    if export:
+        load_export(assembly, export)
     return assembly
 
 

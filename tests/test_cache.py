@@ -262,3 +262,12 @@ def test_overfit_compares_a_foreign_rows_caption_with_the_manifest(make_config, 
     titles = list(json.loads((folder / "validation/overfit/step-2/titles.json").read_text()).values())
     assert titles[0] == "target: one"
     assert "audio cosine" in titles[1]
+
+
+def test_a_downloaded_hub_checkpoint_trains_offline(make_config, checkpoint, tmp_path, monkeypatch):
+    repo, commit = tmp_path / "hub" / "models--acme--h3", "a" * 40
+    shutil.copytree(checkpoint, repo / "snapshots" / commit)
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    assert train(make_config(pretrained_model_name_or_path="acme/h3")).step == 2

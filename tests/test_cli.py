@@ -45,7 +45,13 @@ def test_accelerate_launch_trains_on_real_footage(make_config, tmp_path):
     done = run_python(*launch, "max_train_steps=3", "checkpointing_steps=2", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert all(part in done.stderr for part in ("2 samples (2 with sound)", "202 rows", "trainable", "Training: 100%"))
-    files = ["config.yaml", "pytorch_lora_weights.safetensors", "loras/step-2/pytorch_lora_weights.safetensors"]
+    files = [
+        "config.yaml",
+        "lora_comfyui.safetensors",
+        "README.md",
+        "pytorch_lora_weights.safetensors",
+        "loras/step-2/pytorch_lora_weights.safetensors",
+    ]
     files += [
         "checkpoints/step-3/state.json",
         "attn_configs/audio_video.json",

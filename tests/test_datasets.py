@@ -315,3 +315,20 @@ def test_previews_never_overwrite_footage(check, tmp_path):
     for folder in ("data", "backup"):
         code, _, err = check("--preview", str(tmp_path / folder))
         assert (code, "would overwrite" in err) == (2, True)
+
+
+def test_the_cache_stands_in_for_footage_only_while_the_manifest_is_unchanged(put):
+    folder = put("videos/a.mp4", **{"m.csv": "video,text\na.mp4,old cat"})
+    assert captions(folder / "m.csv") == {"a.mp4": "old cat"}
+    (folder / "videos" / "a.mp4").unlink()
+    assert captions(folder / "m.csv") == {"a.mp4": "old cat"}
+    put(**{"m.csv": "video,text\ndogs/x.mp4,new dog"})
+    assert captions(folder / "m.csv") == {}
+
+
+def test_captions_that_would_be_lost_are_warned_of(put, caplog):
+    folder = put("a.mp4", **{"captions.csv": "video,description\na.mp4,a cat"})
+    assert (
+        captions(folder, trigger_word="zz") == captions(folder / "captions.csv", trigger_word="zz") == {"a.mp4": "zz"}
+    )
+    assert all(part in caplog.text for part in ("captions.csv is not read", "1 of the 1 items", "['description']"))

@@ -18,7 +18,9 @@ def test_the_example_processor_and_trainer_train(make_config, monkeypatch):
     for code in re.findall(r"```python\n(.*?)```", EXTENDING, re.DOTALL)[:2]:
         exec(code, vars(module))
     attn_config = {"attention": {"type": "my_module:GatedAttention", "start": 0.9}}
-    folder = train(make_config({"trainer_name": "my_module:CalmTrainer", "calm": 2, "attn_config": attn_config})).output_dir
+    folder = train(
+        make_config({"trainer_name": "my_module:CalmTrainer", "calm": 2, "attn_config": attn_config})
+    ).output_dir
     figures = {name.removeprefix("CalmTrainer/"): value for name, value in read_metrics(folder)[0].items()}
     assert abs(figures["loss"] - figures["video_loss"] - figures.get("audio_loss", 0) - 2 * figures["penalty"]) < 1e-5
     assert (folder / "extra_weights.safetensors").is_file()

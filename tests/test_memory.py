@@ -19,7 +19,8 @@ from h3core.custom_modules.memory.host import Parked, piece_sizes
 from h3core.custom_modules.memory.quantization import QuantizedLinear, dequantize
 from h3core.custom_modules.memory.recompute import BlockPlan
 from h3core.trainers.planning.meter import Meter
-from h3core.weights.shards import Shards
+from h3core.weights.codes import Coding
+from h3core.weights.source import open_source
 from tests.support import TRANSFORMER, random_inputs, stock_only
 from tests.test_transformer import CHUNKED, outputs_and_gradients, twins
 
@@ -50,7 +51,7 @@ def folder(tmp_path_factory):
 def ours(folder, plans=None, device="cpu", mlp="plain", lora=True, **storage):
     model = empty_transformer(CONFIG, torch.float32)
     model.block_plans = plans
-    load_weights(model, Shards(folder), torch.device(device), Storage(**storage))
+    load_weights(model, open_source(folder), torch.device(device), Storage(**storage))
     if lora:
         config = LoraConfig(rank=3, alpha=5)
         add_lora(model, "default", config, lora_targets(model, config), seed=0)
@@ -66,7 +67,7 @@ def stock_like(model, folder):
     for name, layer in model.named_modules():
         if isinstance(layer, QuantizedLinear):
             target = stock.get_submodule(name.removesuffix(".base_layer")).weight
-            fresh = QuantizedLinear(target.data, layer.scheme)
+            fresh = QuantizedLinear(stock.get_submodule(name.removesuffix(".base_layer")), Coding(layer.scheme))
             target.data = dequantize(fresh.weight, fresh.scales, layer.scheme, target.shape, torch.float32)
     pattern = rf"transformer_blocks\..*({'|'.join(PROJECTIONS)})"
     stock.add_adapter(peft.LoraConfig(r=3, lora_alpha=5, target_modules=pattern))
@@ -177,7 +178,9 @@ def test_a_parked_tensor_comes_back_with_its_strides(device):
 @pytest.mark.parametrize(("scheme", "bits", "error"), [("int8", 8, 0.01), ("fp8", 8, 0.03), ("nf4", 4.5, 0.1)])
 def test_quantised_layers_are_small_and_close(scheme, bits, error):
     weight = torch.randn(64, 2048) * torch.logspace(-9, 6, 64)[:, None]  # beyond float16 at both ends
-    layer, planned = QuantizedLinear(weight, scheme), QuantizedLinear(weight.to("meta"), scheme)
+    dense = torch.nn.Linear(2048, 64, bias=False)
+    dense.weight.data = weight
+    layer, planned = QuantizedLinear(dense, Coding(scheme)), QuantizedLinear(dense.to("meta"), Coding(scheme))
     assert [(p.shape, p.dtype) for p in layer.parameters()] == [(p.shape, p.dtype) for p in planned.parameters()]
     assert 8 * sum(p.nbytes for p in layer.parameters()) / weight.numel() == pytest.approx(bits, abs=0.02)
     assert ((layer(torch.eye(2048)).T - weight).norm(dim=1) / weight.norm(dim=1)).max() < error
@@ -185,7 +188,7 @@ def test_quantised_layers_are_small_and_close(scheme, bits, error):
 
 def test_folded_adaln_is_within_bf16_rounding_at_any_time(folder):
     model, stock = ours(folder, MIXED, fold_adaln=True), MiniMaxH3Transformer3DModel.from_pretrained(folder)
-    assert not any("adaln_proj.linear" in name for name in model.state_dict())
+    assert max(block.adaln_proj.linear.in_features for block in model.transformer_blocks) <= 16
     inputs, tables = random_inputs(), {}
     for name, side in (("ours", model), ("stock", stock)):
         side.transformer_blocks[2].adaln_proj.register_forward_hook(
@@ -207,7 +210,7 @@ def test_the_basis_widens_with_the_curve_and_gives_up_loudly():
         basis = TimeBasis(
             lambda times: torch.sin(times[:, None] * torch.linspace(0, fastest, 200) + phases), torch.device("cpu")
         )
-        return basis.fold(weight, torch.zeros(18 * 8), torch.float32)[0].weight.shape[1]
+        return basis.fold(weight, torch.zeros(18 * 8), torch.float32)[0].linear.in_features
 
     assert 8 == width(3) < width(30) <= 24
     with pytest.raises(CheckpointError, match="fold_adaln to false"):

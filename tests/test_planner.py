@@ -13,7 +13,7 @@ from h3core import ConfigError, load_config, sample, train
 from h3core.cli import main
 from h3core.custom_modules import PlainMLP
 from h3core.data.text_encoder import TextEncoder
-from h3core.device import GIB
+from h3core.device import GIB, cgroup_limits
 from h3core.trainers import loop
 from h3core.trainers.assembly import Assembly
 from h3core.trainers.optimization import Optimization
@@ -245,3 +245,24 @@ def test_a_gpu_run_stays_near_its_plan(make_config, deep, memory):
     train(config)
     workspaces = 128 * 2**20
     assert torch.cuda.max_memory_allocated() - before < 1.1 * chosen.demand.device(chosen.blocks) + workspaces
+
+
+def test_sampling_is_planned_without_the_training_state(make_config):
+    config = make_config({"validation_prompts": ["red"], "validation_num_frames": 5}, lora=None)
+    needed = planned(config).to_dict()["device_gib"]
+    folder = train(config).output_dir
+    assert sample(folder, [f"memory.budget_gib={needed / 2}"])[0].is_file()
+
+
+@pytest.mark.parametrize(
+    ("listing", "files"),
+    [
+        ("0::/job/task", {"job/memory.max": "1000", "job/task/memory.max": "max"}),
+        ("3:cpu:/\n4:memory:/docker/a", {"memory/memory.limit_in_bytes": "1000"}),
+    ],
+)
+def test_a_containers_memory_limit_is_found(tmp_path, listing, files):
+    for name, text in ({"proc/self/cgroup": listing} | {f"sys/fs/cgroup/{k}": v for k, v in files.items()}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cgroup_limits(tmp_path) == [1000]

@@ -1,6 +1,7 @@
 """Checkpoints, and running the same command again."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -90,3 +91,14 @@ def test_a_folder_with_someone_elses_results_or_a_live_run_is_refused(make_confi
     with pytest.raises(ConfigError, match="did not write"):
         train(make_config())
     assert (tmp_path / "run" / "config.yaml").read_text() == "mine"
+
+
+def test_running_a_finished_run_again_loses_nothing(make_config):
+    folder = train(make_config()).output_dir
+    files = [folder / name for name in ("config.yaml", "metrics.jsonl", "pytorch_lora_weights.safetensors")]
+    before = [file.read_bytes() for file in files]
+    assert train(make_config(), ["optimizer.learning_rate=0.5"]).status == "completed"
+    shutil.rmtree(folder / "checkpoints")
+    with pytest.raises(ConfigError, match="no checkpoint to resume"):
+        train(make_config(seed=1))
+    assert [file.read_bytes() for file in files] == before

@@ -13,7 +13,7 @@ from h3core import ConfigError, ProcessorError
 from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer, PackedLayout, check_processors
 from h3core.custom_modules.adapters import PROJECTIONS, LoraConfig, add_lora, lora_targets, lora_weights
 from h3core.custom_modules.loading import empty_transformer, load_weights
-from h3core.weights.shards import Shards
+from h3core.weights.source import open_source
 from tests.support import SHARED, TRANSFORMER, needs_shared, random_inputs, stock_only
 
 CHUNKED = {"type": "chunked", "chunk_size": 8}
@@ -141,7 +141,7 @@ def test_overrides_reach_only_their_blocks():
 
 def loaded(checkpoint, dtype):
     model = empty_transformer(TRANSFORMER, dtype)
-    load_weights(model, Shards(checkpoint / "transformer"), torch.device("cpu"))
+    load_weights(model, open_source(checkpoint / "transformer"), torch.device("cpu"))
     return model
 
 

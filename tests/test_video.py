@@ -17,7 +17,7 @@ from tests.support import SHARED, needs_shared
 
 CONTAINERS = [
     ("mp4", "libx264"), ("mov", "libx265"), ("mkv", "libx264"), ("webm", "libvpx-vp9"), ("mkv", "libsvtav1"),
-    ("avi", "mpeg4"), ("avi", "libx264"), ("ts", "libx264"),
+    ("avi", "mpeg4"), ("avi", "libx264"), ("ts", "libx264"), ("wmv", "wmv2"), ("3gp", "libx264"),
 ]  # fmt: skip
 
 

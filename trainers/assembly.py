@@ -10,21 +10,24 @@ from accelerate import Accelerator
 
 from h3core.config.schema import under
 from h3core.custom_modules import ConfigurableH3Transformer, check_processors
-from h3core.custom_modules.adapters import DEFAULT_ADAPTER, add_lora, lora_targets, select
-from h3core.custom_modules.loading import Storage, empty_transformer, load_weights, shrink_empty
+from h3core.custom_modules.adapters import select
+from h3core.custom_modules.loading import Storage, check_shapes, empty_transformer, load_weights, shrink_empty
+from h3core.custom_modules.memory.quantization import bitsandbytes_ops
 from h3core.custom_modules.memory.recompute import BlockPlan
 from h3core.data.cache import Cache
 from h3core.data.preprocess import fill_cache
 from h3core.data.survey import survey
 from h3core.device import own_randomness
 from h3core.errors import ConfigError
-from h3core.files import derive_seed, read_json
+from h3core.files import derive_seed
+from h3core.trainers.adapter_set import AdapterSet
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.config import RunConfig, trainer_class
 from h3core.trainers.optimization import group_names
 from h3core.trainers.shared import SharedModules
+from h3core.weights.hub import locate
 from h3core.weights.pretrained import Pretrained
-from h3core.weights.shards import Shards
+from h3core.weights.source import DiffusersSource, open_source
 
 logger = logging.getLogger(__name__)
 
@@ -32,47 +35,66 @@ logger = logging.getLogger(__name__)
 class Assembly:
     """Built without weights; then `survey_data`, `encode` and `load`, in that order."""
 
-    def __init__(self, config: RunConfig, accelerator: Accelerator, model: Pretrained | None = None) -> None:
+    def __init__(
+        self, config: RunConfig, accelerator: Accelerator, model: Pretrained | None = None, *, trains: bool = True
+    ) -> None:
+        self.trains = trains  # or only samples
         self.config, self.accelerator, self.device = config, accelerator, accelerator.device
         bf16 = config.mixed_precision == "bf16" or (config.mixed_precision == "auto" and self.device.type != "cpu")
         self.dtype = torch.bfloat16 if bf16 else torch.float32
         self.model = model or Pretrained(config.pretrained_model_name_or_path)
         self.shared = SharedModules(self.model, Cache(config.cache_dir), self.device, self.dtype)
+        self.source = self._open_transformer_path()  # the checkpoint's own is opened, or downloaded, in `load`
         self.transformer = self._empty_transformer()
-        self.targets = self._find_targets()
+        if self.source:
+            check_shapes(dict(self.transformer.named_parameters()), self.source)
+        self.adapters = AdapterSet(config, self.transformer)
         self.storage = self._choose_storage()
         self.trainers = [self._build_trainer(index) for index in range(len(config.trainers))]
         # A second empty transformer gets all that the first will. That finds what matches nothing, and is traced.
         self.stand_in = self._empty_transformer()
         shrink_empty(self.stand_in, self.storage)
         self._make_trainable(self.stand_in)
-        group_names(config.optimizer, list(self.trained_weights(self.stand_in)))
+        if trains:
+            group_names(config.optimizer, list(self.trained_weights(self.stand_in)))
+
+    def _open_transformer_path(self) -> DiffusersSource | None:
+        if self.config.transformer_path is None:
+            return None
+        with under("transformer_path"):
+            source = open_source(locate(self.config.transformer_path), self.config.transformer_qkv)
+            self.model.use_transformer(source.config)
+            if source.time_table is not None and self.config.lora is None:
+                raise ConfigError(
+                    "", "is pruned, so it cannot become a stock model. Train a LoRA, or take an unpruned file."
+                )
+        return source
 
     def _empty_transformer(self) -> ConfigurableH3Transformer:
-        if (path := self.config.transformer_path) is None:
-            return empty_transformer(self.model.transformer_config, self.dtype)
-        if not Path(path).is_dir() or (config := read_json(Path(path, "config.json"))) is None:
-            raise ConfigError("transformer_path", f"{path} must be a diffusers transformer's folder, with config.json.")
-        return empty_transformer(config, self.dtype)
-
-    def _find_targets(self) -> dict[str, list[str]]:
-        targets = {}
-        for name, lora in self.config.adapters_in_use().items():
-            with under("lora" if name == DEFAULT_ADAPTER else f"adapters.{name}"):
-                targets[name] = lora_targets(self.transformer, lora)
-        return targets
+        return empty_transformer(
+            self.model.transformer_config, self.dtype, self.source.time_table if self.source else None
+        )
 
     def _choose_storage(self) -> Storage:
         memory, patterns = self.config.memory, self.config.trainable_modules
         trained = [] if self.config.lora else [name for name, _ in self.transformer.named_parameters()]
         with under("trainable_modules"):
             trained = select(patterns, trained) if patterns else trained
-        changing = [*trained, *(target for targets in self.targets.values() for target in targets)]
+        if not self.trains and not memory.quantize:  # any weight may be folded or streamed
+            trained = []
+        changing = [*trained, *self.adapters.targets]
         frozen = not any("adaln_proj" in name or "time_embedder" in name for name in changing)
-        if memory.fold_adaln is True and not frozen:
+        pruned = self.transformer.time_table is not None
+        if memory.fold_adaln is True and not (frozen or pruned):
             raise ConfigError("memory.fold_adaln", "AdaLN or the time embedder is trained, so it cannot be folded.")
         fold = memory.fold_adaln is True or (memory.fold_adaln == "auto" and frozen and self.dtype == torch.bfloat16)
-        storage = Storage(fold, memory.quantize, frozenset(trained))
+        storage = Storage(
+            fold or pruned, memory.quantize, frozenset(trained), self.source.codings if self.source else {}
+        )
+        if memory.quantize and storage.codings:
+            raise ConfigError("memory.quantize", "transformer_path is quantised already, and stays so. Remove it.")
+        if memory.quantize in ("int8", "nf4"):
+            bitsandbytes_ops()
         for key, asked in (("quantize", memory.quantize), ("stream_blocks", memory.stream_blocks is True)):
             if asked and not any(storage.is_movable(name) for name, _ in self.transformer.named_parameters()):
                 raise ConfigError(f"memory.{key}", "is for frozen weights, and this run trains them all. Remove it.")
@@ -85,12 +107,21 @@ class Assembly:
             cls = trainer_class(config.trainer_name)
             trainer = cls(self.accelerator, logger.getChild(config.name), self.transformer, config, self.dtype, index)
         trainer.shared_modules, trainer.output_dir = self.shared, Path(self.config.output_dir)
+        trainer.active_in = {
+            phase: self.adapters.active(config.attn_config, phase) for phase in ("training", "validation")
+        }
         trainer.batches_per_step = self.config.gradient_accumulation_steps
         return trainer
 
     def check_processors(self) -> None:
         for attn_config in dict.fromkeys(trainer.cfg.attn_config for trainer in self.trainers):
             check_processors(attn_config, self.device, self.dtype)
+            for spec in dict.fromkeys(spec for spec in attn_config.specs() if not spec.create().exact):
+                logger.warning(
+                    "The %s processor '%s' changes the model. diffusers and ComfyUI will play the result without it.",
+                    spec.kind,
+                    spec.type,
+                )
 
     def survey_data(self, trainers: list[BasicTrainer] | None = None) -> None:
         for trainer in self.trainers if trainers is None else trainers:
@@ -105,11 +136,11 @@ class Assembly:
         prompts = [prompt for trainer in self.trainers for prompt in trainer.prompts_to_encode()]
         fill_cache(items, prompts, self.shared.cache_keys, self.device, self.dtype)
 
-    def load(self, plans: list[BlockPlan] | None = None, folder: Path | None = None) -> None:
-        """Fill the transformer, from `folder` if given, and add what is trained."""
-        self.base = Shards(folder or Path(self.config.transformer_path or self.model.weights_folder("transformer")))
+    def load(self, plans: list[BlockPlan] | None = None) -> None:
+        """Fill the transformer, and add what is trained."""
+        self.source = self.source or open_source(self.model.weights_folder("transformer"))
         self.transformer.block_plans = plans
-        load_weights(self.transformer, self.base, self.device, self.storage)
+        load_weights(self.transformer, self.source, self.device, self.storage)
         self._make_trainable(self.transformer)
         if self.config.memory.compile:
             self.transformer.compile_repeated_blocks()
@@ -124,8 +155,7 @@ class Assembly:
             for index, trainer in enumerate(self.config.trainers):
                 with under(f"trainers.{index}.attn_config"):
                     model.install(trainer.attn_config)
-            for name, lora in self.config.adapters_in_use().items():
-                add_lora(model, name, lora, self.targets[name], self.config.seed)
+            self.adapters.add_to(model)
 
     def trained_weights(self, model: ConfigurableH3Transformer | None = None) -> dict[str, torch.nn.Parameter]:
         """The transformer's, under their own names, and each trainer's, under `trainers.<name>.`."""

@@ -15,7 +15,7 @@ from accelerate import Accelerator
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from h3core.custom_modules import ConfigurableH3Transformer
+from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
 from h3core.data.captions import BLANK
 from h3core.data.dataset import LatentDataset, Sample
 from h3core.data.order import StreamSampler
@@ -55,6 +55,7 @@ class BasicTrainer(torch.nn.Module, ABC):
 
     # Set by the run before `init_shared_modules`.
     shared_modules: SharedModules
+    active_in: dict[str, AttnConfig]  # `training` and `validation`: `cfg.attn_config` with the frozen adapters
     gallery: Gallery
     output_dir: Path
     transformer: ConfigurableH3Transformer

@@ -94,8 +94,7 @@ def prune(folder: Path) -> None:
 
 def restore(checkpoint: Checkpoint, optimization: Optimization, extra: Mapping[str, torch.Tensor]) -> None:
     tensors = Shards(checkpoint.folder, TENSORS)
-    weights = {name.removeprefix("weights/"): tensors[name] for name in tensors if name.startswith("weights/")}
-    copy_exactly(weights, {**extra, **optimization.masters}, checkpoint.folder)
+    copy_exactly(tensors, {**extra, **optimization.masters}, "weights/")
     optimization.publish()
     packed, current = checkpoint.state["optimizer"], optimization.optimizer.state_dict()
     names = [name for _, _, group in optimization.groups for name in group]

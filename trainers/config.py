@@ -15,7 +15,7 @@ import torch
 
 from h3core.config.schema import REQUIRED, build, convert, find_class, setting, to_plain, under
 from h3core.config.text import apply_overrides, read_yaml
-from h3core.custom_modules.adapters import DEFAULT_ADAPTER, LoraConfig
+from h3core.custom_modules.adapters import DEFAULT_ADAPTER, FrozenAdapterConfig, LoraConfig
 from h3core.data.sources import is_hub_dataset
 from h3core.errors import ConfigError, suggest
 from h3core.trainers.audio_video import AudioVideoTrainer
@@ -25,6 +25,8 @@ from h3core.trainers.overfit import OverfitTrainer
 from h3core.trainers.planning.config import MemoryConfig
 from h3core.trainers.trainer_config import check_name
 from h3core.trainers.video_only import VideoOnlyTrainer
+from h3core.weights.hub import hub_location
+from h3core.weights.native import Qkv
 from h3core.weights.pretrained import MINI
 
 TRAINERS: dict[str, type[BasicTrainer]] = {
@@ -60,7 +62,12 @@ def read_trainers(values: Any) -> list[Any]:
 @dataclass(kw_only=True)
 class RunConfig:
     pretrained_model_name_or_path: str = setting(REQUIRED, "A hub id, a folder, or `mini`.")
-    transformer_path: str | None = setting(None, "A transformer to use instead of the checkpoint's own.")
+    transformer_path: str | None = setting(
+        None, "A ComfyUI file, MiniMax's shards or a diffusers folder to use instead; here or on the hub."
+    )
+    transformer_qkv: Qkv | None = setting(
+        None, "Its QKV order. Default: stacked in a file, interleaved in MiniMax's shards."
+    )
     output_dir: str = setting(REQUIRED, "Where the run's results go. Running again resumes from there.")
     cache_dir: str | None = setting(None, "The latent cache. Default: $H3CORE_CACHE, or the user's cache folder.")
     seed: int = setting(0, "Seeds the adapters' first values, the data's order and the noise.", least=0, most=2**62)
@@ -72,8 +79,11 @@ class RunConfig:
     mixed_precision: Literal["auto", "no", "bf16"] = setting("auto", "auto is bf16 on a GPU and float32 on the CPU.")
     report_to: list[Literal["tensorboard", "wandb"]] = setting(lambda: ["tensorboard"], "The trackers; may be empty.")
     tracker_project_name: str = setting("h3core", "The wandb project.")
+    push_to_hub: bool = setting(False, "Upload the finished result and its model card. A new repository is private.")
+    hub_model_id: str | None = setting(None, "That repository. Default: the name of output_dir.")
     lora: LoraConfig | None = setting(LoraConfig, "The adapter to train. null trains the weights themselves.")
     adapters: dict[str, LoraConfig] = setting(dict, "Further adapters by name, for trainers' `attn_config.adapters`.")
+    frozen_adapters: list[FrozenAdapterConfig] = setting(list, "Adapters from files that are used but not trained.")
     trainable_modules: list[str] | None = setting(None, "With `lora: null`, train only what these patterns match.")
     optimizer: OptimizerConfig = setting(OptimizerConfig, "The optimizer and its schedule.")
     memory: MemoryConfig = setting(MemoryConfig, "What the run may use, and what it keeps.")
@@ -129,9 +139,13 @@ def resolve_paths(config: RunConfig) -> None:
     model = config.pretrained_model_name_or_path
     if model != MINI and os.path.isdir(absolute(model)):
         config.pretrained_model_name_or_path = absolute(model)
-    for key in ("output_dir", "cache_dir", "transformer_path"):
+    for key in ("output_dir", "cache_dir"):
         if (path := getattr(config, key)) is not None:
             setattr(config, key, absolute(path))
+    adapters = (config.lora, *config.adapters.values(), *config.frozen_adapters)
+    for owner, key in ((config, "transformer_path"), *((adapter, "path") for adapter in adapters if adapter)):
+        if (path := getattr(owner, key)) is not None and not hub_location(path):
+            setattr(owner, key, absolute(path))
     for trainer in config.trainers:
         for key in ("dataset_name", "holdout_dataset_name", "manifest_path"):
             name = getattr(trainer, key, None)

@@ -3,41 +3,66 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from h3core import __version__
-from h3core.custom_modules.adapters import DEFAULT_ADAPTER, lora_weights
-from h3core.custom_modules.memory.recompute import BlockPlan
+from h3core.custom_modules.adapters import DEFAULT_ADAPTER, base_name, lora_weights
 from h3core.errors import CheckpointError
 from h3core.files import PARTIAL, read_json, remove, write_json
 from h3core.trainers.assembly import Assembly
-from h3core.weights.lora_file import EXPORT_VERSION, EXTRA_FILE, LORA_FILE, PREFIX, own_metadata, write_lora
-from h3core.weights.shards import read_tensors, write_shards, write_tensors
+from h3core.trainers.config import RunConfig
+from h3core.weights.lora_file import (
+    COMFYUI_FILE,
+    EXPORT_VERSION,
+    EXTRA_FILE,
+    LORA_FILE,
+    PREFIX,
+    Pair,
+    own_metadata,
+    write_comfyui_lora,
+    write_diffusers_lora,
+)
+from h3core.weights.shards import Shards, open_tensors, write_shards, write_tensors
 
 
 def lora_path(folder: Path, adapter: str) -> Path:
     return (folder if adapter == DEFAULT_ADAPTER else folder / "adapters" / adapter) / LORA_FILE
 
 
-def export(assembly: Assembly, masters: Mapping[str, torch.Tensor], folder: Path, step: int) -> None:
-    """LoRAs are written from their float32 masters; a whole transformer in the dtypes it ran in."""
-    config, transformer = assembly.config, assembly.transformer
-    about = {
+def describe(config: RunConfig, step: int) -> dict[str, Any]:
+    """What exports say about themselves. They get shared, so a local base goes by its last name alone."""
+    base, single = (
+        name and (Path(name).name if os.path.isabs(name) else name)
+        for name in (config.pretrained_model_name_or_path, config.transformer_path)
+    )
+    return {
         "version": __version__,
-        "base": config.pretrained_model_name_or_path,
+        "base": base,
+        "transformer": single,
         "partition": "transformer",
         "step": step,
         "trigger_words": sorted({trainer.trigger_word for trainer in config.trainers if trainer.trigger_word}),
         "attn_configs": {trainer.name: trainer.attn_config.to_dict() for trainer in config.trainers},
     }
-    for name, lora in config.adapters_in_use().items():
-        weights = {
-            key: masters[f"{key.removesuffix('weight')}{name}.weight"] for key in lora_weights(transformer, name)
-        }
-        write_lora(lora_path(folder, name), weights, lora.rank, lora.alpha or lora.rank, about)
+
+
+def export(assembly: Assembly, masters: Mapping[str, torch.Tensor], folder: Path, step: int) -> None:
+    """LoRAs are written from their float32 masters; trained weights of the transformer in the dtype they ran in."""
+    config, about = assembly.config, describe(assembly.config, step)
+    for adapter in assembly.adapters.adapters:
+        if adapter.frozen_for is None:
+            scale = (adapter.config.alpha or adapter.config.rank) / adapter.config.rank
+            lora = {}
+            for target in adapter.targets:
+                down, up = (masters[f"{target}.lora_{side}.{adapter.name}.weight"].detach().cpu() for side in "AB")
+                lora[target] = Pair(down, up, scale)
+            write_diffusers_lora(path := lora_path(folder, adapter.name), lora, about)
+            write_comfyui_lora(path.with_name(COMFYUI_FILE), lora, about)
     if extra := assembly.extra_state():
         write_tensors(
             folder / EXTRA_FILE, {name: masters.get(name, value) for name, value in extra.items()}, own_metadata(about)
@@ -53,11 +78,13 @@ def write_transformer(folder: Path, assembly: Assembly, step: int) -> None:
 
     An earlier export is replaced file by file, once all of the new one is on disk.
     """
-    trained, base = assembly.storage.trained, assembly.base
-    weights = {name: assembly.transformer.get_parameter(name) if name in trained else base[name] for name in base}
+    source = assembly.source
+    assert source is not None
+    trained = {base_name(name): weight for name, weight in assembly.trained_weights().items()}
+    forms = {name: trained.get(name, form) for name, form in source.forms.items()}
     staged = folder.with_name(f".{folder.name}{PARTIAL}")
     remove(staged)
-    write_shards(staged, weights)
+    write_shards(staged, forms, lambda name: trained[name] if name in trained else source.weight(name))
     assembly.transformer.save_config(staged)
     earlier = (read_json(folder / "h3core.json") or {}).get("files", [])
     names = sorted(file.name for file in staged.iterdir())
@@ -70,13 +97,9 @@ def write_transformer(folder: Path, assembly: Assembly, step: int) -> None:
     write_json(folder / "h3core.json", {"format_version": EXPORT_VERSION, "step": step, "files": names})
 
 
-@torch.no_grad()
-def load_export(assembly: Assembly, folder: Path, plans: list[BlockPlan] | None = None) -> int:
-    """Fill a weightless assembly with the base and with what `export` wrote to `folder`. Returns that export's step."""
-    config, step = assembly.config, 0
-    if config.lora is None:
-        step = (read_json(folder / "transformer" / "h3core.json") or {}).get("step", 0)
-    assembly.load(plans, folder / "transformer" if config.lora is None else None)
+def load_export(assembly: Assembly, folder: Path) -> int:
+    """Read the LoRAs and extra weights in `folder` into a loaded assembly. Returns the export's step."""
+    config, step = assembly.config, (read_json(folder / "transformer" / "h3core.json") or {}).get("step", 0)
     files: dict[Path, Mapping[str, torch.Tensor]] = {
         lora_path(folder, name): {PREFIX + key: w for key, w in lora_weights(assembly.transformer, name).items()}
         for name in config.adapters_in_use()
@@ -84,17 +107,20 @@ def load_export(assembly: Assembly, folder: Path, plans: list[BlockPlan] | None 
     if extra := assembly.extra_state():
         files[folder / EXTRA_FILE] = extra
     for path, targets in files.items():
-        tensors, metadata = read_tensors(path)
-        copy_exactly(tensors, targets, path)
-        step = json.loads(metadata.get("h3core", "{}")).get("step", step)
+        copy_exactly(Shards(path.parent, files=[path]), targets)
+        with open_tensors(path) as file:
+            step = json.loads((file.metadata() or {}).get("h3core", "{}")).get("step", step)
     return int(step)
 
 
-def copy_exactly(source: Mapping[str, torch.Tensor], targets: Mapping[str, torch.Tensor], path: Path) -> None:
-    """Nothing is copied unless every name and shape agrees."""
-    for name in sorted(source.keys() | targets.keys()):
-        saved, wanted = (list(side[name].shape) if name in side else "absent" for side in (source, targets))
+def copy_exactly(shards: Shards, targets: Mapping[str, torch.Tensor], prefix: str = "") -> None:
+    """Nothing is copied unless every name and shape under `prefix` agrees."""
+    forms = {name.removeprefix(prefix): form for name, form in shards.forms.items() if name.startswith(prefix)}
+    for name in sorted(forms.keys() | targets.keys()):
+        saved, wanted = (list(side[name].shape) if name in side else "absent" for side in (forms, targets))
         if saved != wanted:
-            raise CheckpointError(f"{path} does not fit this config: {name} is {saved} there and {wanted} here.")
-    for name, target in targets.items():
-        target.detach().copy_(source[name])
+            raise CheckpointError(
+                f"{shards.folder} does not fit this config: {name} is {saved} there and {wanted} here."
+            )
+    for name, target in targets.items():  # one at a time: Windows charges for every open mapping of a file in full
+        target.detach().copy_(shards[prefix + name])

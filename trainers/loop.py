@@ -55,7 +55,7 @@ def train_step(training: Training, step: int) -> dict[str, float]:
     for trainer in training.trainers:
         if step % trainer.cfg.training_step_interval == 0 and not trainer.is_train_finished():
             # One scope for forward and backward: a recomputation under other adapters gives wrong gradients.
-            with training.transformer.activate(trainer.cfg.attn_config):
+            with training.transformer.activate(trainer.active_in["training"]):
                 outcomes += trainer.next_train_step(step)
     optimization = training.optimization
     average_gradients(list(optimization.masters.values()))

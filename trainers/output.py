@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import uuid
 from collections.abc import Iterator
@@ -18,11 +19,13 @@ from h3core.errors import ConfigError
 from h3core.files import PARTIAL, read_json, remove, write_json, write_text
 from h3core.trainers.checkpoints import Checkpoint
 from h3core.trainers.config import RunConfig
-from h3core.weights.lora_file import EXTRA_FILE, LORA_FILE
+from h3core.weights.lora_file import COMFYUI_FILE, EXTRA_FILE, LORA_FILE
+
+logger = logging.getLogger(__name__)
 
 RUN_VERSION = 1
 OUR_NAMES = (
-    *("config.yaml", "metrics.jsonl", LORA_FILE, EXTRA_FILE, "lora_comfyui.safetensors"),
+    *("config.yaml", "metrics.jsonl", LORA_FILE, EXTRA_FILE, COMFYUI_FILE),
     *("transformer", "loras", "adapters", "attn_configs", "checkpoints", "validation"),
 )
 
@@ -57,14 +60,17 @@ def owning(config: RunConfig) -> Iterator[None]:
         lock.release()
 
 
-def begin(config: RunConfig) -> str:
+def begin(config: RunConfig, finished: bool) -> str:
     """Mark the folder, clear what a killed run left half written, and write the config. Returns the run's id."""
     folder = Path(config.output_dir)
     marker = read_json(folder / RUN_MARKER) or {"format_version": RUN_VERSION, "id": uuid.uuid4().hex[:12]}
     write_json(folder / RUN_MARKER, marker)
     for leftover in [*folder.glob(f".*{PARTIAL}"), *folder.glob(f"checkpoints/.*{PARTIAL}")]:
         remove(leftover)
-    write_text(folder / "config.yaml", to_yaml(config))
+    if finished and (folder / "config.yaml").exists():  # it goes on describing what was trained
+        logger.info("This run is finished already. Raise max_train_steps to go on, or choose another output_dir.")
+    else:
+        write_text(folder / "config.yaml", to_yaml(config))
     return str(marker["id"])
 
 
@@ -73,6 +79,7 @@ def identity(config: RunConfig) -> dict[str, Any]:
     values: dict[str, Any] = {
         "pretrained_model_name_or_path": config.pretrained_model_name_or_path,
         "transformer_path": config.transformer_path,
+        "transformer_qkv": config.transformer_qkv,
         "seed": config.seed,
         "trainable_modules": config.trainable_modules,
         "optimizer.name": config.optimizer.name,
@@ -88,6 +95,17 @@ def identity(config: RunConfig) -> dict[str, Any]:
     for index, trainer in enumerate(config.trainers):
         values |= {f"trainers.{index}.{key}": getattr(trainer, key) for key in ("dataset_name", "seed")}
     return values
+
+
+def check_nothing_is_lost(config: RunConfig) -> None:
+    """Without a checkpoint a run starts anew. That is harmless only for the same run, cut off before its first."""
+    folder = Path(config.output_dir)
+    results = [name for name in (LORA_FILE, "adapters", "transformer", "loras") if (folder / name).exists()]
+    earlier = folder / "config.yaml"
+    same_run = earlier.exists() and earlier.read_text(encoding="utf-8") == to_yaml(config)
+    if results and not (same_run and results == ["loras"]):
+        mend = "Choose another folder; lora.path goes on from a LoRA."
+        raise ConfigError("output_dir", f"{folder} holds a result ({results[0]}) but no checkpoint to resume. {mend}")
 
 
 def check_continues(config: RunConfig, checkpoint: Checkpoint) -> None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from h3core.custom_modules.adapters import FrozenAdapterConfig
 from h3core.data import fastvideo
 from h3core.device import own_randomness, release_memory
 from h3core.errors import CheckpointError, ConfigError
@@ -18,9 +19,10 @@ from h3core.reporting.trackers import Trackers
 from h3core.trainers import checkpoints, output
 from h3core.trainers.assembly import Assembly
 from h3core.trainers.config import ConfigSource, load_config
-from h3core.trainers.export import load_export, lora_path
+from h3core.trainers.export import describe, load_export, lora_path
 from h3core.trainers.gallery import Gallery
 from h3core.trainers.loop import Callback, run_loop
+from h3core.trainers.model_card import push, write_model_card
 from h3core.trainers.parallel import start_accelerator
 from h3core.trainers.planning.jobs import plan_blocks
 from h3core.trainers.training import Training
@@ -56,6 +58,8 @@ def train(config: ConfigSource, overrides: Sequence[str] = (), *, callback: Call
             stack.enter_context(output.owning(run))
         if checkpoint := checkpoints.newest_whole(folder / "checkpoints"):
             output.check_continues(run, checkpoint)
+        else:
+            output.check_nothing_is_lost(run)
         assembly.encode()
         assembly.load(plan_blocks(assembly))
         accelerator.wait_for_everyone()  # all have read the folder before the first writes to it
@@ -63,6 +67,10 @@ def train(config: ConfigSource, overrides: Sequence[str] = (), *, callback: Call
         training = Training(assembly, checkpoint)
         run_loop(training, callback)
         training.export(folder)
+        if accelerator.is_main_process:
+            write_model_card(run, folder, describe(run, training.step))
+            if run.push_to_hub and training.step == run.max_train_steps:
+                push(run)
         accelerator.wait_for_everyone()
     return TrainResult(
         status="completed" if training.step == run.max_train_steps else "stopped",
@@ -97,12 +105,13 @@ def sample(
     *,
     prompts: Sequence[str] = (),
     step: int | None = None,
+    loras: Sequence[str] = (),
     output_dir: str | os.PathLike[str] | None = None,
 ) -> list[Path]:
     """Validate a saved result again, and return the files written.
 
     `config` may be the run's folder. `prompts` replace every trainer's own. `step` picks an earlier LoRA, and 0
-    the base model.
+    the base model. `loras` are files of any dialect to add.
     """
     moved = Path(config).absolute() if isinstance(config, str | os.PathLike) and Path(config).is_dir() else None
     run = load_config(moved / "config.yaml" if moved else config, overrides)
@@ -114,20 +123,22 @@ def sample(
         raise CheckpointError(
             f"{saved} holds no result. " + (f"Choose a step from: {steps}." if steps else "Train first.")
         )
+    run.frozen_adapters += [FrozenAdapterConfig(path=path, use="validation") for path in loras]
     for trainer_config in run.trainers:
         trainer_config.validation_prompts = list(prompts) or trainer_config.validation_prompts
 
-    assembly = Assembly(run, start_accelerator())
+    if run.lora is None and step != 0:
+        run.transformer_path, run.transformer_qkv = str(saved / "transformer"), None
+
+    assembly = Assembly(run, start_accelerator(), trains=False)
     trainers = [trainer for trainer in assembly.trainers if trainer.validates]
     if not trainers:
         raise ConfigError("trainers.0.validation_prompts", "there is nothing to sample. Give a prompt.")
     with own_randomness(assembly.device, run.seed):
         assembly.survey_data([trainer for trainer in trainers if trainer.validates_with_data])
         assembly.encode()
-        if step == 0:
-            assembly.load(plan_blocks(assembly))
-        else:
-            step = load_export(assembly, saved, plan_blocks(assembly))
+        assembly.load(plan_blocks(assembly))
+        step = 0 if step == 0 else load_export(assembly, saved)
         gallery = Gallery(
             Path(output_dir) if output_dir else unused(folder / "samples"), Trackers(assembly.accelerator)
         )

@@ -48,7 +48,10 @@ class Training:
         logger.info("Resuming from %s.", checkpoint.folder)
 
     def _start_reporting(self) -> None:
-        run_id, accelerator = output.begin(self.config), self.assembly.accelerator
+        run_id, accelerator = (
+            output.begin(self.config, self.step == self.config.max_train_steps),
+            self.assembly.accelerator,
+        )
         first_new = self.step + 1 if self.step else 0
         wandb = {"id": run_id, "resume": "allow", "dir": str(self.folder), "name": self.folder.name}
         options = {"tensorboard": {"purge_step": first_new}, "wandb": wandb | {"config": to_plain(self.config)}}

@@ -23,7 +23,7 @@ def evaluating(trainer: BasicTrainer) -> Iterator[None]:
     try:
         for module in modules:
             module.eval()
-        with trainer.transformer.activate(trainer.cfg.attn_config):
+        with trainer.transformer.activate(trainer.active_in["validation"]):
             yield
     finally:
         for module in modules:

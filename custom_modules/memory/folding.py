@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -26,12 +27,30 @@ class FoldedAdaLN(torch.nn.Module):
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor, dtype: torch.dtype) -> None:
         super().__init__()
-        self.weight, self.bias = (torch.nn.Parameter(tensor, requires_grad=False) for tensor in (weight, bias))
+        self.linear = torch.nn.Linear(weight.shape[1], len(weight), device="meta")
+        self.linear.weight, self.linear.bias = (
+            torch.nn.Parameter(t.float(), requires_grad=False) for t in (weight, bias)
+        )
         self.output_dtype = dtype
 
-    def forward(self, coordinates: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        values = torch.nn.functional.linear(coordinates[:, : self.weight.shape[1]], self.weight, self.bias)
-        return values.to(self.output_dtype).view(3 * len(coordinates), -1).chunk(6, dim=-1)
+    def values(self, coordinates: torch.Tensor) -> torch.Tensor:
+        values: torch.Tensor = self.linear(coordinates[:, : self.linear.in_features])
+        return values.to(self.output_dtype)
+
+    def forward(self, coordinates: torch.Tensor) -> Any:
+        return self.values(coordinates).view(3 * len(coordinates), -1).chunk(6, dim=-1)
+
+
+class FoldedNormOut(FoldedAdaLN):
+    """Stands in for the stock `norm_out` of a pruned file, which has no time embedder to feed it."""
+
+    def __init__(self, norm_out: Any) -> None:
+        super().__init__(norm_out.linear.weight, norm_out.linear.bias, norm_out.norm.weight.dtype)
+        self.norm = norm_out.norm
+
+    def forward(self, rows: torch.Tensor, coordinates: torch.Tensor, time_indices: torch.Tensor) -> Any:  # type: ignore[override]
+        shift, scale = self.values(coordinates)[time_indices].chunk(2, dim=-1)
+        return torch.addcmul(shift, self.norm(rows), 1 + scale)
 
 
 class TimeBasis:

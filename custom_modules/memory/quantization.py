@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 
 from h3core.errors import ConfigError
+from h3core.weights.codes import Coding, rotate_groups, rotation_matrix
 
 Scheme = Literal["int8", "fp8", "nf4"]
 NF4_BLOCK = 64
@@ -36,26 +37,36 @@ def quantize(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.
 
 
 class QuantizedLinear(torch.nn.Linear):
-    """`weight` holds the codes. The layer has no bias, as none of H3's large projections do."""
+    """`weight` holds the codes."""
 
-    def __init__(self, weight: torch.Tensor, scheme: Scheme) -> None:
-        super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
-        self.scheme = scheme
-        if weight.is_meta:  # only the shapes, for the planner
-            count = weight.numel()
-            shapes = (
-                ((count // 2, 1), (-(-count // NF4_BLOCK),)) if scheme == "nf4" else (weight.shape, (len(weight), 1))
-            )
-            codes = weight.new_empty(shapes[0], dtype=torch.int8 if scheme == "int8" else torch.uint8)
-            scales = weight.new_empty(shapes[1], dtype=torch.float32)
-        else:
-            codes, scales = quantize(weight, scheme)
+    rotation: torch.Tensor | None
+
+    def __init__(self, layer: Any, coding: Coding, stored: tuple[torch.Tensor, torch.Tensor] | None = None) -> None:
+        """Replaces `layer`, with `stored` codes and scales, or else by quantising its weight."""
+        super().__init__(layer.in_features, layer.out_features, bias=False, device="meta")
+        self.scheme, self.bias = coding.scheme, layer.bias
+        codes, scales = stored or (empty_codes if layer.weight.is_meta else quantize)(layer.weight.data, coding.scheme)
         self.weight, self.scales = (torch.nn.Parameter(tensor, requires_grad=False) for tensor in (codes, scales))
+        rotation = rotation_matrix(coding.group).to(scales.device) if coding.group else None
+        self.register_buffer("rotation", rotation, persistent=False)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        if self.rotation is not None:  # turning the input instead of the weight back gives the same product
+            inputs = rotate_groups(inputs, self.rotation)
         shape = (self.out_features, self.in_features)
         output: torch.Tensor = QuantizedProduct.apply(inputs, self.weight, self.scales, self.scheme, shape)
-        return output
+        return output if self.bias is None else output + self.bias
+
+
+def empty_codes(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
+    """The shapes that `quantize` gives, for the planner."""
+    count = weight.numel()
+    codes, scales = (
+        ((count // 2, 1), (-(-count // NF4_BLOCK),)) if scheme == "nf4" else (weight.shape, (len(weight), 1))
+    )
+    return weight.new_empty(codes, dtype=torch.int8 if scheme == "int8" else torch.uint8), weight.new_empty(
+        scales, dtype=torch.float32
+    )
 
 
 def dequantize(

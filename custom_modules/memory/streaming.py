@@ -25,7 +25,8 @@ class Streamer:
         self._current: int | None = None
         self._next: int | None = None
 
-    def add(self, index: int, owner: torch.nn.Module, name: str, tensor: torch.Tensor, device: torch.device) -> None:
+    def add(self, index: int, owner: torch.nn.Module, name: str, device: torch.device) -> None:
+        tensor = owner.get_parameter(name)
         placeholder = torch.nn.Parameter(torch.empty_like(tensor, device="meta"), requires_grad=False)
         owner.register_parameter(name, placeholder)
         self.blocks[index].append(Streamed(owner, name, placeholder, parked := Parked(tensor, device)))
@@ -47,10 +48,6 @@ class Streamer:
         self._next = upcoming
         for weight in self._weights(upcoming):
             weight.parked.prefetch()
-
-    def clear(self) -> None:
-        self._cancel()
-        self._evict()
 
     def _weights(self, index: int | None) -> list[Streamed]:
         return [] if index is None else self.blocks.get(index, [])

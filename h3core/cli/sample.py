@@ -12,5 +12,8 @@ def run(args: argparse.Namespace) -> int:
     if args.config is None and not args.overrides:
         raise ConfigError("", "Give a run's folder, or --config.")
     source, *overrides = args.overrides if args.config is None else [args.config, *args.overrides]
-    print(*sample(source, overrides, prompts=args.prompt, step=args.step, output_dir=args.output), sep="\n")
+    print(
+        *sample(source, overrides, prompts=args.prompt, step=args.step, loras=args.lora, output_dir=args.output),
+        sep="\n",
+    )
     return 0

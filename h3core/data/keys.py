@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from h3core.data.cache import Cache
 from h3core.data.items import Item
 from h3core.errors import CheckpointError
 from h3core.files import digest
-from h3core.weights.pretrained import SAFE_FILES, Pretrained
+from h3core.weights.hub import SAFE_FILES
+from h3core.weights.pretrained import Pretrained
 
 
 class Keys:
@@ -36,7 +39,10 @@ class Keys:
             key = (self.model.name, component)
             if files := self._digests(component):
                 self.cache.remember("encoders", key, digest(files))
-            if (known := self.cache.recall("encoders", key)) is None:
+            known = self.cache.recall("encoders", key)
+            if known is None and self.model.local is None:  # offline, with a copy downloaded by other means
+                known = digest(self._digests_in(self.model.folder(component)))
+            if known is None:
                 raise CheckpointError(f"The files of {self.model.name}/{component} cannot be found. Download them.")
             self._fingerprints[component] = known
         return self._fingerprints[component]
@@ -46,5 +52,8 @@ class Keys:
             return self.model.hub_digests(component)
         if component != "tokenizer" and not self.model.has_local_weights(component):
             return {}
-        files = (file for pattern in SAFE_FILES for file in (self.model.local / component).glob(pattern))
+        return self._digests_in(self.model.local / component)
+
+    def _digests_in(self, folder: Path) -> dict[str, str]:
+        files = (file for pattern in SAFE_FILES for file in folder.glob(pattern))
         return {file.name: self.cache.content_digest(file) for file in files if not file.name.startswith(".")}

@@ -29,8 +29,8 @@ def write_previews(items: Sequence[Item], geometry: Geometry, folder: Path) -> l
         if target.resolve() in sources or (target.exists() and not is_ours(target)):
             raise DataError(f"The preview would overwrite {target}. Choose another folder.")
         targets[str(target).casefold()] = (target, item)
-    if not folder.exists():
-        folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    if not any(folder.iterdir()):
         (folder / RUN_MARKER).touch()  # inside a dataset, the previews must not become training data
     with progress("Writing previews", len(targets)) as bar:
         for target, item in targets.values():

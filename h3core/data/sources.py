@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,7 +17,9 @@ from h3core.errors import DataError
 from h3core.files import atomic, digest
 from h3core.geometry import Geometry
 from h3core.media.container import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from h3core.weights.pretrained import looks_like_hub_id
+from h3core.weights.hub import looks_like_hub_id
+
+logger = logging.getLogger(__name__)
 
 FOLDER_MANIFESTS = ("videos2caption.json", "metadata.csv", "metadata.jsonl", "metadata.json")
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
@@ -62,6 +65,8 @@ def list_contents(name: str, config: DataConfig, geometry: Geometry, cache: Cach
     split_manifest = [path / config.dataset_split / file for file in FOLDER_MANIFESTS]
     if manifest := next((file for file in split_manifest if file.is_file()), None):
         return read_manifest(manifest, config)
+    if table := next((file for suffix in ("csv", "tsv", "jsonl") for file in path.glob(f"[!.]*.{suffix}")), None):
+        logger.warning("%s is not read. If it is the manifest, give it as dataset_name.", table)
     return [Entry(file.relative_to(path).as_posix(), file) for file in media]
 
 

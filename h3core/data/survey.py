@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 import random
@@ -93,7 +94,9 @@ def survey_source(key: str, config: DataConfig, geometry: Geometry, cache: Cache
             raise
         contents = []
     gone = not any(isinstance(part, Item) or part.path is None or os.path.exists(part.path) for part in contents)
-    if gone and (stored := cache.read_lines(f"listings/{listing}")) is not None:
+    listed = contents_digest(contents)
+    stored = cache.read_lines(f"listings/{listing}") if gone else None
+    if stored is not None and (next(stored) == listed or not contents):  # a manifest must still say what it said
         logger.warning("The files of %s are gone or out of reach. Using what the cache holds of them.", name)
         return [Item.from_plain(plain) for plain in stored]
     if not contents and not os.path.exists(name):
@@ -106,8 +109,16 @@ def survey_source(key: str, config: DataConfig, geometry: Geometry, cache: Cache
         else:
             items += result
     if items:
-        cache.write_lines(f"listings/{listing}", (item.to_plain() for item in items))
+        cache.write_lines(f"listings/{listing}", itertools.chain([listed], (item.to_plain() for item in items)))
+    if config.default_caption is None and (bare := sum(item.captions == (config.trigger_word,) for item in items)):
+        logger.warning("%d of the %d items in %s have no caption but the trigger word.", bare, len(items), name)
     return items
+
+
+def contents_digest(contents: Sequence[Entry | Item]) -> str:
+    """Without the paths, which depend on what exists."""
+    entries = (part for part in contents if isinstance(part, Entry))
+    return digest([digest(repr(replace(entry, path=None, audio_path=None))) for entry in entries])
 
 
 def inspect_all(

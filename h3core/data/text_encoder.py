@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,11 @@ from h3core.weights.shards import Shards
 TEXT_LAYER = 50
 
 
+def is_needed(name: str) -> bool:
+    layer = re.search(r"\blayers\.(\d+)\.", name)
+    return "embed_tokens" in name or (layer is not None and int(layer[1]) < TEXT_LAYER)
+
+
 class TextEncoder:
     """The stock text model, cut to one layer and without its final norm. Each of the 50 layers is read from disk
     into it in turn, and all captions pass through before the next.
@@ -25,7 +31,8 @@ class TextEncoder:
 
         self.device, self.dtype = device, dtype
         self.tokenizer: Any = Qwen2Tokenizer.from_pretrained(model.folder("tokenizer"))
-        self.weights = Shards(model.weights_folder("text_encoder"), stem="model", complete=False)
+        files = model.shards_with("text_encoder", is_needed)
+        self.weights = Shards(model.folder("text_encoder", ["*.json"]), files=files)
         config = Qwen3VLConfig.from_pretrained(self.weights.folder).text_config
         config.num_hidden_layers = 1
         with torch.device("meta"):

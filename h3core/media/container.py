@@ -13,13 +13,14 @@ from av.stream import Disposition
 from h3core.errors import DataError
 
 VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif", ".mts", ".m2ts", ".ts", ".mpg", ".flv"}
-IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic"}
+VIDEO_SUFFIXES |= {".mpeg", ".vob", ".3gp", ".3g2", ".wmv", ".asf", ".mxf", ".ogv", ".qt", ".f4v"}
+IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif", ".jxl"}
 AUDIO_SUFFIXES = (".wav", ".flac", ".m4a", ".mp3", ".ogg", ".opus", ".aac")  # the first one found is used
 MAX_SIDE = 16_384
 MAX_PIXELS = 80_000_000
 # Only containers that hold their own data. Playlists (hls, concat, dash) would open other files and addresses.
 OPTIONS = {
-    "format_whitelist": "mov,matroska,avi,gif,mpegts,mpeg,flv,wav,w64,flac,mp3,ogg,aac,aiff",
+    "format_whitelist": "mov,matroska,avi,gif,mpegts,mpeg,flv,asf,mxf,wav,w64,flac,mp3,ogg,aac,aiff",
     "protocol_whitelist": "none",
     "max_pixels": str(MAX_PIXELS),
 }

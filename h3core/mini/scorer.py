@@ -122,4 +122,4 @@ def worst_offset(hits: list[float], onsets: list[float], num_frames: int) -> flo
     offsets = np.subtract.outer(onsets, hits)  # (onsets, hits)
     events = [*zip(onsets, offsets, strict=True), *zip(hits, offsets.T, strict=True)]
     nearest = [min(row, key=abs) for time, row in events if 2 < time < num_frames - 3]
-    return float(max(nearest, key=abs)) if nearest else None
+    return round(float(max(nearest, key=abs)), 2) if nearest else None

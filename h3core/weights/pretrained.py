@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import math
-import re
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,8 @@ from typing import Any
 
 from h3core.errors import CheckpointError, ConfigError
 from h3core.geometry import Geometry
+from h3core.weights.hub import SAFE_FILES, advice, fetch, looks_like_hub_id
+from h3core.weights.shards import indexed_files
 
 logger = logging.getLogger(__name__)
 
@@ -20,13 +22,6 @@ RELEASED = "MiniMaxAI/MiniMax-H3"
 MINI = "mini"
 MINI_FOLDER = Path(__file__).parent.parent / "mini" / "checkpoint"
 KEY = "pretrained_model_name_or_path"
-SAFE_FILES = ("*.safetensors", "*.json", "*.txt", "*.jinja")  # nothing that would be unpickled or run
-
-
-def looks_like_hub_id(name: str) -> bool:
-    """`owner/name`, where `owner` is no folder here: `data/clps` beside `data/` is a mistyped path."""
-    match = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", name)
-    return match is not None and not Path(match[1]).exists()
 
 
 class Pretrained:
@@ -56,29 +51,27 @@ class Pretrained:
         except errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:  # the hub's client raises many kinds, and each means the same here
-            reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-            mend = "Check the name, your connection and `hf auth login`."
-            raise ConfigError(
-                KEY, f"{self.name} is no folder, and the hub did not serve it ({reason}). {mend}"
-            ) from None
+            raise ConfigError(KEY, f"{self.name} is no folder, and the hub did not serve it: {advice(error)}") from None
 
-    def folder(self, component: str) -> Path:
-        if self.local:
-            folder = self.local / component
-        else:
-            from huggingface_hub import snapshot_download
-
-            patterns = [f"{component}/{pattern}" for pattern in SAFE_FILES]
-            folder = Path(snapshot_download(self.name, allow_patterns=patterns)) / component
-        if not folder.is_dir():
+    def folder(self, component: str, files: Sequence[str] = SAFE_FILES) -> Path:
+        root = self.local or fetch(self.name, [f"{component}/{file}" for file in files], component)
+        if not (root / component).is_dir():
             raise CheckpointError(f"{self.name} has no {component}/ folder, and this run needs it. Download it.")
-        return folder
+        return root / component
 
     def weights_folder(self, component: str) -> Path:
         folder = self.folder(component)
         if not any(folder.glob("*.safetensors")):
             raise CheckpointError(f"{folder} has no .safetensors file, and this run needs its weights. Download them.")
         return folder
+
+    def shards_with(self, component: str, needed: Callable[[str], bool]) -> list[Path]:
+        """Only the files of a transformers model that hold a needed tensor."""
+        index = self.folder(component, ["*.json"]) / "model.safetensors.index.json"
+        listed = indexed_files(index) if index.exists() else None
+        names = sorted({file for name, file in listed.items() if needed(name)}) if listed else ["model.safetensors"]
+        folder = self.folder(component, names)
+        return [folder / name for name in names]
 
     def has_local_weights(self, component: str) -> bool:
         return self.local is not None and any((self.local / component).glob("*.safetensors"))
@@ -99,6 +92,18 @@ class Pretrained:
         if config is None:
             raise ConfigError(KEY, f"{self.name} has no transformer/config.json. Give the folder above transformer/.")
         return config
+
+    def use_transformer(self, config: dict[str, Any]) -> None:
+        """Take another transformer's config in place of the checkpoint's own, if it fits the encoders."""
+        encoders = {
+            "in_channels": (self.config("vae") or {}).get("latent_channels"),
+            "audio_in_channels": (self.config("audio_vae") or {}).get("latent_channels"),
+            "text_dim": (self.config("text_encoder") or {}).get("text_config", {}).get("hidden_size"),
+        }
+        for key, size in encoders.items():
+            if size is not None and config.get(key, size) != size:
+                raise ConfigError("", f"its {key} is {config[key]}, but the encoders of {self.name} give {size}.")
+        self.transformer_config = config
 
     @cached_property
     def geometry(self) -> Geometry:

@@ -1,22 +1,25 @@
-"""Read and write folders of safetensors files, one tensor or shard at a time."""
+"""Read and write safetensors files and folders of them, one tensor at a time."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
 from h3core.errors import CheckpointError
 from h3core.files import atomic, write_json
 
 STEM = "diffusion_pytorch_model"
+MAX_SHARD_BYTES = 5 * 10**9
+DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool}
+DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8}
+DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+Tensors = Mapping[str, torch.Tensor]
 
 
 @contextmanager
@@ -35,34 +38,88 @@ def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         return {name: file.get_tensor(name).clone() for name in list(file.keys())}, file.metadata() or {}
 
 
-def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> None:
-    on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+def write_tensors(
+    path: Path,
+    tensors: Tensors,
+    metadata: Mapping[str, str] | None = None,
+    load: Callable[[str], torch.Tensor] | None = None,
+) -> None:
+    """With `load`, `tensors` only give the shapes and dtypes, and each value is asked for when its turn comes.
+
+    The safetensors library would hold a whole file in memory, and a single-file transformer has 66 GB.
+    """
+    codes = {dtype: code for code, dtype in DTYPES.items()}
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # so that every tensor is aligned
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
+    offset = 0
+    for name in names:
+        like, start = tensors[name], offset
+        offset += like.nbytes
+        header[name] = {"dtype": codes[like.dtype], "shape": list(like.shape), "data_offsets": [start, offset]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
     try:
-        with atomic(path) as partial:
-            save_file(on_host, partial, {"format": "pt", **(metadata or {})})
-    except (OSError, SafetensorError) as error:
+        with atomic(path) as partial, partial.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for name in names:
+                value = (load(name) if load else tensors[name]).detach().to("cpu", tensors[name].dtype)
+                file.write(value.contiguous().view(tensors[name].numel()).view(torch.uint8).numpy().data)
+    except OSError as error:
         raise CheckpointError(f"{path} cannot be written ({error}). Is the disk full?") from error
 
 
-class Shards(Mapping[str, torch.Tensor]):
-    """A model folder's tensors by name. Each maps its file alone, so memory is given back when it is dropped."""
+def write_shards(
+    folder: Path,
+    tensors: Tensors,
+    load: Callable[[str], torch.Tensor] | None = None,
+    stem: str = STEM,
+    max_bytes: int = MAX_SHARD_BYTES,
+) -> None:
+    """In the layout that diffusers loads."""
+    shards: list[dict[str, torch.Tensor]] = [{}]
+    size = 0
+    for name, tensor in tensors.items():
+        if shards[-1] and size + tensor.nbytes > max_bytes:
+            shards, size = [*shards, {}], 0
+        shards[-1][name] = tensor
+        size += tensor.nbytes
+    files: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file = stem + (f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else "") + ".safetensors"
+        write_tensors(folder / file, shard, load=load)
+        files |= dict.fromkeys(shard, file)
+    if len(shards) > 1:
+        metadata = {"total_size": sum(tensor.nbytes for tensor in tensors.values())}
+        write_json(folder / f"{stem}.safetensors.index.json", {"metadata": metadata, "weight_map": files})
 
-    def __init__(self, folder: Path, stem: str = STEM, complete: bool = True) -> None:
-        """Unless the folder must be `complete`, shards that its index lists may be absent."""
+
+def indexed_files(index: Path) -> dict[str, str]:
+    try:
+        return dict(json.loads(index.read_bytes())["weight_map"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(f"{index} is damaged ({error!r}). Download it again.") from None
+
+
+class Shards(Mapping[str, torch.Tensor]):
+    """A folder's tensors by name. Each maps its file alone, so memory is given back when it is dropped."""
+
+    def __init__(self, folder: Path, stem: str = STEM, files: Sequence[Path] | None = None) -> None:
+        """`files` replace those that the folder's index lists."""
         self.folder = folder
-        index = folder / f"{stem}.safetensors.index.json"
-        try:
-            names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else None
-        except (ValueError, KeyError) as error:
-            raise CheckpointError(f"{index} is damaged ({error!r}). Download it again.") from None
+        if files is None:
+            index = folder / f"{stem}.safetensors.index.json"
+            names = set(indexed_files(index).values()) if index.exists() else {f"{stem}.safetensors"}
+            files = [folder / name for name in sorted(names)]
         self.files: dict[str, Path] = {}
-        self.shapes: dict[str, list[int]] = {}
-        for name in sorted(names or [f"{stem}.safetensors"]):
-            if not complete and not (folder / name).exists():
-                continue
-            with open_tensors(folder / name) as file:
+        self.forms: dict[str, torch.Tensor] = {}  # on `meta`
+        for path in files:
+            with open_tensors(path) as file:
                 for key in list(file.keys()):
-                    self.files[key], self.shapes[key] = folder / name, file.get_slice(key).get_shape()
+                    part = file.get_slice(key)
+                    if part.get_dtype() not in DTYPES:
+                        raise CheckpointError(f"{path} holds {key} as {part.get_dtype()}, which cannot be read.")
+                    self.files[key] = path
+                    self.forms[key] = torch.empty(part.get_shape(), dtype=DTYPES[part.get_dtype()], device="meta")
 
     def __getitem__(self, name: str) -> torch.Tensor:
         with open_tensors(self.files[name]) as file:
@@ -77,16 +134,3 @@ class Shards(Mapping[str, torch.Tensor]):
 
     def __len__(self) -> int:
         return len(self.files)
-
-
-def write_shards(
-    folder: Path, tensors: Mapping[str, torch.Tensor], max_shard_size: int | str = "5GB", stem: str = STEM
-) -> None:
-    """Only one shard is on the host at a time."""
-    pattern = stem + "{suffix}.safetensors"
-    split = split_torch_state_dict_into_shards(dict(tensors), filename_pattern=pattern, max_shard_size=max_shard_size)
-    for file, names in split.filename_to_tensors.items():
-        write_tensors(folder / file, {name: tensors[name] for name in names})
-    if split.is_sharded:
-        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-        write_json(folder / f"{stem}.safetensors.index.json", index)

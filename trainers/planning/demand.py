@@ -12,6 +12,7 @@ import diffusers
 import torch
 
 from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
+from h3core.custom_modules.adapters import base_name
 from h3core.custom_modules.loading import Storage
 from h3core.custom_modules.memory.recompute import Keep
 from h3core.trainers.optimizer_config import OptimizerConfig
@@ -72,10 +73,6 @@ def movable_bytes(model: ConfigurableH3Transformer, storage: Storage) -> list[in
         )
         for block in model.transformer_blocks
     ]
-
-
-def base_name(name: str) -> str:
-    return name.replace(".base_layer", "")
 
 
 def vae_bytes(model: Pretrained, dtype: torch.dtype) -> int:

@@ -28,7 +28,7 @@ def with_fused_attention() -> Iterator[None]:
         stock.unregister(library)
 
 
-def signature(value: Any) -> Hashable:
+def signature(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype, value.is_meta
     return tuple(map(signature, value)) if isinstance(value, list | tuple) else (type(value), value)

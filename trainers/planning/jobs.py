@@ -12,7 +12,7 @@ import torch
 from h3core.custom_modules import ConfigurableH3Transformer
 from h3core.custom_modules.memory.recompute import BlockPlan
 from h3core.data.dataset import Sample, read_text
-from h3core.device import own_randomness
+from h3core.device import GIB, own_randomness
 from h3core.errors import ConfigError
 from h3core.geometry import Geometry
 from h3core.packing import Text
@@ -40,17 +40,28 @@ def plan_run(
         config = replace(
             config, offload_activations=config.offload_activations is True, stream_blocks=config.stream_blocks is True
         )
-    if config.keep == "auto" and (own := [trainer.name for trainer in assembly.trainers if has_own_step(trainer)]):
+    if (
+        config.keep == "auto"
+        and assembly.trains
+        and (own := [trainer.name for trainer in assembly.trainers if has_own_step(trainer)])
+    ):
         logger.info("Trainer '%s' has a step of its own, so memory.keep is inputs unless you set it.", own[0])
         config = replace(config, keep="inputs")
     model = assembly.stand_in
-    trained = assembly.trained_weights(model)
+    trained = assembly.trained_weights(model) if assembly.trains else {}
     own_weights = demand.total(weight for trainer in assembly.trainers for weight in trainer.parameters())
     budget, host_budget = free_memory(device)
+    if device.type == "cuda" and not for_gpu and (config.budget_gib or 0) * GIB > budget:
+        logger.info("memory.budget_gib is more than this GPU has free for tensors. Using %.1f.", budget / GIB)
+        config = replace(config, budget_gib=None)
     validates = any(trainer.validates for trainer in assembly.trainers)
     return make_plan(
         model,
-        [job_of(trainer, model, text_rows) for trainer in assembly.trainers],
+        [
+            job_of(trainer, model, text_rows, assembly.trains)
+            for trainer in assembly.trainers
+            if assembly.trains or trainer.validates
+        ],
         config,
         assembly.storage,
         beside_model=own_weights + demand.training_state(trained.values(), run.optimizer),
@@ -81,7 +92,7 @@ def has_own_step(trainer: BasicTrainer) -> bool:
     )
 
 
-def job_of(trainer: BasicTrainer, model: ConfigurableH3Transformer, text_rows: int) -> demand.Job:
+def job_of(trainer: BasicTrainer, model: ConfigurableH3Transformer, text_rows: int, trains: bool) -> demand.Job:
     cfg, shared = trainer.cfg, trainer.shared_modules
     geometry, items = shared.geometry, [*trainer.survey.train, *trainer.survey.held_out]
     shapes = {(item.cut.num_frames, item.cut.height, item.cut.width) for item in items} or {
@@ -95,7 +106,7 @@ def job_of(trainer: BasicTrainer, model: ConfigurableH3Transformer, text_rows: i
         )
 
     common = {field.name: getattr(cfg, field.name) for field in fields(BasicTrainer.TrainerConfig)}
-    flow_config = AudioVideoTrainer.TrainerConfig(**common | {"debug": False})
+    flow_config = replace(AudioVideoTrainer.TrainerConfig(**common), debug=False)
     flow = AudioVideoTrainer(
         trainer.accelerator, trainer.logger, model, flow_config, trainer.weight_dtype, trainer.index
     )
@@ -109,13 +120,18 @@ def job_of(trainer: BasicTrainer, model: ConfigurableH3Transformer, text_rows: i
             loss.backward()
 
     job = demand.Job(
-        cfg.attn_config, step, text_rows + geometry.media_rows(*shape), cfg.train_batch_size * trainer.batches_per_step
+        trainer.active_in["training"],
+        step,
+        text_rows + geometry.media_rows(*shape),
+        cfg.train_batch_size * trainer.batches_per_step,
     )
     if not trainer.validates:
         return job
     shown = (cfg.validation_num_frames or cfg.num_frames, *(cfg.validation_resolution or cfg.resolution))
     predict = torch.no_grad()(lambda: flow.predict(flow.add_noise(blank_sample(geometry, shown, text_rows))))
-    larger = geometry.media_rows(*shown) > geometry.media_rows(*shape)
+    if not trains:
+        job = demand.Job(trainer.active_in["validation"], predict, text_rows + geometry.media_rows(*shown), 1)
+    larger = trains and geometry.media_rows(*shown) > geometry.media_rows(*shape)
     return replace(job, predict=predict if larger else None, decoded_pixels=max(shown[0], 22) * shown[1] * shown[2])
 
 

@@ -9,13 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import psutil
 import torch
 
 from h3core.custom_modules import ConfigurableH3Transformer
 from h3core.custom_modules.loading import Storage
 from h3core.custom_modules.memory.recompute import BlockPlan
-from h3core.device import GIB
+from h3core.device import GIB, free_host_memory
 from h3core.trainers.planning import demand as needs
 from h3core.trainers.planning.config import MemoryConfig
 from h3core.trainers.planning.search import Demand, activation_peak, choose, leanest
@@ -110,7 +109,7 @@ def of(gib: float, budget: float) -> str:
 
 def free_memory(device: torch.device) -> tuple[float, float]:
     """The default budgets of one process, in bytes."""
-    host = psutil.virtual_memory().available * (1 - HOST_MARGIN) / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    host = free_host_memory() * (1 - HOST_MARGIN) / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if device.type != "cuda":
         return host, host
     free = torch.cuda.mem_get_info(device)[0]

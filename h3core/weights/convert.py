@@ -1,0 +1,107 @@
+"""Convert a LoRA or a transformer between diffusers' and ComfyUI's forms, tensor by tensor."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from diffusers import MiniMaxH3Transformer3DModel
+
+from h3core.errors import CheckpointError, ConfigError
+from h3core.files import atomic
+from h3core.weights import codes, native
+from h3core.weights.lora_dialects import check_fits, lora_file_in, read_lora
+from h3core.weights.lora_file import Lora, write_comfyui_lora, write_diffusers_lora
+from h3core.weights.shards import Shards, write_shards, write_tensors
+from h3core.weights.source import ROPE, TIME_TABLE, DiffusersSource, open_source
+
+logger = logging.getLogger(__name__)
+
+
+def convert(
+    source: Path,
+    destination: Path,
+    to: Literal["diffusers", "comfyui"],
+    qkv: native.Qkv | None = None,
+    merge: Sequence[Path] = (),
+) -> None:
+    """`qkv` is the source's order; ComfyUI's form is always stacked. Nothing that exists is overwritten."""
+    if destination.is_file() or (destination.is_dir() and any(destination.iterdir())):
+        raise ConfigError("", f"{destination} exists already. Choose another destination.")
+    file = lora_file_in(source)
+    is_lora = file is not None and any("lora" in name for name in Shards(file.parent, files=[file]))
+    is_folder = to == "diffusers" and not is_lora
+    if is_folder == (destination.suffix == ".safetensors"):
+        form = "a folder" if is_folder else "a .safetensors file"
+        raise ConfigError("", f"A {'LoRA' if is_lora else 'transformer'} for {to} is {form}, and {destination} is not.")
+    if is_lora and merge:
+        raise ConfigError("--merge", f"{source} is a LoRA. Give the transformer as the source, and the LoRA here.")
+    if is_lora:
+        (write_diffusers_lora if to == "diffusers" else write_comfyui_lora)(destination, *read_lora(source, qkv))
+        return
+    model = open_source(source, qkv)
+    with torch.device("meta"):
+        stock = MiniMaxH3Transformer3DModel.from_config(model.config)
+    if is_folder and model.time_table is not None:
+        raise CheckpointError(
+            f"{source} is pruned: it has no time embedder, so it cannot become a stock model. "
+            "Start from an unpruned file."
+        )
+    expected = {name for name in stock.state_dict() if model.time_table is None or not name.startswith("time_embedder")}
+    if odd := expected ^ model.forms.keys():
+        raise CheckpointError(f"{source} is no whole MiniMax H3 transformer: {min(odd)} is missing or unknown.")
+    loras = [read_lora(path, head_dim=stock.config.attention_head_dim)[0] for path in merge]
+    for path, lora in zip(merge, loras, strict=True):
+        check_fits(lora, {name.removesuffix(".weight"): form.shape for name, form in model.forms.items()}, path)
+    if not is_folder:
+        write_single_file(destination, model, loras, stock)
+        return
+    if destination.is_dir():
+        destination.rmdir()
+    with atomic(destination) as folder:
+        write_shards(folder, model.forms, partial(merged, model, loras))
+        stock.save_config(folder)
+
+
+def merged(model: DiffusersSource, loras: Sequence[Lora], name: str) -> torch.Tensor:
+    weight, layer = model.weight(name), name.removesuffix(".weight")
+    for pair in (lora[layer] for lora in loras if layer in lora):
+        weight = torch.addmm(weight.float(), pair.up, pair.down, alpha=pair.scale)
+    return weight
+
+
+def write_single_file(path: Path, model: DiffusersSource, loras: Sequence[Lora], stock: Any) -> None:
+    """Quantised layers stay so, except those that a LoRA changes: rounding them again would lose most of it."""
+    forms: dict[str, torch.Tensor] = {}
+    loaders: dict[str, Callable[[], torch.Tensor]] = {}
+
+    def add(key: str, value: torch.Tensor, load: Callable[[], torch.Tensor] | None = None) -> None:
+        forms[key], loaders[key] = value, load or (lambda: value)
+
+    def joined(key: str, part: Callable[[str], torch.Tensor]) -> torch.Tensor:
+        return native.join_rows([part(name) for name in native.diffusers_names(key)], key)
+
+    def joined_codes(key: str, dtype: torch.dtype) -> torch.Tensor:
+        return joined(key, lambda name: model.codes(name)[0]).view(dtype)
+
+    widened = 0
+    for key, names in native.by_native_name(model.forms).items():
+        form, coding = joined(key, model.forms.__getitem__), model.codings.get(names[0])
+        if coding is None or any(name.removesuffix(".weight") in lora for name in names for lora in loras):
+            add(key, form, partial(joined, key, partial(merged, model, loras)))
+            widened += coding is not None
+        else:
+            add(key, form.to(dtype := codes.DTYPES[coding.scheme]), partial(joined_codes, key, dtype))
+            add(f"{key}_scale", form[:, :1].float(), partial(joined, key, lambda name: model.codes(name)[1]))
+            add(key.removesuffix("weight") + "comfy_quant", coding.describe())
+    config = stock.config
+    add(ROPE, type(stock.rope)(config.rope_freq_dim, config.rope_theta).inv_freq)
+    if model.time_table is not None:
+        add(TIME_TABLE, model.time_table)
+    if widened:
+        logger.info("%d quantised layers take the LoRA, and are written unquantised.", widened)
+    write_tensors(path, forms, load=lambda key: loaders[key]())

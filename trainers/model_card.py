@@ -1,0 +1,80 @@
+"""The README.md beside a run's result, and its opt-in upload to the hub."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import yaml
+
+from h3core.errors import CheckpointError
+from h3core.files import write_text
+from h3core.trainers.config import RunConfig
+from h3core.weights.hub import advice, looks_like_hub_id
+from h3core.weights.lora_file import COMFYUI_FILE, EXTRA_FILE, LORA_FILE
+from h3core.weights.pretrained import MINI, RELEASED
+
+logger = logging.getLogger(__name__)
+
+MARK = "<!-- Written by h3core, and again after each run. Remove this line to keep your edits. -->"
+LICENCE_PAGE = f"https://huggingface.co/{RELEASED}"
+LICENCE = f"""## Licence
+
+This is a derivative of MiniMax H3, so the [MiniMax H3 Community License]({LICENCE_PAGE}) applies to it, with its
+limits on territory and use.
+"""
+UPLOADS = ("README.md", LORA_FILE, COMFYUI_FILE, EXTRA_FILE, "adapters/*", "attn_configs/*", "transformer/*")
+
+
+def write_model_card(config: RunConfig, folder: Path, about: Mapping[str, Any]) -> None:
+    path, base = folder / "README.md", about["base"]
+    if path.exists() and MARK.encode() not in path.read_bytes():
+        return
+    header: dict[str, Any] = {
+        "library_name": "diffusers",
+        "tags": ["text-to-video", "h3core", *["lora"] * bool(config.lora)],
+    }
+    header |= {"base_model": base} if looks_like_hub_id(base) else {}
+    if base != MINI:
+        header |= {"license": "other", "license_name": "minimax-h3-community-license", "license_link": LICENCE_PAGE}
+    code = [
+        "import torch",
+        "from diffusers import MiniMaxH3Transformer3DModel, ModularPipeline\n",
+        f'pipeline = ModularPipeline.from_pretrained({json.dumps(base)}, workflow="t2va")',
+    ]
+    if config.lora is None:
+        code += ['model = MiniMaxH3Transformer3DModel.from_pretrained("THIS_FOLDER/transformer", dtype=torch.bfloat16)']
+        code += ["pipeline.update_components(transformer=model)"]
+    code += ["pipeline.load_components(dtype=torch.bfloat16)"]
+    for name in config.adapters_in_use():
+        place = "" if config.adapters.get(name) is None else f', subfolder="adapters/{name}"'
+        code += [f'pipeline.load_lora_weights("THIS_FOLDER"{place}, weight_name="{LORA_FILE}", use_safetensors=True)']
+    parts = [
+        f"---\n{yaml.safe_dump(header)}---\n{MARK}\n",
+        f"# A {'LoRA for' if config.lora else 'fine-tune of'} MiniMax H3\n",
+        # One line of JSON in an indented block, so that a trigger word stays text whatever it holds.
+        "Trained with h3core:\n\n"
+        + "".join(f"    {key}: {json.dumps(value, ensure_ascii=False)}\n" for key, value in about.items()),
+        "## Loading\n\n" + "".join(f"    {line}\n" for line in "\n".join(code).split("\n")),
+        f"In ComfyUI, put `{COMFYUI_FILE}` in `models/loras` and load it at strength 1.\n" * bool(config.lora),
+        LICENCE * (base != MINI),
+    ]
+    write_text(path, "\n".join(filter(None, parts)))
+
+
+def push(config: RunConfig) -> None:
+    """A new repository is private. Checkpoints, logs and the config, which holds local paths, stay here."""
+    try:
+        repo = huggingface_hub.create_repo(
+            config.hub_model_id or Path(config.output_dir).name, private=True, exist_ok=True
+        )
+        huggingface_hub.upload_folder(repo_id=repo.repo_id, folder_path=config.output_dir, allow_patterns=list(UPLOADS))
+    except Exception as error:  # the hub's client raises many kinds
+        raise CheckpointError(
+            f"The result is in {config.output_dir}, but its upload failed: {advice(error)} Then run again."
+        ) from None
+    logger.info("Uploaded to %s.", repo)
