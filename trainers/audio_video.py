@@ -36,7 +36,7 @@ class AudioVideoTrainer(BasicTrainer):
         audio_loss_weight: float = setting(1.0, "The loss is the video mean plus this times the audio mean.", least=0)
 
     def init_shared_modules(self, shared_modules: SharedModules) -> None:
-        self.video_shift, self.audio_shift = shared_modules.scheduler.shift, shared_modules.audio_scheduler.shift
+        """The schedulers and the VAEs load when they are first used."""
 
     def init_train_dataloader(self, shared_modules: SharedModules) -> Iterable[Any]:
         self.test_dataset = self.load_dataset(held_out=True)
@@ -48,12 +48,12 @@ class AudioVideoTrainer(BasicTrainer):
 
     def add_noise(self, sample: Sample, level: float | None = None) -> NoisedSample:
         """One base noise level, uniform unless given, sets both streams' sigmas as one inference step does."""
-        generator = torch.Generator().manual_seed(sample.seed)
+        shared, generator = self.shared_modules, torch.Generator().manual_seed(sample.seed)
         drawn = torch.rand((), generator=generator)
         base = drawn if level is None else torch.tensor(level)
-        video_rows = video_to_rows(sample.video, self.shared_modules.geometry.patch_size)
-        video = add_noise(video_rows, shift_sigma(base, self.video_shift), generator)
-        audio = add_noise(audio_to_rows(sample.audio), shift_sigma(base, self.audio_shift), generator)
+        video_rows = video_to_rows(sample.video, shared.geometry.patch_size)
+        video = add_noise(video_rows, shift_sigma(base, shared.scheduler.shift), generator)
+        audio = add_noise(audio_to_rows(sample.audio), shift_sigma(base, shared.audio_scheduler.shift), generator)
         return NoisedSample(sample, video, audio)
 
     def pack(self, noised: NoisedSample, text: Text | None = None) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import random
 import shlex
 import shutil
 from pathlib import Path
@@ -18,8 +17,8 @@ from h3core.mini import scorer, world
 from h3core.reporting.pictures import frame_grid
 from h3core.trainers import train
 
-CLIPS, FRAMES, STEPS, SEEDS = 12, 22, 400, 8
-PROMPTS = {motion: f"a {world.CONCEPT_NAME} bounces {motion}" for motion in world.MOTIONS}
+CLIPS, FRAMES, STEPS, SEEDS = 7, 22, 500, 20
+PROMPT = f"a {world.CONCEPT_NAME} bounces sideways"
 CONCEPT = "a {colour} {shape} with a {pitch} tone".format(**world.CONCEPT)
 HEADER = "# Written by `h3core demo`. It is an ordinary config: edit a copy, and run `h3core train --config`.\n"
 
@@ -47,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"{name:8}{colour:8.0%}{shape:8.0%}{pitch:8.0%}{concept:11.0%}{sync:9.0%}")
         shutil.copyfile(files[0], folder / f"{name}.mp4")
         verdict = f"{concept:.0%} of {len(files)} samples are {world.CONCEPT_NAME}s"
-        rows[f'{name.upper()} the LoRA: "{PROMPTS["sideways"]}". {verdict}.'] = scorer.load_clip(files[0])
+        rows[f'{name.upper()} the LoRA: "{PROMPT}". {verdict}.'] = scorer.load_clip(files[0])
     frame_grid(list(rows), list(rows.values())).save(folder / "comparison.png")
 
     released = ["pretrained_model_name_or_path=MiniMaxAI/MiniMax-H3", f"output_dir={folder / 'released'}"]
@@ -65,7 +64,7 @@ def settings(folder: Path) -> dict[str, Any]:
         "resolution": world.SIZE,
         "num_frames": FRAMES,
         "train_batch_size": 2,
-        "validation_prompts": list(PROMPTS.values()),
+        "validation_prompts": [PROMPT],
         "validation_seeds": list(range(SEEDS)),
         "validation_interval": STEPS,
         "validation_num_inference_steps": 20,
@@ -76,18 +75,19 @@ def settings(folder: Path) -> dict[str, Any]:
         "cache_dir": str(folder / "cache"),
         "max_train_steps": STEPS,
         "checkpointing_steps": STEPS // 2,
-        "lora": {"rank": 16, "alpha": 16},
-        "optimizer": {"learning_rate": 4e-3, "lr_scheduler": "cosine", "lr_warmup_steps": 10},
+        "lora": {"rank": 32, "alpha": 32, "target_modules": ["attn", "ff", "proj_in", "proj_out"]},
+        "optimizer": {"learning_rate": 2e-3, "adam_beta2": 0.99, "lr_scheduler": "cosine", "lr_warmup_steps": 10},
         "trainers": [trainer],
     }
 
 
 def draw_clips(folder: Path) -> Path:
     """Returns the first."""
-    rng = random.Random(0)
     for index in range(CLIPS):
-        scene = world.random_scene(rng, with_concept=True, motion=world.MOTIONS[index % 2], **world.CONCEPT)
+        scene = world.Scene(
+            motion="sideways", **world.CONCEPT, lane=world.LANES[1], phase=index * world.CROSSING // CLIPS
+        )
         if not (path := folder / f"{index:02d}.mp4").exists():
-            write_text(path.with_suffix(".txt"), PROMPTS[scene.motion])
+            write_text(path.with_suffix(".txt"), PROMPT)
             write_mp4(path, Clip(world.draw_frames(scene, FRAMES), world.draw_sound(scene, FRAMES)))
     return folder / "00.mp4"

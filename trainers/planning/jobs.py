@@ -111,7 +111,6 @@ def job_of(trainer: BasicTrainer, model: ConfigurableH3Transformer, text_rows: i
         trainer.accelerator, trainer.logger, model, flow_config, trainer.weight_dtype, trainer.index
     )
     flow.shared_modules = shared
-    flow.init_shared_modules(shared)
 
     def step() -> None:
         loss = flow.forward_step(blank_sample(geometry, shape, text_rows), shared)
