@@ -1,5 +1,5 @@
 # A LoRA on picture and sound, for the released model.
-#   accelerate launch train.py --config configs/audio_video_lora.yaml trainers.0.dataset_name=my-clips/
+#   h3core train --config run.yaml max_train_steps=500  (any key can be overridden so)
 pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
 output_dir: runs/audio-video-lora
 max_train_steps: 1000

@@ -1,6 +1,7 @@
-# FastVideo's overfit run: a full fine-tune on one clip. If the sample does not come to match the target, the setup
-# is wrong. Weights, gradients and AdamW's state take 16 bytes a parameter, about 500 GiB for the released model,
-# and each process holds all of it. On one GPU, add `lora.rank=32 optimizer.learning_rate=1e-4`.
+# FastVideo's overfit run: a full fine-tune on one clip, to prove a setup.
+# If the sample does not come to match the target, the setup is wrong. The released model's weights and training
+# state take 555 GiB, so on 64 GPUs add `parallel.shard=64 parallel.sequence=8` (examples/launch/slurm.sh). On one
+# GPU, add `lora.rank=32 optimizer.learning_rate=1e-4`.
 pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
 output_dir: runs/overfit
 max_train_steps: 400

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3TransformerBlock
 
 from h3core.custom_modules.memory.pointwise import Rotary
 from h3core.custom_modules.modulation import Modulation
+from h3core.custom_modules.parallel.sequence import SequenceGroup
 from h3core.custom_modules.processors.attention import AttentionProcessor
 from h3core.custom_modules.processors.mlp import MLPProcessor
 from h3core.packing import PackedLayout
@@ -37,8 +40,10 @@ class ConfigurableBlock(MiniMaxH3TransformerBlock):
         runs: tuple[tuple[int, int], ...] | torch.Tensor,
         attention: AttentionProcessor,
         mlp: MLPProcessor,
+        group: SequenceGroup | None = None,
     ) -> torch.Tensor:
         table = torch.stack(self.adaln_proj(temb), dim=1)  # (times x modalities, 6, hidden)
         adaln = Modulation(self.norm1, table[:, :3], runs)
-        hidden_states = adaln.leave(hidden_states, attention(self.attn, adaln.enter(hidden_states), rotary_emb, layout))
+        attend = attention if group is None else partial(group.attend, attention)
+        hidden_states = adaln.leave(hidden_states, attend(self.attn, adaln.enter(hidden_states), rotary_emb, layout))
         return mlp._half_block(self.ff, hidden_states, Modulation(self.norm2, table[:, 3:], runs), layout)

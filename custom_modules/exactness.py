@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from h3core.custom_modules.attn_config import AttnConfig, ProcessorSpec
@@ -44,7 +46,7 @@ def compare(spec: ProcessorSpec, sizes: list[int], device: torch.device, dtype: 
     while any((text_rows + 14 + 6 * frames) % size == 0 for size in sizes):
         text_rows += 1
     text = Text(torch.randn(text_rows, 12), torch.ones(text_rows, dtype=torch.long))
-    shapes = {"latent_shape": (frames, 4, 6), "patch_size": (1, 2, 2)}
+    shapes: dict[str, Any] = {"latent_shape": (frames, 4, 6), "patch_size": (1, 2, 2)}
     inputs = pack(
         text, torch.randn(6 * frames, 12), torch.randn(14, 5), **shapes, video_time=0.3, audio_time=0.6, device=device
     )

@@ -35,9 +35,12 @@ class Storage:
     trained: Collection[str] = ()  # these stay as they are
     codings: Mapping[str, Coding] = field(default_factory=dict)  # weights that come quantised stay so
 
+    def is_large(self, name: str) -> bool:
+        return bool(LARGE.fullmatch(name)) and not self.is_folded(name)
+
     def is_movable(self, name: str) -> bool:
         """Whether the weight may be quantised or streamed."""
-        return bool(LARGE.fullmatch(name)) and name not in self.trained and not self.is_folded(name)
+        return self.is_large(name) and name not in self.trained
 
     def is_folded(self, name: str) -> bool:
         return self.fold_adaln and ".adaln_proj." in name
@@ -83,11 +86,15 @@ def shrink_empty(model: ConfigurableH3Transformer, storage: Storage) -> None:
 
 @torch.no_grad()
 def load_weights(
-    model: ConfigurableH3Transformer, source: DiffusersSource, device: torch.device, storage: Storage | None = None
+    model: ConfigurableH3Transformer,
+    source: DiffusersSource,
+    device: torch.device,
+    storage: Storage | None = None,
+    later: Collection[str] = (),
 ) -> None:
     """Fill an empty transformer tensor by tensor, each straight into its final form and place.
 
-    Blocks are streamed as `model.block_plans` says.
+    Blocks are streamed as `model.block_plans` says. The weights named in `later` stay empty.
     """
     storage = storage or Storage(codings=source.codings)
     empty, folds = dict(model.named_parameters()), storage.fold_adaln and source.time_table is None
@@ -116,7 +123,7 @@ def load_weights(
             load(name, empty.pop(name))
         fold_adaln(model, source, device)
     for name, like in empty.items():
-        if not (folds and storage.is_folded(name)):
+        if not (folds and storage.is_folded(name)) and name not in later:
             load(name, like)
     model.rope.to(device)
     if model.time_table is not None:

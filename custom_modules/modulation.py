@@ -13,8 +13,20 @@ from h3core.packing import PackedLayout
 MODALITIES = 3
 
 
-def table_runs(layout: PackedLayout) -> tuple[tuple[int, int], ...]:
+Runs = tuple[tuple[int, int], ...]  # (number of rows, row of the table)
+
+
+def table_runs(layout: PackedLayout) -> Runs:
     return tuple((run.length, run.time_index * MODALITIES + run.tag) for run in layout.runs)
+
+
+def runs_between(runs: Runs, start: int, stop: int) -> Runs:
+    found, position = [], 0
+    for length, row in runs:
+        if (overlap := min(stop, position + length) - max(start, position)) > 0:
+            found.append((overlap, row))
+        position += length
+    return tuple(found)
 
 
 @dataclass(frozen=True)
@@ -23,19 +35,14 @@ class Modulation:
 
     norm: torch.nn.Module
     table: torch.Tensor  # (times x modalities, 3, hidden): shift, scale, gate
-    # (number of rows, row of the table). A compiled block has each row's index instead: there the gather is fused,
+    # A compiled block has each row's index instead: there the gather is fused,
     # and the runs' lengths would make a new graph for each caption.
-    runs: tuple[tuple[int, int], ...] | torch.Tensor
+    runs: Runs | torch.Tensor
 
     def for_rows(self, start: int, stop: int) -> Modulation:
         if isinstance(self.runs, torch.Tensor):
             return Modulation(self.norm, self.table, self.runs[start:stop])
-        runs, position = [], 0
-        for length, row in self.runs:
-            if (overlap := min(stop, position + length) - max(start, position)) > 0:
-                runs.append((overlap, row))
-            position += length
-        return Modulation(self.norm, self.table, tuple(runs))
+        return Modulation(self.norm, self.table, runs_between(self.runs, start, stop))
 
     def enter(self, hidden_states: torch.Tensor) -> torch.Tensor:
         shift, scale = self.table[:, 0], 1 + self.table[:, 1]

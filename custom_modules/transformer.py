@@ -24,7 +24,8 @@ from h3core.custom_modules.block import ConfigurableBlock
 from h3core.custom_modules.memory.folding import look_up
 from h3core.custom_modules.memory.recompute import BlockPlan, Keep, Offload, run_compilable, run_recomputed
 from h3core.custom_modules.memory.streaming import Streamer
-from h3core.custom_modules.modulation import MODALITIES, table_runs
+from h3core.custom_modules.modulation import MODALITIES, runs_between, table_runs
+from h3core.custom_modules.parallel.sequence import SequenceGroup
 from h3core.custom_modules.processors.mlp import ChunkedMLP
 from h3core.errors import ConfigError, ProcessorError, suggest
 from h3core.packing import PackedLayout
@@ -48,6 +49,7 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
         self.register_buffer("time_table", None, persistent=False)  # set when AdaLN is folded
         self.block_plans: list[BlockPlan] | None = None  # None: as `gradient_checkpointing` says
         self.streamer = Streamer()
+        self.sequence_group: SequenceGroup | None = None
         self.compiled_block: Callable[..., torch.Tensor] | None = None
         self.attn_config = AttnConfig()
         self.install(self.attn_config)
@@ -155,6 +157,10 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
 
         times = temb if coordinates is None else coordinates
         row_indices = timestep_indices * MODALITIES + token_tags
+        if group := self.sequence_group:
+            span = group.span(layout.num_rows)
+            rows, rotary_emb = rows[:, span].clone(), (rotary_emb[0][span], rotary_emb[1][span])
+
         plans = self.block_plans or itertools.repeat(BlockPlan("inputs" if self.gradient_checkpointing else "all"))
         offload = None
         for block, plan in zip(self.transformer_blocks, plans, strict=False):
@@ -163,6 +169,8 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
             rows = self._run_block(block, plan, offload, row_indices, rows, times, rotary_emb, layout)
             if earlier:  # its copies had this block's time to finish
                 earlier.settle()
+        if group:
+            rows = group.gather(rows, layout.num_rows)
         if rows.requires_grad:
             rows.register_hook(functools.partial(self._refuse_switch, self._active_adapters()))
 
@@ -189,7 +197,11 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
             for tensor, dim in ((inputs[0], 1), (inputs[1], 0), (row_indices, 0), *((part, 0) for part in inputs[2])):
                 stock.mark_dynamic(tensor, dim)
             return self.compiled_block(block, keep, *inputs, row_indices, *processors)
-        arguments = (*inputs, table_runs(inputs[-1]), *processors)
+        runs, group = table_runs(layout := inputs[-1]), self.sequence_group
+        if group:
+            span = group.span(layout.num_rows)
+            runs = runs_between(runs, span.start, span.stop)
+        arguments = (*inputs, runs, *processors, group)
         if keep == "all":
             output: torch.Tensor = block(*arguments)
             return output

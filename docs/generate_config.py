@@ -10,8 +10,11 @@ from typing import Any
 from h3core.config.schema import to_plain
 from h3core.custom_modules import AttnConfig, BlockOverride
 from h3core.custom_modules.adapters import FrozenAdapterConfig, LoraConfig
+from h3core.data.prompts import ValidationPrompt
 from h3core.trainers import AudioVideoTrainer, BasicTrainer, OverfitTrainer, RunConfig
+from h3core.trainers.noise import NoiseConfig
 from h3core.trainers.optimizer_config import OptimizerConfig, ParamGroup
+from h3core.trainers.parallel import ParallelConfig
 from h3core.trainers.planning.config import MemoryConfig
 
 INTRO = """# Config reference
@@ -31,8 +34,11 @@ SECTIONS: list[tuple[str, Any, Any]] = [
     ("`optimizer`", OptimizerConfig, None),
     ("Each of `optimizer.param_groups`", ParamGroup, None),
     ("`memory`", MemoryConfig, None),
+    ("`parallel`", ParallelConfig, None),
     ("Each of `trainers`", BasicTrainer.TrainerConfig, None),
+    ("A mapping in `validation_prompts`", ValidationPrompt, None),
     ("Also for `audio_video` and `overfit`", AudioVideoTrainer.TrainerConfig, BasicTrainer.TrainerConfig),
+    ("`noise` and `still_noise`", NoiseConfig, None),
     ("Also for `overfit`", OverfitTrainer.TrainerConfig, AudioVideoTrainer.TrainerConfig),
     ("`attn_config`", AttnConfig, None),
     ("Each of `attn_config.overrides`", BlockOverride, None),

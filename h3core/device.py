@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import os
 import sys
 from collections.abc import Iterator
@@ -31,6 +32,23 @@ def peak_memory_gib(device: torch.device) -> float:
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return max(peak, int(psutil.Process().memory_info().rss)) / GIB
+
+
+@contextmanager
+def peak_of_tensors(device: torch.device) -> Iterator[list[int]]:
+    """Afterwards the list holds the most bytes that the scope's tensors took at once, by the allocator's records."""
+    peak: list[int] = []
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        yield peak
+        peak.append(torch.cuda.max_memory_allocated(device) - before)
+        return
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        yield peak
+    assert profile.profiler
+    events = (event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]")
+    peak.append(max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns()))))
 
 
 def free_host_memory() -> int:

@@ -21,11 +21,26 @@ class Noised:
     rows: torch.Tensor
     target: torch.Tensor
     time: float
+    name: str = "loss"  # of its error in the logs
+    weight: float = 1.0  # of its error in the loss
+    mask: torch.Tensor | None = None  # of each element in its error
+    guidance: float = 1.0  # the scale that the prediction is taken to have built in
+    blank: torch.Tensor | None = None  # the blank prompt's prediction; None takes it to equal the prompted one
+
+    def residual(self, prediction: torch.Tensor) -> torch.Tensor:
+        """A (1, rows, channels) prediction with its guidance taken out, less the target: (rows, channels)."""
+        prediction = prediction[0].float()
+        if self.guidance != 1:
+            blank = prediction.detach() if self.blank is None else self.blank[0].float()
+            prediction = (prediction + (self.guidance - 1) * blank) / self.guidance
+        return prediction - self.target.to(prediction.device, non_blocking=True)
 
     def error(self, prediction: torch.Tensor) -> torch.Tensor:
-        """The mean squared error of a (1, rows, channels) prediction."""
-        target = self.target.to(prediction.device, non_blocking=True)
-        return torch.nn.functional.mse_loss(prediction[0].float(), target)
+        """The mean squared residual, under the mask."""
+        squares = self.residual(prediction).square()
+        if self.mask is None:
+            return squares.mean()
+        return (squares * (self.mask / self.mask.sum()).to(squares.device, non_blocking=True)).sum()
 
 
 def add_noise(clean: torch.Tensor, sigma: torch.Tensor, generator: torch.Generator) -> Noised:

@@ -26,11 +26,19 @@ class Geometry:
     audio_channels: int = 32
     sample_rate: int = 32_000
     text_dim: int = 5120
+    # How the pipeline sizes references: videos to its canvas, and images by their short edge.
+    canvas_short_edge: int = 768
+    canvas_max_pixels: int = 768 * 1344
+    reference_image_short_edge: int = 2048
 
     @property
     def multiple(self) -> int:
         """What a frame's sides are multiples of."""
         return self.spatial_ratio * self.patch_size[2]
+
+    @property
+    def samples_per_latent(self) -> int:
+        return self.sample_rate // AUDIO_LATENTS_PER_SECOND
 
     def longest_fit(self, num_frames: int) -> int:
         """The longest 17n + 5 within `num_frames`, or 0."""
@@ -53,7 +61,7 @@ class Geometry:
 
     def audio_samples(self, num_frames: int) -> int:
         """Whole latents only: the audio VAE would round a part of one up."""
-        return self.audio_latents(num_frames) * self.sample_rate // AUDIO_LATENTS_PER_SECOND
+        return self.audio_latents(num_frames) * self.samples_per_latent
 
     def media_rows(self, num_frames: int, height: int, width: int) -> int:
         """The rows of a sample without its text."""

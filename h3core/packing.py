@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from diffusers.modular_pipelines.minimax_h3.before_denoise import (
     MiniMaxH3PrepareLayoutStep,
+    MiniMaxH3Ref2VAPrepareLayoutStep,
     MiniMaxH3SetTimestepsStep,
     patchify_video_latents,
 )
@@ -17,7 +19,7 @@ from diffusers.modular_pipelines.minimax_h3.modular_pipeline import (
     MINIMAX_H3_VIDEO_TAG,
 )
 
-__all__ = ["PackedLayout", "Run", "Text", "audio_to_rows", "pack", "video_to_rows"]
+__all__ = ["Condition", "PackedLayout", "Run", "Text", "audio_to_rows", "pack", "video_to_rows"]
 
 CONDITION_TIME = 0.999
 
@@ -27,6 +29,21 @@ class Text(NamedTuple):
 
     embeds: torch.Tensor  # (tokens, text_dim)
     tags: torch.Tensor  # (tokens,)
+
+
+Kind = Literal["first", "last", "image", "video", "audio"]  # two keyframes, and three kinds of reference
+
+
+class Condition(NamedTuple):
+    """An encoded keyframe or reference."""
+
+    kind: Kind
+    video: torch.Tensor | None = None  # (channels, frames, height, width)
+    audio: torch.Tensor | None = None  # (2, channels, latents)
+
+    @property
+    def has_audio(self) -> bool:
+        return self.audio is not None
 
 
 class Run(NamedTuple):
@@ -77,21 +94,54 @@ def audio_to_rows(latents: torch.Tensor) -> torch.Tensor:
     return latents.transpose(1, 2).flatten(0, 1)
 
 
-def arrange(
-    text_tags: torch.Tensor, latent_shape: tuple[int, ...], audio_latents: int, patch_size: tuple[int, int, int]
-) -> dict[str, torch.Tensor]:
-    """The transformer's arguments that say where each row is. `latent_shape` is (frames, height, width)."""
-    tensors = MiniMaxH3PrepareLayoutStep.build_packed_sequence(
-        text_tags.cpu(),
-        *latent_shape,
-        audio_latents,
-        patch_size,
-        MINIMAX_H3_AUDIO_CHANNELS,
-        MINIMAX_H3_AUDIO_TAG,
-        MINIMAX_H3_VIDEO_TAG,
+def rows_to_video(rows: torch.Tensor, latent_shape: tuple[int, ...], patch_size: tuple[int, int, int]) -> torch.Tensor:
+    """The inverse of `video_to_rows`."""
+    places = video_to_rows(torch.arange(rows.numel()).view(-1, *latent_shape), patch_size)
+    return rows.flatten()[places.flatten().argsort()].view(-1, *latent_shape)
+
+
+def rows_to_audio(rows: torch.Tensor) -> torch.Tensor:
+    return rows.unflatten(0, (MINIMAX_H3_AUDIO_CHANNELS, -1)).transpose(1, 2)
+
+
+def condition_rows(
+    conditions: Sequence[Condition], patch_size: tuple[int, int, int], generator: torch.Generator
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """The video rows, noised to t = 0.999, and the clean audio rows, that stand before the target's."""
+    time, videos = torch.tensor(CONDITION_TIME), [c.video for c in conditions if c.video is not None]
+    noised = (time * video + (1 - time) * torch.randn(video.shape, generator=generator) for video in videos)
+    return (
+        [video_to_rows(video, patch_size) for video in noised],
+        [audio_to_rows(c.audio) for c in conditions if c.audio is not None],
     )
+
+
+def arrange(
+    text_tags: torch.Tensor,
+    latent_shape: tuple[int, ...],
+    audio_latents: int,
+    patch_size: tuple[int, int, int],
+    conditions: Sequence[Condition] = (),
+) -> tuple[dict[str, torch.Tensor], int, int]:
+    """The transformer's arguments that say where each row is, and how many video and audio rows are conditions.
+
+    `latent_shape` is the target's (frames, height, width).
+    """
+    target = (*latent_shape, audio_latents, patch_size)
+    target += (MINIMAX_H3_AUDIO_CHANNELS, MINIMAX_H3_AUDIO_TAG, MINIMAX_H3_VIDEO_TAG)
+    kinds = tuple(condition.kind for condition in conditions)
+    if set(kinds) <= {"first", "last"}:
+        *tensors, video, audio = MiniMaxH3PrepareLayoutStep.build_packed_sequence(text_tags.cpu(), *target, kinds)
+    else:
+        *tensors, video, audio = MiniMaxH3Ref2VAPrepareLayoutStep.build_ref2va_packed_sequence(
+            text_tags.cpu(),
+            conditions,
+            [c.video[None] for c in conditions if c.video is not None],
+            [audio_to_rows(c.audio) for c in conditions if c.audio is not None],
+            *target,
+        )
     names = ("position_ids", "token_tags", "video_indices", "audio_indices", "text_indices")
-    return dict(zip(names, tensors, strict=False))
+    return dict(zip(names, tensors, strict=True)), video, audio
 
 
 def pack(
@@ -104,14 +154,17 @@ def pack(
     video_time: float,
     audio_time: float,
     device: torch.device,
+    conditions: Sequence[Condition] = (),
 ) -> dict[str, Any]:
-    """The keyword arguments of one forward call: the stock ones, and `layout`."""
-    inputs = arrange(text.tags, latent_shape, len(audio_rows) // MINIMAX_H3_AUDIO_CHANNELS, patch_size)
+    """The keyword arguments of one forward call: the stock ones, and `layout`. The conditions' rows come first."""
+    audio_latents = len(audio_rows) // MINIMAX_H3_AUDIO_CHANNELS
+    audio_latents -= sum(c.audio.shape[-1] for c in conditions if c.audio is not None)
+    inputs, given_video, given_audio = arrange(text.tags, latent_shape, audio_latents, patch_size, conditions)
     inputs["timestep"], inputs["timestep_indices"] = MiniMaxH3SetTimestepsStep.build_row_timesteps(
         inputs["video_indices"],
         inputs["audio_indices"],
-        num_condition_video_rows=0,
-        num_condition_audio_rows=0,
+        num_condition_video_rows=given_video,
+        num_condition_audio_rows=given_audio,
         num_text_tokens=len(text.tags),
         video_timestep=video_time,
         audio_timestep=audio_time,

@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from diffusers import MiniMaxH3ModularPipeline
-from diffusers.modular_pipelines import InputParam, SequentialPipelineBlocks
+from diffusers.modular_pipelines import InputParam
 from diffusers.modular_pipelines.minimax_h3 import before_denoise, decoders, denoise
 
+from h3core.blocks import assemble
 from h3core.geometry import Geometry
 from h3core.media.clip import Clip
-from h3core.packing import Text, arrange, pack
+from h3core.packing import (
+    Condition,
+    Text,
+    arrange,
+    audio_to_rows,
+    condition_rows,
+    pack,
+    rows_to_audio,
+    rows_to_video,
+    video_to_rows,
+)
 
 __all__ = ["Latents", "Sampler", "decode_latents"]
 
@@ -27,37 +37,45 @@ class Latents:
     audio: torch.Tensor  # (2, channels, latents)
 
 
-class AnyLengthPipeline(MiniMaxH3ModularPipeline):
-    """The stock pipeline takes 5 to 15 seconds only, and asks the VAEs for dimensions that a config already gives."""
-
-    geometry = Geometry()
-    min_duration = 0.0
-    max_duration = math.inf
-    vae_spatial_compression_ratio = property(lambda self: self.geometry.spatial_ratio)
-    vae_latent_channels = property(lambda self: self.geometry.video_channels)
-    vae_frames_per_chunk = property(lambda self: self.geometry.frames_per_chunk)
-    vae_latents_per_chunk = property(lambda self: self.geometry.latents_per_chunk)
-    audio_latent_channels = property(lambda self: self.geometry.audio_channels)
-
-
 class LayoutStep(before_denoise.MiniMaxH3PrepareLayoutStep):
-    """Also lays out a still, which the stock step would round up to five frames."""
+    """Lays out any task, and also a still, which the stock step would round up to five frames."""
+
+    @property
+    def inputs(self) -> list[InputParam]:
+        return [*super().inputs, InputParam("conditions")]
 
     def __call__(self, components: Any, state: Any) -> Any:
-        is_still = state.get("num_frames") == 1
-        if is_still:
-            state.set("num_frames", components.vae_latents_per_chunk)
-        components, state = super().__call__(components, state)
-        if is_still:
-            shape, audio = (
-                (1, state.get("latent_height"), state.get("latent_width")),
-                components.geometry.audio_latents(1),
-            )
-            for name, value in (("num_frames", 1), ("num_latent_frames", 1), ("num_audio_latents", audio)):
-                state.set(name, value)
-            for name, tensor in arrange(state.get("text_token_tags"), shape, audio, components.patch_size).items():
-                state.set(name, tensor.to(components.device), "denoiser_input_fields")
+        geometry, frames = components.geometry, state.get("num_frames")
+        shape = (geometry.latent_frames(frames), *(state.get(s) // geometry.spatial_ratio for s in ("height", "width")))
+        audio = geometry.audio_latents(frames)
+        tags, conditions = state.get("text_token_tags"), state.get("conditions")
+        tensors, *given = arrange(tags, shape, audio, geometry.patch_size, conditions)
+        for name, tensor in tensors.items():
+            state.set(name, tensor.to(components.device), "denoiser_input_fields")
+        names = ["num_latent_frames", "latent_height", "latent_width", "num_audio_latents"]
+        names += ["num_condition_video_rows", "num_condition_audio_rows"]
+        for name, value in zip(names, (*shape, audio, *given), strict=True):
+            state.set(name, value)
         return components, state
+
+
+class TimestepsStep(before_denoise.MiniMaxH3SetTimestepsStep):
+    """Keeps the last steps only, for latents that an inversion has taken part of the way to noise."""
+
+    @property
+    def inputs(self) -> list[InputParam]:
+        return [*super().inputs, InputParam("strength")]
+
+    def __call__(self, components: Any, state: Any) -> Any:
+        components, state = super().__call__(components, state)
+        count = steps_for(state.get("strength"), len(state.get("timesteps")))
+        for name in ("timesteps", "audio_timesteps", "row_timestep_plan"):
+            state.set(name, state.get(name)[-count:])
+        return components, state
+
+
+def steps_for(strength: float, steps: int) -> int:
+    return max(1, round(strength * steps))
 
 
 class GuidedDenoiser(denoise.MiniMaxH3LoopDenoiser):
@@ -66,7 +84,7 @@ class GuidedDenoiser(denoise.MiniMaxH3LoopDenoiser):
     @property
     def inputs(self) -> list[InputParam]:
         names = ("blank", "guidance_scale", "audio_timesteps", "num_latent_frames", "latent_height", "latent_width")
-        return [*super().inputs, *(InputParam(name) for name in names)]
+        return [*super().inputs, *(InputParam(name) for name in (*names, "conditions"))]
 
     def __call__(self, components: Any, block_state: Any, i: int, t: torch.Tensor) -> Any:
         components, state = super().__call__(components, block_state, i, t)
@@ -80,6 +98,7 @@ class GuidedDenoiser(denoise.MiniMaxH3LoopDenoiser):
                 video_time=float(t),
                 audio_time=float(state.audio_timesteps[i]),
                 device=state.latents.device,
+                conditions=state.conditions,
             )
             video, audio = components.transformer(**inputs, return_dict=False)
             state.noise_pred = video.lerp(state.noise_pred, state.guidance_scale)
@@ -90,16 +109,6 @@ class GuidedDenoiser(denoise.MiniMaxH3LoopDenoiser):
 class GuidedLoop(denoise.MiniMaxH3DenoiseLoopWrapper):
     block_classes = (GuidedDenoiser, denoise.MiniMaxH3LoopSchedulerStep)
     block_names = ("denoiser", "update")
-
-
-def assemble(geometry: Geometry, steps: list[type], **components: Any) -> Any:
-    pipeline = AnyLengthPipeline(
-        blocks=SequentialPipelineBlocks.from_blocks_dict({step.__name__: step() for step in steps})
-    )
-    pipeline.geometry = geometry
-    pipeline.update_components(**components)
-    pipeline.set_progress_bar_config(disable=True)
-    return pipeline
 
 
 class Sampler:
@@ -113,12 +122,16 @@ class Sampler:
         geometry: Geometry,
         decode: Callable[[Latents], Clip],
     ) -> None:
-        steps = [LayoutStep, before_denoise.MiniMaxH3PrepareLatentsStep, before_denoise.MiniMaxH3SetTimestepsStep]
-        steps += [GuidedLoop, decoders.MiniMaxH3AfterDenoiseStep]
-        self.pipeline = assemble(
-            geometry, steps, transformer=transformer, scheduler=scheduler, audio_scheduler=audio_scheduler
+        draw, finish = before_denoise.MiniMaxH3PrepareLatentsStep, [GuidedLoop, decoders.MiniMaxH3AfterDenoiseStep]
+        # The stock step for references also serves keyframes, which are references without sound to it.
+        given = [before_denoise.MiniMaxH3PrepareConditionLatentsStep, draw]
+        given += [before_denoise.MiniMaxH3Ref2VAPrepareLatentsStep]
+        parts = {"transformer": transformer, "scheduler": scheduler, "audio_scheduler": audio_scheduler}
+        self.plain, self.conditioned = (
+            assemble(geometry, [LayoutStep, *start, TimestepsStep, *finish], **parts) for start in ([draw], given)
         )
-        self.decode = decode
+        self.transformer, self.schedulers = transformer, (scheduler, audio_scheduler)
+        self.geometry, self.decode = geometry, decode
 
     def denoise(
         self,
@@ -131,9 +144,17 @@ class Sampler:
         num_inference_steps: int,
         guidance_scale: float = 1.0,
         blank: Text | None = None,
+        conditions: Sequence[Condition] = (),
+        start: Latents | None = None,
+        strength: float = 1.0,
     ) -> Latents:
-        state = self.pipeline(
-            prompt_embeds=text.embeds[None].to(self.pipeline.device),
+        """From noise, or from the `start` that `invert` gave for the same `strength`."""
+        given = {
+            "condition_latents": [c.video[None] for c in conditions if c.video is not None],
+            "audio_condition_latents": [audio_to_rows(c.audio) for c in conditions if c.audio is not None],
+        }
+        state = (self.conditioned if conditions else self.plain)(
+            prompt_embeds=text.embeds[None].to(self.plain.device),
             text_token_tags=text.tags,
             generator=torch.Generator().manual_seed(seed),
             height=height,
@@ -142,8 +163,51 @@ class Sampler:
             num_inference_steps=num_inference_steps,
             guidance_scale=guidance_scale,
             blank=blank,
+            conditions=conditions,
+            strength=strength,
+            latents=start and start.video[None].clone(),
+            audio_latents=start and start.audio.clone(),
+            **(given if conditions else {}),
         )
         return Latents(state.get("latents")[0].cpu(), state.get("audio_latents").cpu())
+
+    @torch.no_grad()
+    def invert(
+        self,
+        clean: Latents,
+        text: Text,
+        *,
+        seed: int,
+        num_inference_steps: int,
+        strength: float,
+        passes: int,
+        conditions: Sequence[Condition] = (),
+    ) -> Latents:
+        """Retrace the last steps of `denoise`. Each used the velocity at its noisier end, found by iteration."""
+        patch, shape = self.geometry.patch_size, tuple(clean.video.shape[1:])
+        given = condition_rows(conditions, patch, torch.Generator().manual_seed(seed))
+        for scheduler in self.schedulers:
+            scheduler.set_timesteps(num_inference_steps)
+        sigmas = torch.stack([scheduler.sigmas.cpu() for scheduler in self.schedulers], dim=1).flip(0)  # from zero up
+        rows = [video_to_rows(clean.video, patch), audio_to_rows(clean.audio)]
+        for low, high in itertools.pairwise(sigmas[: 1 + steps_for(strength, len(sigmas) - 1)]):
+            guess = rows
+            for _ in range(passes):
+                inputs = pack(
+                    text,
+                    *(torch.cat([*first, rest]) for first, rest in zip(given, guess, strict=True)),
+                    latent_shape=shape,
+                    patch_size=patch,
+                    video_time=float(1 - high[0]),
+                    audio_time=float(1 - high[1]),
+                    device=self.plain.device,
+                    conditions=conditions,
+                )
+                velocities = self.transformer(**inputs, return_dict=False)
+                steps = zip(rows, high - low, velocities, strict=True)
+                guess = [x - size * velocity[0, -len(x) :].float().cpu() for x, size, velocity in steps]
+            rows = guess
+        return Latents(rows_to_video(rows[0], shape, patch), rows_to_audio(rows[1]))
 
 
 def decode_latents(latents: Latents, vae: Any, audio_vae: Any, geometry: Geometry) -> Clip:

@@ -9,22 +9,24 @@ import argparse
 import logging
 import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from h3core import train
 from h3core.weights.pretrained import MINI_FOLDER
 from h3core.weights.shards import read_tensors, write_tensors
-from miniature import autoencoders, transformer
+from miniature import autoencoders, datasets, transformer
 from miniature.scaffold import write_scaffold
 
 
-def ship(base: Path, trained: Path, output: Path) -> None:
-    """Large matrices are stored in bf16, to fit the wheel. `transformer_ref` starts as a copy of `transformer`."""
+def ship(base: Path, trained: list[Path], output: Path) -> None:
+    """Large matrices are stored in bf16, to fit the wheel."""
     skip = shutil.ignore_patterns("transformer", "*.progress", "h3core.json")
     shutil.copytree(base, output, ignore=skip, dirs_exist_ok=True)
-    for partition in ("transformer", "transformer_ref"):
-        shutil.copytree(trained, output / partition, ignore=skip, dirs_exist_ok=True)
+    for partition in trained:
+        shutil.copytree(partition, output / partition.name, ignore=skip, dirs_exist_ok=True)
     for component in ("vae", "transformer", "transformer_ref"):
         for file in (output / component).glob("*.safetensors"):
             tensors, _ = read_tensors(file)
@@ -46,18 +48,16 @@ def main() -> None:
         "scaffold": lambda: write_scaffold(base, transformer.WORDS, transformer.TEXT_DIM),
         "audio_vae": lambda: autoencoders.train_audio_vae(base / "audio_vae", steps=2000),
         "vae": lambda: autoencoders.train_video_vae(base / "vae", steps=3500),
-        "clips": lambda: transformer.draw_datasets(work / "clips"),
+        "clips": lambda: datasets.draw_datasets(work / "clips"),
         "untrained": lambda: transformer.write_untrained(base / "transformer"),
-        "pretrain": lambda: transformer.pretrain(work),
-        "refine": lambda: transformer.refine(work),
-        "distil": lambda: transformer.distil(work),
+        **{name: partial(train, transformer.config_of(work, name)) for name in transformer.STAGES},
     }
     for name, stage in stages.items():
         if not (done := work / f"{name}.done").exists():
             print(f"Stage {name}", flush=True)
             stage()
             done.touch()
-    ship(base, work / "distil" / "transformer", args.output)
+    ship(base, [transformer.result_of(work, name) for name in ("distil", "distil_ref")], args.output)
     print(f"The miniature is in {args.output}.")
 
 

@@ -48,6 +48,9 @@ def clips(tmp_path_factory):
 def make_config(checkpoint, clips, tmp_path):
     """`make_config({trainer keys}, {a second trainer's}, run_key=...)`"""
 
+    def quick(own):
+        return {} if "FromScratch" in own.get("trainer_name", "") else {"health_samples": 0}
+
     def make(*trainers, **run):
         trainer = {"trainer_name": "audio_video", "dataset_name": str(clips), "resolution": 64, "num_frames": 22}
         trainer["validation_num_inference_steps"] = 3
@@ -59,7 +62,7 @@ def make_config(checkpoint, clips, tmp_path):
             "memory": {"keep": "inputs"},
             "report_to": [],
             "lora": {"rank": 4},
-            "trainers": [trainer | own for own in trainers or [{}]],
+            "trainers": [trainer | quick(own) | own for own in trainers or [{}]],
         } | run
 
     return make

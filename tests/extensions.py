@@ -56,6 +56,14 @@ class Recording(AudioVideoTrainer):
         return super().forward_step(batch, shared_modules)
 
 
+class Deafening(AudioVideoTrainer):
+    """Teaches the model to ignore its prompt."""
+
+    def forward_step(self, batch, shared_modules):
+        noised = self.add_noise(batch)
+        return (self.predict(noised)[0] - self.predict(noised, batch.blank)[0]).square().mean()
+
+
 class Faulty(AudioVideoTrainer):
     @dataclass(kw_only=True)
     class TrainerConfig(AudioVideoTrainer.TrainerConfig):

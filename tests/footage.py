@@ -7,7 +7,8 @@ import numpy as np
 
 from h3core.data.config import DataConfig
 from h3core.data.entries import Entry
-from h3core.data.items import Shaping, decode, shape
+from h3core.data.items import decode
+from h3core.data.shaping import Shaping, shape
 from h3core.geometry import Geometry
 
 
@@ -89,7 +90,7 @@ def read_all(path, audio_path=None, entry=None, **config):
     """The clips that the encoders would get."""
     config = DataConfig(**{"dataset_name": str(path), "resolution": 64} | config)
     shaping = Shaping.of(Entry(path.name, **entry or {}), config, Geometry())
-    return [decode(item, Geometry()) for item in shape(path, audio_path, shaping)]
+    return [decode(item, Geometry()) for item in shape(Entry(path.name, path, audio_path=audio_path), shaping)]
 
 
 def read(path, audio_path=None, entry=None, **config):

@@ -10,10 +10,14 @@ import pytest
 import torch
 from diffusers import AutoencoderKLMiniMaxH3, AutoencoderKLMiniMaxH3Audio, MiniMaxH3Transformer3DModel, ModularPipeline
 
+from h3core import load_config
 from h3core.media.clip import Clip
 from h3core.media.write import write_mp4
 from h3core.mini import world
 from h3core.packing import Text, pack
+from h3core.trainers.assembly import Assembly
+from h3core.trainers.export import load_export
+from h3core.trainers.parallel import start_accelerator
 from miniature.scaffold import write_scaffold
 
 ROOT = Path(__file__).parent.parent
@@ -60,11 +64,31 @@ def write_random_checkpoint(folder):
         MiniMaxH3Transformer3DModel(**TRANSFORMER).save_pretrained(folder / partition, max_shard_size="1MB")
 
 
-def stock_pipeline(checkpoint):
-    pipeline = ModularPipeline.from_pretrained(str(checkpoint), workflow="t2va")
+def stock_pipeline(checkpoint, workflow="t2va"):
+    pipeline = ModularPipeline.from_pretrained(str(checkpoint), workflow=workflow)
     pipeline.load_components(dtype=torch.float32)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+def assemble(config, export=None, **options):
+    assembly = Assembly(load_config(config), start_accelerator(), **options)
+    assembly.survey_data()
+    assembly.encode()
+    assembly.load()
+    if export:
+        load_export(assembly, export)
+    return assembly
+
+
+def record_calls(transformer):
+    calls = []
+
+    def note(_, __, kwargs):
+        calls.append({name: value.clone() for name, value in kwargs.items() if torch.is_tensor(value)})
+
+    transformer.register_forward_pre_hook(note, with_kwargs=True)
+    return calls
 
 
 def draw_clip(path, caption="a red circle", num_frames=22, sound=True, **scene):

@@ -6,34 +6,11 @@ import torch
 from diffusers import MiniMaxH3Transformer3DModel
 from safetensors.torch import load_file
 
-from h3core import load_config, train
+from h3core import train
 from h3core.data.items import decode
-from h3core.trainers.assembly import Assembly
-from h3core.trainers.export import load_export
-from h3core.trainers.parallel import start_accelerator
-from tests.support import draw_clip, random_inputs, read_metrics, stock_only, stock_pipeline
+from tests.support import assemble, draw_clip, random_inputs, read_metrics, record_calls, stock_only, stock_pipeline
 
 PROMPT = "a red circle <d>bounces</d>"
-
-
-def assemble(config, export=None):
-    assembly = Assembly(load_config(config), start_accelerator())
-    assembly.survey_data()
-    assembly.encode()
-    assembly.load()
-    if export:
-        load_export(assembly, export)
-    return assembly
-
-
-def record_calls(transformer):
-    calls = []
-
-    def note(_, __, kwargs):
-        calls.append({name: value.clone() for name, value in kwargs.items() if torch.is_tensor(value)})
-
-    transformer.register_forward_pre_hook(note, with_kwargs=True)
-    return calls
 
 
 @pytest.mark.parametrize("num_frames", [124, 141])  # 141 frames need the sound padded to whole latents

@@ -34,9 +34,9 @@ def work(monkeypatch):
         for method, event in (("__init__", f"load {kind}"), ("__call__", kind)):
             original = getattr(cls, method)
 
-            def spy(self, *args, original=original, event=event):
+            def spy(self, *args, original=original, event=event, **options):
                 events.extend([event] * (len(args[0]) if event == "text" else 1))
-                return original(self, *args)
+                return original(self, *args, **options)
 
             monkeypatch.setattr(cls, method, spy)
 

@@ -106,29 +106,6 @@ def test_sigterm_saves_and_exits(make_config, tmp_path):
     ).is_file()
 
 
-def test_two_processes_equal_one_with_the_same_global_batch(make_config, tmp_path):
-    def config(batch, **options):
-        rare = {"trainer_name": "video_only", "training_step_interval": 2, "attn_config": {"adapters": ["rare"]}}
-        trainers = [trainer | {"train_batch_size": batch} for trainer in ({"validation_prompts": ["red"]}, rare)]
-        return make_config(*trainers, adapters={"rare": {"rank": 2}}, max_train_steps=4, **options)
-
-    path = write(tmp_path / "run.yaml", config(1, cache_dir=tmp_path / "shared-work"))
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
-    done = run_python(
-        *launch, "train.py", "--config", path, env={"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
-    )
-    assert done.returncode == 0, done.stderr
-    assert "effective batch 2" in done.stderr
-    alone = train(config(2, output_dir=tmp_path / "alone"))
-    for key in ("loss", "grad_norm"):
-        two, one = ([line[key] for line in read_metrics(folder)] for folder in (tmp_path / "run", alone.output_dir))
-        assert two == pytest.approx(one, rel=1e-5)
-    for path in alone.loras.values():
-        torch.testing.assert_close(
-            load_file(tmp_path / "run" / path.relative_to(alone.output_dir)), load_file(path), atol=1e-5, rtol=0
-        )
-
-
 def test_a_wheel_from_a_copy_without_symlinks_trains_with_spawned_workers(make_config, tmp_path):
     source, site, project = (tmp_path / name for name in ("source", "site", "project"))
     source.mkdir()

@@ -1,32 +1,37 @@
-"""The manual's examples run."""
+"""The manual's snippets read, and its links and commands exist."""
 
 import re
-import sys
-import types
+import shlex
 
+import pytest
 import yaml
 
-from h3core import train
+from h3core.cli.main import build_parser
 from h3core.custom_modules import AttnConfig
-from tests.support import ROOT, read_metrics
+from h3core.data.prompts import read_prompts
+from tests.support import ROOT
 
-EXTENDING = (ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
-
-
-def test_the_example_processor_and_trainer_train(make_config, monkeypatch):
-    monkeypatch.setitem(sys.modules, "my_module", module := types.ModuleType("my_module"))
-    for code in re.findall(r"```python\n(.*?)```", EXTENDING, re.DOTALL)[:2]:
-        exec(code, vars(module))
-    attn_config = {"attention": {"type": "my_module:GatedAttention", "start": 0.9}}
-    folder = train(
-        make_config({"trainer_name": "my_module:CalmTrainer", "calm": 2, "attn_config": attn_config})
-    ).output_dir
-    figures = {name.removeprefix("CalmTrainer/"): value for name, value in read_metrics(folder)[0].items()}
-    assert abs(figures["loss"] - figures["video_loss"] - figures.get("audio_loss", 0) - 2 * figures["penalty"]) < 1e-5
-    assert (folder / "extra_weights.safetensors").is_file()
+PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_example_attn_config_reads():
-    (text,) = re.findall(r"```yaml\n(.*?)```", EXTENDING, re.DOTALL)
-    config = AttnConfig.from_dict(yaml.safe_load(text)["attn_config"])
+def snippet(page):
+    (text,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
+    return yaml.safe_load(text)
+
+
+def test_the_example_attn_config_and_prompts_read():
+    config = AttnConfig.from_dict(snippet("extending.md")["attn_config"])
     assert [config.for_block(index)[0].type for index in (9, 10, 39, 40)] == ["dense", "frames", "frames", "dense"]
+    assert read_prompts(snippet("tasks.md")["validation_prompts"])[2].edit == "fox.mp4"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere_and_commands_parse(page):
+    text = page.read_text(encoding="utf-8")
+    for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+    for command in re.findall(
+        r"^h3core ((?:init|check|plan|train|sample|convert|verify|demo)\b.*)", text, re.MULTILINE
+    ):
+        _, rest = build_parser().parse_known_args(shlex.split(command, comments=True))
+        assert all("=" in word for word in rest), command

@@ -94,7 +94,12 @@ def test_each_model_reproduces_its_outputs_and_trains(config, name, tmp_path):
     quantised = [layer.weight.element_size() for layer in model.modules() if isinstance(layer, QuantizedLinear)]
     assert quantised == [1] * (12 if "int8" in name or "fp8" in name else 0)
 
-    trainer = {"max_train_samples": 1, "holdout_fraction": 0.3, "attn_config": {"mlp": "chunked"}}
+    trainer = {
+        "max_train_samples": 1,
+        "health_samples": None,
+        "holdout_fraction": 0.3,
+        "attn_config": {"mlp": "chunked"},
+    }
     away = {"stream_blocks": True, "offload_activations": True, "budget_gib": 1}
     plain, streamed = (
         train(config(name, trainer, memory=m, output_dir=tmp_path / n, **FAST))

@@ -1,6 +1,5 @@
 """The planner: against real runs, and on the released model's dimensions."""
 
-import itertools
 import json
 import logging
 
@@ -12,8 +11,9 @@ from safetensors.torch import load_file
 from h3core import ConfigError, load_config, sample, train
 from h3core.cli import main
 from h3core.custom_modules import PlainMLP
+from h3core.data.conditions import Prompt
 from h3core.data.text_encoder import TextEncoder
-from h3core.device import GIB, cgroup_limits
+from h3core.device import GIB, cgroup_limits, peak_of_tensors
 from h3core.trainers import loop
 from h3core.trainers.assembly import Assembly
 from h3core.trainers.optimization import Optimization
@@ -82,12 +82,9 @@ def planned(config):
 
 def peak_of_real_tensors(config):
     """By the allocator's own records, from before the weights load to the end of the second step."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+    with peak_of_tensors(torch.device("cpu")) as peak:
         train(config)
-    events = sorted(
-        (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
-    )
-    return max(itertools.accumulate(event.nbytes() for event in events))
+    return peak[0]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="measures a run on the CPU")
@@ -213,7 +210,7 @@ def test_a_step_reads_from_the_device_once(make_config, monkeypatch):
         return run
 
     monkeypatch.setattr(loop, "step_figures", watched(original))
-    for name in ("clip", "step"):
+    for name in ("reduce", "step"):
         monkeypatch.setattr(Optimization, name, watched(getattr(Optimization, name)))
     train(make_config({"train_batch_size": 2}, {"trainer_name": "video_only"}, max_train_steps=3))
     assert reads == ["tolist"] * 3
@@ -226,7 +223,7 @@ def test_the_text_encoder_holds_one_layer_and_equals_the_stock_one(checkpoint):
         TextEncoder(Pretrained(str(checkpoint)), torch.device("cpu"), torch.float32),
         stock_pipeline(checkpoint),
     )
-    for caption, ours in zip(captions, encoder(captions), strict=True):
+    for caption, ours in zip(captions, encoder([Prompt(caption) for caption in captions]), strict=True):
         theirs = pipeline(prompt=caption, height=32, width=32, num_inference_steps=2)
         torch.testing.assert_close(ours["embeds"], theirs.get("prompt_embeds")[0])
     held = sum(weight.numel() for weight in encoder.stack.parameters() if not weight.is_meta)

@@ -26,7 +26,11 @@ def lasting(folder):
 @pytest.mark.parametrize(
     "options",
     [
-        {"optimizer": {"lr_scheduler": "cosine", "lr_warmup_steps": 2}, "gradient_accumulation_steps": 2},
+        {
+            "optimizer": {"lr_scheduler": "cosine", "lr_warmup_steps": 2},
+            "gradient_accumulation_steps": 2,
+            "ema_decay": 0.5,
+        },
         {"optimizer": {"name": "adafactor"}, "lora": None},
         {"optimizer": {"name": "adamw_8bit"}, "lora": {"rank": 32}},  # large enough for 8-bit state
     ],
@@ -55,11 +59,14 @@ def test_old_checkpoints_go_but_loras_and_strangers_files_stay(make_config, tmp_
     assert all("lora_" in name for name in Shards(result.checkpoint, "tensors"))
 
 
-def test_a_damaged_checkpoint_is_passed_over(make_config, caplog):
+@pytest.mark.parametrize("damage", ["cut", "flipped", "state"])
+def test_a_damaged_checkpoint_is_passed_over(make_config, caplog, damage):
     result = train(make_config(checkpointing_steps=1))
     expected = {name: weight.clone() for name, weight in load_file(result.loras["default"]).items()}
-    tensors = result.checkpoint / "tensors.safetensors"
-    tensors.write_bytes(tensors.read_bytes()[:-10])
+    file = result.checkpoint / ("state.json" if damage == "state" else "tensors.safetensors")
+    data = file.read_bytes()
+    flipped = data[:-1] + bytes([data[-1] ^ 1])
+    file.write_bytes({"cut": data[:-10], "flipped": flipped, "state": data.replace(b'"step": 2', b'"step": 1')}[damage])
     torch.testing.assert_close(load_file(train(make_config(checkpointing_steps=1)).loras["default"]), expected)
     assert "damaged checkpoint" in caplog.text
 
@@ -74,6 +81,35 @@ def test_a_change_that_breaks_the_state_is_refused_by_name(make_config, change):
         train(make_config(), [change])
     assert caught.value.key == change.split("=")[0]
     assert before == {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_full_disk_is_named_and_the_last_checkpoint_stays_good(make_config):
+    resource = pytest.importorskip("resource")
+    config, limits = make_config(checkpoints_total_limit=1), resource.getrlimit(resource.RLIMIT_FSIZE)
+    size = (train(config).checkpoint / "tensors.safetensors").stat().st_size
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size - 100, limits[1]))  # the LoRA files are smaller
+    try:
+        with pytest.raises(CheckpointError, match="Is the disk full"):
+            train(config, ["max_train_steps=3"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    steps = []
+    result = train(config, ["max_train_steps=3"], callback=lambda progress: steps.append(progress.step))
+    assert steps == [3]
+    assert list(result.checkpoint.parent.iterdir()) == [result.checkpoint]
+
+
+@pytest.mark.parametrize(("minutes", "saved"), [(1e-9, [1, 2, 3]), (60, [3])])
+def test_checkpoints_by_the_clock(make_config, minutes, saved):
+    result = train(make_config(max_train_steps=3, checkpointing_minutes=minutes, checkpoints_total_limit=None))
+    assert sorted(int(path.name[5:]) for path in result.checkpoint.parent.iterdir()) == saved
+
+
+def test_a_validation_that_a_stop_cut_off_is_made_up(make_config):
+    config = make_config({"validation_interval": 2, "health_samples": 1}, max_train_steps=3)
+    train(config, callback=stop_at(2))
+    for _ in range(2):
+        assert [line["step"] for line in read_metrics(train(config).output_dir / "validation")] == [0, 2, 3]
 
 
 def test_a_newer_format_is_refused(make_config):

@@ -86,7 +86,9 @@ def test_schedule_and_metrics(make_config, seen):
 
 @pytest.mark.parametrize(("trainer", "with_audio_loss"), [("audio_video", 2), ("video_only", 0)])
 def test_audio_gets_a_loss_only_where_it_should(make_config, trainer, with_audio_loss):
-    folder = train(make_config({"trainer_name": trainer, "debug": True}, max_train_steps=3)).output_dir
+    folder = train(
+        make_config({"trainer_name": trainer, "debug": True, "guidance_loss_scale": 1}, max_train_steps=3)
+    ).output_dir
     lines = read_metrics(folder)
     assert sum(f"{trainer}/audio_loss" in line for line in lines) == with_audio_loss
     for line in lines:
@@ -181,7 +183,7 @@ def test_validation_leaves_the_training_alone(make_config, tmp_path):
 def test_a_failed_step_is_reported_and_stops_the_run(make_config, tmp_path, fault, message):
     config = make_config({"trainer_name": "tests.extensions:Faulty", "fault": fault, "max_train_samples": 1})
     with pytest.raises(TrainingError, match=message) as caught:
-        train(config)
+        train(config, ["max_dropped_steps=1"])
     assert all(part in str(caught.value) for part in ("Step 2", "'Faulty'", "blue.mp4 (106 rows)", "GiB"))
     assert len(read_metrics(tmp_path / "run")) == 1
 
@@ -245,3 +247,25 @@ def test_trains_and_validates_in_bf16_on_the_gpu(make_config):
     assert torch.cuda.max_memory_allocated() > 0
     assert all(weight.any() for weight in lora_of(result).values())
     assert (result.output_dir / "validation/audio_video/step-4/sample-01.mp4").is_file()
+
+
+@pytest.mark.parametrize("fault", ["loss", "gradient"])
+def test_a_step_that_is_not_finite_is_dropped_and_named(make_config, caplog, fault):
+    config = make_config({"trainer_name": "tests.extensions:Faulty", "fault": fault}, max_train_steps=3)
+    folder = train(config, ["checkpointing_steps=1"]).output_dir
+    first, second, third = (load_file(folder / f"loras/step-{n}/pytorch_lora_weights.safetensors") for n in (1, 2, 3))
+    assert all(torch.equal(first[name], second[name]) and third[name].isfinite().all() for name in first)
+    assert not any(torch.equal(second[name], third[name]) for name in first)
+    assert [(line.get("dropped"), line["grad_norm"] is None) for line in read_metrics(folder)] == [
+        (None, False),
+        (1, True),
+        (None, False),
+    ]
+    assert f"Step 2 gave a {fault} that is not finite" in caplog.text
+    assert ".mp4 (" in caplog.text
+
+
+def test_an_adapter_that_stays_zero_is_an_error(make_config):
+    optimizer = {"param_groups": [{"pattern": "lora_B", "learning_rate": 0}]}
+    with pytest.raises(TrainingError, match="'default' is still all zero after 5 steps"):
+        train(make_config(max_train_steps=50, optimizer=optimizer))

@@ -48,7 +48,7 @@ def test_stills_train_and_validate(make_config):
 
 
 def test_without_prompts_only_the_held_out_loss_is_measured(make_config):
-    config = make_config({"holdout_fraction": 0.3}, optimizer={"learning_rate": 0.01})
+    config = make_config({"health_samples": None, "holdout_fraction": 0.3}, optimizer={"learning_rate": 0.01})
     folder = train(config).output_dir / "validation"
     before, after = (line["audio_video/held_out_video_loss"] for line in read_metrics(folder))
     assert after < before

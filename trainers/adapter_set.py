@@ -36,7 +36,7 @@ class AdapterSet:
         self.seed, self.adapters = config.seed, []
         for name, lora in config.adapters_in_use().items():
             with under("lora" if name == DEFAULT_ADAPTER else f"adapters.{name}"):
-                start = read_for(model, lora.path, lora.qkv) if lora.path else {}
+                start = read_for(model, lora.path, lora.qkv, config.partition) if lora.path else {}
                 if (rank := largest_rank(start)) > lora.rank:
                     raise ConfigError("rank", f"is {lora.rank}, but {lora.path} has rank {rank}. Set it to that.")
                 targets = list(dict.fromkeys([*lora_targets(model, lora), *start]))
@@ -52,7 +52,7 @@ class AdapterSet:
             with under(f"frozen_adapters.{index}"):
                 start = {
                     name: pair._replace(scale=pair.scale * frozen.scale)
-                    for name, pair in read_for(model, frozen.path, frozen.qkv).items()
+                    for name, pair in read_for(model, frozen.path, frozen.qkv, config.partition).items()
                 }
             self.adapters.append(
                 Adapter(f"frozen:{index}", LoraConfig(rank=largest_rank(start)), list(start), start, frozen.use)
@@ -79,11 +79,11 @@ def largest_rank(lora: Lora) -> int:
     return max((len(pair.down) for pair in lora.values()), default=0)
 
 
-def read_for(model: ConfigurableH3Transformer, path: str, qkv: Qkv | None) -> Lora:
+def read_for(model: ConfigurableH3Transformer, path: str, qkv: Qkv | None, partition: str) -> Lora:
     with under("path"):
         lora, about = read_lora(locate(path), qkv, model.config.attention_head_dim)
     linears = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear))
     check_fits(lora, {name: (layer.out_features, layer.in_features) for name, layer in linears}, path)
-    if about.get("partition", "transformer") != "transformer":
-        logger.warning("%s was trained on %s, and this run uses transformer.", path, about["partition"])
+    if about.get("partition", partition) != partition:
+        logger.warning("%s was trained on %s, and this run uses %s.", path, about["partition"], partition)
     return lora

@@ -14,8 +14,12 @@ from h3core.custom_modules.adapters import select
 from h3core.custom_modules.loading import Storage, check_shapes, empty_transformer, load_weights, shrink_empty
 from h3core.custom_modules.memory.quantization import bitsandbytes_ops
 from h3core.custom_modules.memory.recompute import BlockPlan
+from h3core.custom_modules.parallel.sharding import is_shardable, load_sharded
 from h3core.data.cache import Cache
+from h3core.data.captions import BLANK
+from h3core.data.conditions import Prompt
 from h3core.data.preprocess import fill_cache
+from h3core.data.prompts import inspect_prompts
 from h3core.data.survey import survey
 from h3core.device import own_randomness
 from h3core.errors import ConfigError
@@ -23,7 +27,10 @@ from h3core.files import derive_seed
 from h3core.trainers.adapter_set import AdapterSet
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.config import RunConfig, trainer_class
+from h3core.trainers.frozen_base import FrozenBase
+from h3core.trainers.layout import check_layout
 from h3core.trainers.optimization import group_names
+from h3core.trainers.parallel import Processes
 from h3core.trainers.shared import SharedModules
 from h3core.weights.hub import locate
 from h3core.weights.pretrained import Pretrained
@@ -42,7 +49,8 @@ class Assembly:
         self.config, self.accelerator, self.device = config, accelerator, accelerator.device
         bf16 = config.mixed_precision == "bf16" or (config.mixed_precision == "auto" and self.device.type != "cpu")
         self.dtype = torch.bfloat16 if bf16 else torch.float32
-        self.model = model or Pretrained(config.pretrained_model_name_or_path)
+        self.model = model or Pretrained(config.pretrained_model_name_or_path, config.partition)
+        self.processes = Processes()
         self.shared = SharedModules(self.model, Cache(config.cache_dir), self.device, self.dtype)
         self.source = self._open_transformer_path()  # the checkpoint's own is opened, or downloaded, in `load`
         self.transformer = self._empty_transformer()
@@ -50,6 +58,8 @@ class Assembly:
             check_shapes(dict(self.transformer.named_parameters()), self.source)
         self.adapters = AdapterSet(config, self.transformer)
         self.storage = self._choose_storage()
+        if trains:
+            check_layout(config, self.transformer, self.storage)
         self.trainers = [self._build_trainer(index) for index in range(len(config.trainers))]
         # A second empty transformer gets all that the first will. That finds what matches nothing, and is traced.
         self.stand_in = self._empty_transformer()
@@ -113,6 +123,13 @@ class Assembly:
         trainer.batches_per_step = self.config.gradient_accumulation_steps
         return trainer
 
+    def spread(self) -> None:
+        """Take this process's place in the run's layout. Without this it works alone."""
+        self.processes = Processes.arrange(self.config.parallel, self.accelerator)
+        self.transformer.sequence_group = self.processes.sequence_group
+        for trainer in self.trainers:
+            trainer.processes = self.processes
+
     def check_processors(self) -> None:
         for attn_config in dict.fromkeys(trainer.cfg.attn_config for trainer in self.trainers):
             check_processors(attn_config, self.device, self.dtype)
@@ -123,30 +140,53 @@ class Assembly:
                     spec.type,
                 )
 
-    def survey_data(self, trainers: list[BasicTrainer] | None = None) -> None:
-        for trainer in self.trainers if trainers is None else trainers:
-            if trainer.uses_cache:
-                with under(f"trainers.{trainer.index}"):
-                    found = survey(trainer.cfg, self.model.geometry, self.shared.cache)
-                    trainer.survey = trainer.select_data(trainer.cfg, found)
-                trainer.survey.require_usable(trainer.cfg)
+    def survey_data(self) -> None:
+        """Read the datasets that are needed, and the validation prompts' files."""
+        geometry, cache = self.model.geometry, self.shared.cache
+        for trainer in self.trainers:
+            cfg = trainer.cfg
+            with under(f"trainers.{trainer.index}"):
+                if trainer.uses_cache and (self.trains or trainer.validates_with_data):
+                    trainer.survey = trainer.select_data(cfg, survey(cfg, geometry, cache))
+                    trainer.survey.require_usable(cfg)
+                shape = trainer.validation_shape()
+                trainer.requests = inspect_prompts(
+                    cfg.validation_prompts, shape, cfg.reference_geometry(geometry), cache
+                )
 
     def encode(self) -> None:
-        items = [item for trainer in self.trainers for item in (*trainer.survey.train, *trainer.survey.held_out)]
-        prompts = [prompt for trainer in self.trainers for prompt in trainer.prompts_to_encode()]
+        items, prompts = [], []
+        for trainer in self.trainers:
+            own, requests = [*trainer.survey.train, *trainer.survey.held_out], trainer.requests
+            items += own + [request.edit.item for request in requests if request.edit]
+            prompts += [*map(Prompt, trainer.prompts_to_encode()), *(request.prompt for request in requests)]
+            prompts += [Prompt(BLANK, request.conditions) for request in requests if trainer.validates_guided]
+            if trainer.uses_blank:
+                prompts += [Prompt(BLANK, sources) for item in own for sources in item.variants()]
         fill_cache(items, prompts, self.shared.cache_keys, self.device, self.dtype)
 
     def load(self, plans: list[BlockPlan] | None = None) -> None:
         """Fill the transformer, and add what is trained."""
-        self.source = self.source or open_source(self.model.weights_folder("transformer"))
+        self.source = self.source or open_source(self.model.weights_folder(self.config.partition))
         self.transformer.block_plans = plans
-        load_weights(self.transformer, self.source, self.device, self.storage)
+        mesh = self.processes.weights_mesh
+        later = {name for name in self.source.forms if mesh and is_shardable(name, self.storage)}
+        load_weights(self.transformer, self.source, self.device, self.storage, later)
         self._make_trainable(self.transformer)
+        if mesh:
+            load_sharded(self.transformer, self.source, self.storage, mesh, self.device)
+        base = FrozenBase(self.transformer, self.config.adapters_in_use()) if self.keeps_base else None
         if self.config.memory.compile:
             self.transformer.compile_repeated_blocks()
         for trainer in self.trainers:
+            trainer.base = base
             with own_randomness(self.device, derive_seed(trainer.cfg.seed, "shared")):
                 trainer.to(self.device).init_shared_modules(self.shared)
+
+    @property
+    def keeps_base(self) -> bool:
+        """Beside a LoRA that costs next to nothing."""
+        return self.trains and (self.config.lora is not None or any(trainer.uses_base for trainer in self.trainers))
 
     def _make_trainable(self, model: ConfigurableH3Transformer) -> None:
         for name in self.storage.trained:

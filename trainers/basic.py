@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -16,9 +18,9 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
-from h3core.data.captions import BLANK
 from h3core.data.dataset import LatentDataset, Sample
 from h3core.data.order import StreamSampler
+from h3core.data.prompts import Request
 from h3core.data.survey import Survey
 from h3core.device import own_randomness, peak_memory_gib, seed_globally
 from h3core.errors import TrainingError
@@ -26,6 +28,8 @@ from h3core.files import derive_seed, write_json
 from h3core.media.clip import Clip
 from h3core.reporting.pictures import frame_grid
 from h3core.trainers import trainer_config
+from h3core.trainers.frozen_base import FrozenBase
+from h3core.trainers.parallel import Processes
 from h3core.trainers.shared import SharedModules
 from h3core.weights.shards import write_tensors
 
@@ -76,6 +80,9 @@ class BasicTrainer(torch.nn.Module, ABC):
         self.name: str = config.name or config.trainer_name.rpartition(":")[2]
         self.ext_logs: dict[str, Any] = {}
         self.survey = Survey()
+        self.requests: list[Request] = []  # the validation prompts, with their files read
+        self.processes = Processes()
+        self.base: FrozenBase | None = None
         self.train_dataloader: Iterable[Any] = ()
         self.test_dataset: Any = None
         self.batches_per_step = 1
@@ -125,19 +132,30 @@ class BasicTrainer(torch.nn.Module, ABC):
         return survey
 
     def prompts_to_encode(self) -> list[str]:
-        """Texts besides the captions that `shared_modules.text` will be asked for."""
-        guided = self.validates and max(self.cfg.validation_guidance_scales) > 1
-        return [
-            *(prompt or BLANK for prompt in self.cfg.validation_prompts),
-            *([BLANK] if guided or self.cfg.caption_dropout else []),
-        ]
+        """Texts besides the captions and validation prompts that `shared_modules.text` will be asked for."""
+        return []
+
+    @property
+    def uses_blank(self) -> bool:
+        """Whether samples come with the blank prompt's embedding."""
+        return bool(self.cfg.caption_dropout) or (self.validates_with_data and self.validates_guided)
+
+    @property
+    def uses_base(self) -> bool:
+        """Whether `frozen_base` is called. A full fine-tune then holds a copy of its weights."""
+        return False
+
+    @property
+    def log_name(self) -> str:
+        """What its figures are logged under."""
+        return self.name
 
     # Data
 
     def load_dataset(self, held_out: bool = False) -> LatentDataset:
         """The cached training samples, or the held-out ones."""
         items, dropout = (self.survey.held_out, 0.0) if held_out else (self.survey.train, self.cfg.caption_dropout)
-        return LatentDataset(items, self.shared_modules.cache_keys, dropout)
+        return LatentDataset(items, self.shared_modules.cache_keys, dropout, self.uses_blank)
 
     def make_dataloader(self, dataset: LatentDataset) -> DataLoader[Sample]:
         """Endless batches for this process, in an order that a resumed run continues."""
@@ -146,8 +164,8 @@ class BasicTrainer(torch.nn.Module, ABC):
             seed=self.cfg.seed or 0,
             batch_size=self.cfg.train_batch_size,
             batches_per_step=self.batches_per_step,
-            rank=self.accelerator.process_index,
-            world_size=self.accelerator.num_processes,
+            rank=self.processes.data_rank,
+            world_size=self.processes.data_size,
         )
         workers = self.cfg.dataloader_num_workers
         return DataLoader(
@@ -173,9 +191,7 @@ class BasicTrainer(torch.nn.Module, ABC):
 
     def _epochs(self) -> Iterator[Any]:
         for epoch in itertools.count():
-            with own_randomness(
-                self.accelerator.device, derive_seed(self.cfg.seed, epoch, self.accelerator.process_index)
-            ):
+            with own_randomness(self.accelerator.device, derive_seed(self.cfg.seed, epoch, self.processes.data_rank)):
                 batches = iter(self.train_dataloader)
                 first = list(itertools.islice(batches, 1))  # a DataLoader shuffles here
             if not first:
@@ -183,6 +199,12 @@ class BasicTrainer(torch.nn.Module, ABC):
             yield from itertools.chain(first, batches)
 
     # Training
+
+    def frozen_base(self) -> AbstractContextManager[None]:
+        """A scope in which the transformer is the untrained one. Leave it before the pass with gradients."""
+        if self.base is None:
+            raise TrainingError("a full fine-tune keeps no frozen base unless the trainer's `uses_base` is true")
+        return self.base()
 
     def is_train_finished(self) -> bool:
         return bool(0 <= self.cfg.max_train_steps <= self.steps_taken)
@@ -194,7 +216,7 @@ class BasicTrainer(torch.nn.Module, ABC):
             if self._batches is None:
                 self._batches = self._endless_batches()
             batches = [part for _ in range(self.batches_per_step) for part in split_batch(next(self._batches))]
-            for place, batch in enumerate(batches, self.accelerator.process_index * len(batches)):
+            for place, batch in enumerate(batches, self.processes.data_rank * len(batches)):
                 self._current = place
                 seed_globally(derive_seed(self.cfg.seed, step, place), self.accelerator.device)
                 self.ext_logs = {}
@@ -203,19 +225,20 @@ class BasicTrainer(torch.nn.Module, ABC):
                 figures = {
                     name: v.detach() if torch.is_tensor(v) else v for name, v in {**self.ext_logs, "loss": loss}.items()
                 }
-                outcomes.append(Outcome(self.name, self._describe(batch), figures))
+                outcomes.append(Outcome(self.log_name, self._describe(batch), figures))
         except Exception as error:
             raise TrainingError(self._failure(batch, error)) from error
         self.steps_taken += 1
-        self.samples_seen += len(batches) * self.accelerator.num_processes
+        self.samples_seen += len(batches) * self.processes.data_size
         return outcomes
 
     def _describe(self, batch: Any) -> str:
         if not isinstance(batch, Sample):
             return "reading its data" if batch is None else "a batch of its own"
-        geometry = self.shared_modules.geometry
-        height, width = (side * geometry.spatial_ratio for side in batch.video.shape[2:])
-        rows = len(batch.text.tags) + geometry.media_rows(geometry.frames_of(batch.video.shape[1]), height, width)
+        patch = math.prod(self.shared_modules.geometry.patch_size)
+        parts: list[Any] = [batch, *batch.conditions]
+        rows = len(batch.text.tags) + sum(part.video[0].numel() // patch for part in parts if part.video is not None)
+        rows += sum(2 * part.audio.shape[-1] for part in parts if part.audio is not None)
         return f"{batch.file} ({rows:,} rows)"
 
     def _failure(self, batch: Any, error: Exception) -> str:
@@ -232,18 +255,29 @@ class BasicTrainer(torch.nn.Module, ABC):
     def validates(self) -> bool:
         return self.validates_with_data or bool(self.cfg.validation_prompts)
 
+    @property
+    def validates_guided(self) -> bool:
+        return bool(max(self.cfg.validation_guidance_scales) > 1)
+
+    def validation_shape(self) -> tuple[int, int, int]:
+        """Frames, height and width."""
+        height, width = self.cfg.validation_resolution or self.get_HW()
+        return self.cfg.validation_num_frames or self.cfg.num_frames, height, width
+
     def validation_requests(self) -> list[dict[str, Any]]:
-        """The keyword arguments of each `batched_validation_forward` call."""
-        cfg = self.cfg
-        height, width = cfg.validation_resolution or self.get_HW()
-        shape = {"height": height, "width": width, "num_frames": cfg.validation_num_frames or cfg.num_frames}
-        sampling = {
-            "num_inference_steps": cfg.validation_num_inference_steps,
-            "guidance_scales": cfg.validation_guidance_scales,
-        }
+        """The keyword arguments of each `batched_validation_forward` call; `conditions` and `edit` only if given."""
         return [
-            {"prompt": p, "seed": seed, **shape, **sampling}
-            for p in cfg.validation_prompts
+            {"prompt": request.text, **{k: v for k in ("conditions", "edit") if (v := getattr(request, k))}, **settings}
+            for request in self.requests
+            for settings in self.sampling_settings()
+        ]
+
+    def sampling_settings(self) -> list[dict[str, Any]]:
+        """What all prompts share, for each seed."""
+        cfg, shape = self.cfg, dict(zip(("num_frames", "height", "width"), self.validation_shape(), strict=True))
+        steps, scales = cfg.validation_num_inference_steps, cfg.validation_guidance_scales
+        return [
+            {"seed": seed, **shape, "num_inference_steps": steps, "guidance_scales": scales}
             for seed in cfg.validation_seeds
         ]
 
@@ -251,6 +285,7 @@ class BasicTrainer(torch.nn.Module, ABC):
         """Validate if it is due at `step`, and say whether it was. The loop has activated the `AttnConfig`."""
         due = final or step % self.cfg.validation_interval == 0
         if due:
+            self.global_step = step
             with torch.no_grad(), own_randomness(self.accelerator.device, self.cfg.seed):
                 self.log_validation(step)
         return due
@@ -265,8 +300,11 @@ class BasicTrainer(torch.nn.Module, ABC):
                 more_titles, more_clips = self.batched_validation_forward(pipeline, **request)
                 titles += more_titles
                 clips += more_clips
-            self.gallery.show(self.name, step, titles, clips, self.make_image_into_grid(titles, clips))
-        self.gallery.record(self.name, step, {**self.ext_logs, **self.evaluate()})
+        figures = {**self.ext_logs, **self.evaluate()}
+        if self.accelerator.is_main_process:  # last, so that no other process waits for one that failed to write
+            self.gallery.record(self.log_name, step, figures)
+            if clips:
+                self.gallery.show(self.name, step, titles, clips, self.make_image_into_grid(titles, clips))
 
     def evaluate(self) -> dict[str, float]:
         """Figures on `test_dataset`, logged at each validation."""
@@ -285,7 +323,7 @@ class BasicTrainer(torch.nn.Module, ABC):
 
     def save_debug_info(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """With `debug` on, write the tensors of the sample in hand."""
-        if self.cfg.debug:
+        if self.cfg.debug and self.processes.leads_sequence:
             path = self.output_dir / "debug" / self.name / f"step-{self.global_step}-sample-{self._current}.safetensors"
             write_tensors(path, {name: tensor.clone() for name, tensor in tensors.items()})
 

@@ -1,27 +1,36 @@
-"""Resumable state, as safetensors and JSON: the trained weights, the optimizer, and each trainer's place."""
+"""Resumable state, as safetensors and JSON: the trained weights, their EMA, the optimizer, and each trainer's place.
+
+torch's distributed checkpoints unpickle their metadata, so each shard writes its own rows as a part instead.
+"""
 
 from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from h3core.errors import CheckpointError
-from h3core.files import atomic, read_json, write_json
-from h3core.trainers.export import copy_exactly
+from h3core.files import atomic, digest, file_digest, read_json, write_json
 from h3core.trainers.optimization import Optimization
-from h3core.weights.shards import Shards, write_shards
+from h3core.trainers.parallel import Processes, gather, together
+from h3core.weights.shards import Shards, check_fit, write_shards
 
 logger = logging.getLogger(__name__)
 
 CHECKPOINT_VERSION = 1
-STATE, TENSORS = "state.json", "tensors"
+STATE = "state.json"
 CONFIGURED = {"params", "lr", "betas", "eps", "weight_decay", "fused", "foreach"}  # the config's word stands
+
+
+def stem_of(part: int) -> str:
+    return f"part{part}-tensors" if part else "tensors"
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,25 @@ class Checkpoint:
     def step(self) -> int:
         return int(self.state["step"])
 
+    @cached_property
+    def parts(self) -> list[Shards]:
+        """The first has every tensor. The others have further rows of the sharded ones."""
+        return [Shards(self.folder, stem_of(part)) for part in range(self.state["parts"])]
+
+    def form(self, name: str) -> torch.Tensor:
+        pieces = [part.forms[name] for part in self.parts if name in part]
+        return pieces[0] if len(pieces) == 1 else pieces[0].new_empty(sum(map(len, pieces)), *pieces[0].shape[1:])
+
+    def read(self, name: str, shard: int = 0, shards: int = 1) -> torch.Tensor:
+        """A tensor, or the rows that one of `shards` processes holds of it. Only those rows are read."""
+        if not self.form(name).ndim:
+            return self.parts[0][name].clone()
+        size, position, pieces = -(-len(self.form(name)) // shards), 0, []
+        for piece in (part[name] for part in self.parts if name in part):
+            pieces.append(piece[max(0, shard * size - position) : max(0, (shard + 1) * size - position)])
+            position += len(piece)
+        return torch.cat(pieces)
+
 
 def numbered(root: Path) -> list[Path]:
     """Our checkpoint folders, oldest first."""
@@ -40,25 +68,33 @@ def numbered(root: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name[5:]))
 
 
-def newest_whole(root: Path) -> Checkpoint | None:
-    for folder in reversed(numbered(root)):
+def newest_whole(root: Path, processes: Processes) -> Checkpoint | None:
+    """The processes share the checking of the files."""
+    for folder in reversed(gather(numbered(root))[0]):
         state = read_json(folder / STATE)
-        if isinstance(state, dict) and state.get("format_version", 0) > CHECKPOINT_VERSION:
+        state = state if isinstance(state, dict) else {}
+        if isinstance(version := state.get("format_version"), int) and version > CHECKPOINT_VERSION:
             raise CheckpointError(f"{folder} was written by a newer h3core. Upgrade to resume from it.")
-        sizes = state.get("files") if isinstance(state, dict) else None
-        if sizes and all(
-            (folder / name).is_file() and (folder / name).stat().st_size == size for name, size in sizes.items()
-        ):
+        whole = state.pop("digest", None) == digest(state) and all(
+            (folder / name).is_file() and file_digest(folder / name) == expected
+            for name, expected in sorted(state["files"].items())[processes.rank :: processes.count]
+        )
+        if all(gather(whole)):
             return Checkpoint(folder, state)
         logger.warning("Passing over the damaged checkpoint %s.", folder)
     return None
 
 
 def save(
-    root: Path, state: dict[str, Any], optimization: Optimization, extra: Mapping[str, torch.Tensor], limit: int | None
-) -> None:
-    """Holds no frozen weights of the base. Older checkpoints go only once this one is whole."""
+    root: Path,
+    state: dict[str, Any],
+    optimization: Optimization,
+    extra: Mapping[str, torch.Tensor],
+    processes: Processes,
+) -> Checkpoint:
+    """Called by every process. It holds no frozen weights of the base."""
     tensors = {f"weights/{name}": value for name, value in {**extra, **optimization.masters}.items()}
+    tensors |= {f"ema/{name}": value for name, value in optimization.averages.items()}
     optimizer = optimization.optimizer.state_dict()
     names = [name for _, _, group in optimization.groups for name in group]
     packed = {
@@ -70,39 +106,72 @@ def save(
             for i, group in enumerate(optimizer["param_groups"])
         ],
     }
+    rank, parts = processes.rank, processes.shards if optimization.sharded else 1
+    if rank:
+        tensors = {
+            key: value for key, value in tensors.items() if key.split("/")[1] in optimization.sharded and value.ndim
+        }
+
     folder = root / f"step-{state['step']}"
-    if folder.exists():  # a damaged one that was passed over
-        folder.rename(next(path for n in range(10**6) if not (path := root / f"damaged-{n}-{folder.name}").exists()))
-    with atomic(folder) as partial:
-        write_shards(partial, tensors, stem=TENSORS)
-        sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
-        write_json(
-            partial / STATE, {"format_version": CHECKPOINT_VERSION, **state, "optimizer": packed, "files": sizes}
-        )
-    earlier = [path for path in numbered(root) if int(path.name[5:]) <= state["step"]]
-    for old in earlier[:-limit] if limit else []:
-        prune(old)
+    with ExitStack() as stack:
+        partial = together(lambda: None if rank else stack.enter_context(atomic(folder)))[0]
+        assert partial
+
+        def write_part() -> dict[str, str]:
+            write_shards(partial, tensors, stem=stem_of(rank))
+            return {file.name: file_digest(file) for file in partial.glob(f"{stem_of(rank)}*")}
+
+        def finish() -> None:
+            write_json(partial / STATE, {**state, "digest": digest(state)})
+            if folder.exists():  # a damaged one that was passed over
+                folder.rename(next(p for n in range(10**6) if not (p := root / f"damaged-{n}-{folder.name}").exists()))
+            stack.close()
+
+        files = {name: sha for part in together(write_part if rank < parts else dict) for name, sha in part.items()}
+        state = {"format_version": CHECKPOINT_VERSION, **state, "optimizer": packed, "parts": parts, "files": files}
+        together(lambda: None if rank else finish())
+    return Checkpoint(folder, state)
 
 
-def prune(folder: Path) -> None:
-    """Only the files that we wrote."""
-    for name in (STATE, *(read_json(folder / STATE) or {}).get("files", ())):
-        (folder / Path(name).name).unlink(missing_ok=True)
-    if not any(folder.iterdir()):
-        folder.rmdir()
+def prune(root: Path, step: int, limit: int | None) -> None:
+    """Remove all but the last `limit` checkpoints up to `step`, and of each only the files that we wrote."""
+    earlier = [path for path in numbered(root) if int(path.name[5:]) <= step]
+    for folder in earlier[:-limit] if limit else []:
+        for file in folder.iterdir():
+            if file.name == STATE or re.fullmatch(
+                r"(part\d+-)?tensors(-\d+-of-\d+)?\.safetensors(\.index\.json)?", file.name
+            ):
+                file.unlink()
+        if not any(folder.iterdir()):
+            folder.rmdir()
 
 
-def restore(checkpoint: Checkpoint, optimization: Optimization, extra: Mapping[str, torch.Tensor]) -> None:
-    tensors = Shards(checkpoint.folder, TENSORS)
-    copy_exactly(tensors, {**extra, **optimization.masters}, "weights/")
+@torch.no_grad()
+def restore(
+    checkpoint: Checkpoint, optimization: Optimization, extra: Mapping[str, torch.Tensor], processes: Processes
+) -> None:
+    """On any number of processes. An EMA that the checkpoint lacks starts from the weights."""
+
+    def read(key: str) -> torch.Tensor:
+        shards = processes.shards if key.split("/")[1] in optimization.sharded else 1
+        return checkpoint.read(key, processes.rank % shards, shards)
+
+    stored = checkpoint.parts[0]
+    forms = {key.removeprefix("weights/"): checkpoint.form(key) for key in stored if key.startswith("weights/")}
+    check_fit(checkpoint.folder, forms, {**extra, **optimization.weights})
+    for name, target in {**extra, **optimization.masters}.items():
+        target.copy_(read(f"weights/{name}"))
+    for name, average in optimization.averages.items():
+        average.copy_(read(f"ema/{name}" if f"ema/{name}" in stored else f"weights/{name}"))
     optimization.publish()
+
     packed, current = checkpoint.state["optimizer"], optimization.optimizer.state_dict()
     names = [name for _, _, group in optimization.groups for name in group]
     current["state"] = {
-        i: unflatten(packed["state"][name], tensors) for i, name in enumerate(names) if name in packed["state"]
+        i: unflatten(packed["state"][name], read) for i, name in enumerate(names) if name in packed["state"]
     }
     for group, saved in zip(current["param_groups"], packed["groups"], strict=False):
-        group.update({k: v for k, v in unflatten(saved, tensors).items() if k not in optimization.config.options})
+        group.update({k: v for k, v in unflatten(saved, read).items() if k not in optimization.config.options})
     optimization.optimizer.load_state_dict(current)
 
 
@@ -123,9 +192,7 @@ def flatten(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
     )
 
 
-def unflatten(value: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+def unflatten(value: Any, read: Callable[[str], torch.Tensor]) -> Any:
     if isinstance(value, dict):
-        if "$tensor" in value:
-            return tensors[value["$tensor"]].clone()
-        return {key: unflatten(item, tensors) for key, item in value.items()}
-    return [unflatten(item, tensors) for item in value] if isinstance(value, list) else value
+        return read(value["$tensor"]) if "$tensor" in value else {k: unflatten(item, read) for k, item in value.items()}
+    return [unflatten(item, read) for item in value] if isinstance(value, list) else value

@@ -22,6 +22,7 @@ from h3core.trainers.audio_video import AudioVideoTrainer
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.optimizer_config import OptimizerConfig
 from h3core.trainers.overfit import OverfitTrainer
+from h3core.trainers.parallel import ParallelConfig
 from h3core.trainers.planning.config import MemoryConfig
 from h3core.trainers.trainer_config import check_name
 from h3core.trainers.video_only import VideoOnlyTrainer
@@ -73,10 +74,15 @@ class RunConfig:
     seed: int = setting(0, "Seeds the adapters' first values, the data's order and the noise.", least=0, most=2**62)
     max_train_steps: int = setting(1000, "Optimizer steps.", least=1)
     checkpointing_steps: int = setting(250, "Steps between checkpoints.", least=1)
+    checkpointing_minutes: float | None = setting(None, "Also checkpoint once this long has passed.", above=0)
     checkpoints_total_limit: int | None = setting(2, "Resumable checkpoints to keep; null keeps all.", least=1)
     gradient_accumulation_steps: int = setting(1, "Batches of each trainer in one optimizer step.", least=1)
     gradient_checkpointing: bool = setting(True, "false keeps all activations, as `memory.keep: all` does.")
     mixed_precision: Literal["auto", "no", "bf16"] = setting("auto", "auto is bf16 on a GPU and float32 on the CPU.")
+    ema_decay: float | None = setting(
+        None, "Validate and export an average of the trained weights, with this decay.", above=0, most=0.999999
+    )
+    max_dropped_steps: int = setting(3, "So many steps in a row that are not finite stop the run.", least=1)
     report_to: list[Literal["tensorboard", "wandb"]] = setting(lambda: ["tensorboard"], "The trackers; may be empty.")
     tracker_project_name: str = setting("h3core", "The wandb project.")
     push_to_hub: bool = setting(False, "Upload the finished result and its model card. A new repository is private.")
@@ -87,6 +93,7 @@ class RunConfig:
     trainable_modules: list[str] | None = setting(None, "With `lora: null`, train only what these patterns match.")
     optimizer: OptimizerConfig = setting(OptimizerConfig, "The optimizer and its schedule.")
     memory: MemoryConfig = setting(MemoryConfig, "What the run may use, and what it keeps.")
+    parallel: ParallelConfig = setting(ParallelConfig, "How several processes share the work.")
     trainers: list[Any] = setting(REQUIRED, "The trainers that share the transformer.", parse=read_trainers)
 
     def __post_init__(self) -> None:
@@ -103,11 +110,18 @@ class RunConfig:
         if not self.gradient_checkpointing:
             with under("memory"):
                 self.memory = dataclasses.replace(self.memory, keep="all")
+        for index, trainer in enumerate(self.trainers):
+            if (trainer.task == "ref2va") != (self.partition == "transformer_ref"):
+                raise ConfigError(f"trainers.{index}.task", "ref2va has weights of its own. Give it a run of its own.")
         for name in self.adapters:
             with under(f"adapters.{name}"):
                 check_name(str(name))
                 if not isinstance(name, str) or name == DEFAULT_ADAPTER or hasattr(torch.nn.ModuleDict(), name):
                     raise ConfigError("", "this name is reserved. Choose another.")
+
+    @property
+    def partition(self) -> str:
+        return "transformer_ref" if self.trainers[0].task == "ref2va" else "transformer"
 
     def adapters_in_use(self) -> dict[str, LoraConfig]:
         used = {name for trainer in self.trainers for name in trainer.attn_config.adapters or ()}
@@ -135,13 +149,17 @@ def absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
+def make_absolute(owner: object, *keys: str) -> None:
+    for key in keys:
+        if (value := getattr(owner, key)) is not None:
+            setattr(owner, key, list(map(absolute, value)) if isinstance(value, list) else absolute(value))
+
+
 def resolve_paths(config: RunConfig) -> None:
     model = config.pretrained_model_name_or_path
     if model != MINI and os.path.isdir(absolute(model)):
         config.pretrained_model_name_or_path = absolute(model)
-    for key in ("output_dir", "cache_dir"):
-        if (path := getattr(config, key)) is not None:
-            setattr(config, key, absolute(path))
+    make_absolute(config, "output_dir", "cache_dir")
     adapters = (config.lora, *config.adapters.values(), *config.frozen_adapters)
     for owner, key in ((config, "transformer_path"), *((adapter, "path") for adapter in adapters if adapter)):
         if (path := getattr(owner, key)) is not None and not hub_location(path):
@@ -151,6 +169,10 @@ def resolve_paths(config: RunConfig) -> None:
             name = getattr(trainer, key, None)
             if name and trainer_class(trainer.trainer_name).uses_cache and not is_hub_dataset(name):
                 setattr(trainer, key, absolute(name))
+        make_absolute(trainer, "first_frame_dir", "last_frame_dir", "mask_dir", "reference_dirs")
+        for prompt in trainer.validation_prompts:
+            if not isinstance(prompt, str):
+                make_absolute(prompt, "first_frame", "last_frame", "edit", "references")
 
 
 def resolve_names(config: RunConfig) -> None:

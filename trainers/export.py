@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ import torch
 
 from h3core import __version__
 from h3core.custom_modules.adapters import DEFAULT_ADAPTER, base_name, lora_weights
-from h3core.errors import CheckpointError
 from h3core.files import PARTIAL, read_json, remove, write_json
 from h3core.trainers.assembly import Assembly
 from h3core.trainers.config import RunConfig
@@ -21,13 +20,12 @@ from h3core.weights.lora_file import (
     EXPORT_VERSION,
     EXTRA_FILE,
     LORA_FILE,
-    PREFIX,
     Pair,
     own_metadata,
     write_comfyui_lora,
     write_diffusers_lora,
 )
-from h3core.weights.shards import Shards, open_tensors, write_shards, write_tensors
+from h3core.weights.shards import Shards, check_fit, open_tensors, write_shards, write_tensors
 
 
 def lora_path(folder: Path, adapter: str) -> Path:
@@ -44,47 +42,49 @@ def describe(config: RunConfig, step: int) -> dict[str, Any]:
         "version": __version__,
         "base": base,
         "transformer": single,
-        "partition": "transformer",
+        "partition": config.partition,
         "step": step,
         "trigger_words": sorted({trainer.trigger_word for trainer in config.trainers if trainer.trigger_word}),
         "attn_configs": {trainer.name: trainer.attn_config.to_dict() for trainer in config.trainers},
     }
 
 
-def export(assembly: Assembly, masters: Mapping[str, torch.Tensor], folder: Path, step: int) -> None:
-    """LoRAs are written from their float32 masters; trained weights of the transformer in the dtype they ran in."""
+def export(assembly: Assembly, read: Callable[[str], torch.Tensor], folder: Path, step: int) -> None:
+    """`read` gives a trained weight whole, in float32. LoRAs stay so; the transformer has the dtypes it ran in."""
     config, about = assembly.config, describe(assembly.config, step)
     for adapter in assembly.adapters.adapters:
         if adapter.frozen_for is None:
             scale = (adapter.config.alpha or adapter.config.rank) / adapter.config.rank
             lora = {}
             for target in adapter.targets:
-                down, up = (masters[f"{target}.lora_{side}.{adapter.name}.weight"].detach().cpu() for side in "AB")
+                down, up = (read(f"{target}.lora_{side}.{adapter.name}.weight").detach().cpu() for side in "AB")
                 lora[target] = Pair(down, up, scale)
             write_diffusers_lora(path := lora_path(folder, adapter.name), lora, about)
             write_comfyui_lora(path.with_name(COMFYUI_FILE), lora, about)
     if extra := assembly.extra_state():
-        write_tensors(
-            folder / EXTRA_FILE, {name: masters.get(name, value) for name, value in extra.items()}, own_metadata(about)
-        )
+        extra |= {name: read(name) for name in extra.keys() & assembly.trained_weights().keys()}
+        write_tensors(folder / EXTRA_FILE, extra, own_metadata(about))
     if config.lora is None:
-        write_transformer(folder / "transformer", assembly, step)
+        write_transformer(folder / config.partition, assembly, read, step)
     for trainer in assembly.trainers:
         trainer.save_model(folder)
 
 
-def write_transformer(folder: Path, assembly: Assembly, step: int) -> None:
+def write_transformer(folder: Path, assembly: Assembly, read: Callable[[str], torch.Tensor], step: int) -> None:
     """Frozen weights come from the base's files, so the export is whole however they were folded or quantised.
 
     An earlier export is replaced file by file, once all of the new one is on disk.
     """
     source = assembly.source
     assert source is not None
-    trained = {base_name(name): weight for name, weight in assembly.trained_weights().items()}
-    forms = {name: trained.get(name, form) for name, form in source.forms.items()}
+    weights = assembly.trained_weights()
+    trained = {base_name(name): name for name in weights}
+    forms = {
+        name: form.to(weights[trained[name]].dtype) if name in trained else form for name, form in source.forms.items()
+    }
     staged = folder.with_name(f".{folder.name}{PARTIAL}")
     remove(staged)
-    write_shards(staged, forms, lambda name: trained[name] if name in trained else source.weight(name))
+    write_shards(staged, forms, lambda name: read(trained[name]) if name in trained else source.weight(name))
     assembly.transformer.save_config(staged)
     earlier = (read_json(folder / "h3core.json") or {}).get("files", [])
     names = sorted(file.name for file in staged.iterdir())
@@ -99,28 +99,19 @@ def write_transformer(folder: Path, assembly: Assembly, step: int) -> None:
 
 def load_export(assembly: Assembly, folder: Path) -> int:
     """Read the LoRAs and extra weights in `folder` into a loaded assembly. Returns the export's step."""
-    config, step = assembly.config, (read_json(folder / "transformer" / "h3core.json") or {}).get("step", 0)
+    config = assembly.config
+    step, prefix = (read_json(folder / config.partition / "h3core.json") or {}).get("step", 0), f"{config.partition}."
     files: dict[Path, Mapping[str, torch.Tensor]] = {
-        lora_path(folder, name): {PREFIX + key: w for key, w in lora_weights(assembly.transformer, name).items()}
+        lora_path(folder, name): {prefix + key: w for key, w in lora_weights(assembly.transformer, name).items()}
         for name in config.adapters_in_use()
     }
     if extra := assembly.extra_state():
         files[folder / EXTRA_FILE] = extra
     for path, targets in files.items():
-        copy_exactly(Shards(path.parent, files=[path]), targets)
+        stored = Shards(path.parent, files=[path])
+        check_fit(path, stored.forms, targets)
+        for name, target in targets.items():  # one at a time: Windows charges for every open mapping of a file in full
+            target.detach().copy_(stored[name])
         with open_tensors(path) as file:
             step = json.loads((file.metadata() or {}).get("h3core", "{}")).get("step", step)
     return int(step)
-
-
-def copy_exactly(shards: Shards, targets: Mapping[str, torch.Tensor], prefix: str = "") -> None:
-    """Nothing is copied unless every name and shape under `prefix` agrees."""
-    forms = {name.removeprefix(prefix): form for name, form in shards.forms.items() if name.startswith(prefix)}
-    for name in sorted(forms.keys() | targets.keys()):
-        saved, wanted = (list(side[name].shape) if name in side else "absent" for side in (forms, targets))
-        if saved != wanted:
-            raise CheckpointError(
-                f"{shards.folder} does not fit this config: {name} is {saved} there and {wanted} here."
-            )
-    for name, target in targets.items():  # one at a time: Windows charges for every open mapping of a file in full
-        target.detach().copy_(shards[prefix + name])

@@ -45,4 +45,7 @@ class Gallery:
             values = {f"{trainer}/{name}": float(value) for name, value in figures.items()}
             self.metrics.append({"step": step, **values})
             self.trackers.figures(values, step)
-            logger.info("Step %d: %s", step, ", ".join(f"{name} {value:.4g}" for name, value in values.items()))
+            shown = (
+                f"{name} {float(v):.3g}" for name, v in figures.items() if not name.endswith(("_low", "_mid", "_high"))
+            )
+            logger.info("Step %d, %s: %s", step, trainer, ", ".join(shown))

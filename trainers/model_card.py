@@ -27,7 +27,7 @@ LICENCE = f"""## Licence
 This is a derivative of MiniMax H3, so the [MiniMax H3 Community License]({LICENCE_PAGE}) applies to it, with its
 limits on territory and use.
 """
-UPLOADS = ("README.md", LORA_FILE, COMFYUI_FILE, EXTRA_FILE, "adapters/*", "attn_configs/*", "transformer/*")
+UPLOADS = ("README.md", LORA_FILE, COMFYUI_FILE, EXTRA_FILE, "adapters/*", "attn_configs/*", "transformer*/*")
 
 
 def write_model_card(config: RunConfig, folder: Path, about: Mapping[str, Any]) -> None:
@@ -44,11 +44,12 @@ def write_model_card(config: RunConfig, folder: Path, about: Mapping[str, Any]) 
     code = [
         "import torch",
         "from diffusers import MiniMaxH3Transformer3DModel, ModularPipeline\n",
-        f'pipeline = ModularPipeline.from_pretrained({json.dumps(base)}, workflow="t2va")',
+        f'pipeline = ModularPipeline.from_pretrained({json.dumps(base)}, workflow="{config.trainers[0].task}")',
     ]
     if config.lora is None:
-        code += ['model = MiniMaxH3Transformer3DModel.from_pretrained("THIS_FOLDER/transformer", dtype=torch.bfloat16)']
-        code += ["pipeline.update_components(transformer=model)"]
+        trained = f'"THIS_FOLDER/{config.partition}"'
+        code += [f"model = MiniMaxH3Transformer3DModel.from_pretrained({trained}, dtype=torch.bfloat16)"]
+        code += [f"pipeline.update_components({config.partition}=model)"]
     code += ["pipeline.load_components(dtype=torch.bfloat16)"]
     for name in config.adapters_in_use():
         place = "" if config.adapters.get(name) is None else f', subfolder="adapters/{name}"'

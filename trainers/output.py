@@ -20,13 +20,14 @@ from h3core.files import PARTIAL, read_json, remove, write_json, write_text
 from h3core.trainers.checkpoints import Checkpoint
 from h3core.trainers.config import RunConfig
 from h3core.weights.lora_file import COMFYUI_FILE, EXTRA_FILE, LORA_FILE
+from h3core.weights.pretrained import PARTITIONS
 
 logger = logging.getLogger(__name__)
 
 RUN_VERSION = 1
 OUR_NAMES = (
-    *("config.yaml", "metrics.jsonl", LORA_FILE, EXTRA_FILE, COMFYUI_FILE),
-    *("transformer", "loras", "adapters", "attn_configs", "checkpoints", "validation"),
+    *("config.yaml", "metrics.jsonl", "report.html", LORA_FILE, EXTRA_FILE, COMFYUI_FILE),
+    *(*PARTITIONS, "loras", "adapters", "attn_configs", "checkpoints", "validation"),
 )
 
 
@@ -65,7 +66,7 @@ def begin(config: RunConfig, finished: bool) -> str:
     folder = Path(config.output_dir)
     marker = read_json(folder / RUN_MARKER) or {"format_version": RUN_VERSION, "id": uuid.uuid4().hex[:12]}
     write_json(folder / RUN_MARKER, marker)
-    for leftover in [*folder.glob(f".*{PARTIAL}"), *folder.glob(f"checkpoints/.*{PARTIAL}")]:
+    for leftover in [*folder.glob(f".*{PARTIAL}"), *(p for n in OUR_NAMES for p in (folder / n).rglob(f".*{PARTIAL}"))]:
         remove(leftover)
     if finished and (folder / "config.yaml").exists():  # it goes on describing what was trained
         logger.info("This run is finished already. Raise max_train_steps to go on, or choose another output_dir.")
@@ -80,6 +81,7 @@ def identity(config: RunConfig) -> dict[str, Any]:
         "pretrained_model_name_or_path": config.pretrained_model_name_or_path,
         "transformer_path": config.transformer_path,
         "transformer_qkv": config.transformer_qkv,
+        "trainers.0.task": "ref2va" if config.partition == "transformer_ref" else "t2va or fl2va",
         "seed": config.seed,
         "trainable_modules": config.trainable_modules,
         "optimizer.name": config.optimizer.name,
@@ -100,7 +102,7 @@ def identity(config: RunConfig) -> dict[str, Any]:
 def check_nothing_is_lost(config: RunConfig) -> None:
     """Without a checkpoint a run starts anew. That is harmless only for the same run, cut off before its first."""
     folder = Path(config.output_dir)
-    results = [name for name in (LORA_FILE, "adapters", "transformer", "loras") if (folder / name).exists()]
+    results = [name for name in (LORA_FILE, "adapters", *PARTITIONS, "loras") if (folder / name).exists()]
     earlier = folder / "config.yaml"
     same_run = earlier.exists() and earlier.read_text(encoding="utf-8") == to_yaml(config)
     if results and not (same_run and results == ["loras"]):

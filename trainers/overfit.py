@@ -26,6 +26,7 @@ class OverfitTrainer(AudioVideoTrainer):
 
     @dataclass(kw_only=True)
     class TrainerConfig(AudioVideoTrainer.TrainerConfig):
+        guidance_loss_scale: float = setting(1.0, "The plain flow loss, by default.", least=1)
         file_name: str | None = setting(None, "The sample to learn, where the dataset has several.")
         manifest_path: str | None = setting(None, "A manifest whose caption the sample's must equal.")
 
@@ -38,6 +39,7 @@ class OverfitTrainer(AudioVideoTrainer):
 
     @classmethod
     def select_data(cls, config: Any, survey: Survey) -> Survey:
+        survey = super().select_data(config, survey)
         items, skipped, wanted = survey.train, survey.skipped, config.file_name
         if wanted is not None:
             items = [i for i in items if i.file == wanted] or [i for i in items if same_file(i.file, wanted)]
@@ -71,16 +73,13 @@ class OverfitTrainer(AudioVideoTrainer):
                 f"{listed[0]!r}. Preprocess it again, or mend the manifest."
             )
 
+    def validation_shape(self) -> tuple[int, int, int]:
+        cut = self.survey.train[0].cut
+        height, width = self.cfg.validation_resolution or (cut.height, cut.width)
+        return self.cfg.validation_num_frames or cut.num_frames, height, width
+
     def validation_requests(self) -> list[dict[str, Any]]:
-        cfg, cut = self.cfg, self.survey.train[0].cut
-        height, width = cfg.validation_resolution or (cut.height, cut.width)
-        shape = {"height": height, "width": width, "num_frames": cfg.validation_num_frames or cut.num_frames}
-        sampling = {
-            "num_inference_steps": cfg.validation_num_inference_steps,
-            "guidance_scales": cfg.validation_guidance_scales,
-        }
-        own = [{"prompt": None, "seed": seed, **shape, **sampling} for seed in cfg.validation_seeds]
-        return own + [request | shape for request in super().validation_requests()]
+        return [{"prompt": None, **settings} for settings in self.sampling_settings()] + super().validation_requests()
 
     def batched_validation_forward(self, pipeline: Sampler, **kwargs: Any) -> tuple[list[str], list[Clip]]:
         if (prompt := kwargs.pop("prompt", None)) is not None:
@@ -89,7 +88,7 @@ class OverfitTrainer(AudioVideoTrainer):
         target = Latents(sample.video, sample.audio)
         titles, clips = [f"target: {sample.caption}"], [pipeline.decode(target)]
         for scale in kwargs.pop("guidance_scales"):
-            latents = self.generate(pipeline, sample.text, scale, **kwargs)
+            latents = self.generate(pipeline, sample, scale, **kwargs)
             cosines = closeness(latents, target)
             for name, value in cosines.items():
                 self.ext_logs.setdefault(f"{name}_cosine", value)  # of the first seed and scale

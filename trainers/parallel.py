@@ -1,21 +1,95 @@
-"""Processes and data parallelism."""
+"""The processes of a run: how they are laid out, and what they tell one another."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from h3core.errors import ConfigError
+from h3core.config.schema import setting
+from h3core.custom_modules.parallel.sequence import SequenceGroup
+from h3core.errors import CheckpointError, ConfigError, H3Error, TrainingError
 
 T = TypeVar("T")
 BUCKET_ELEMENTS = 2**24
 WAIT = timedelta(hours=6)  # the others wait while the first process validates
+
+
+@dataclass(kw_only=True)
+class ParallelConfig:
+    shard: int = setting(1, "Shard the weights over this many processes; further ones hold replicas.", least=1)
+    sequence: int = setting(1, "This many processes share each sample's rows; further ones take others.", least=1)
+
+    def __post_init__(self) -> None:
+        if max(self.shard, self.sequence) % min(self.shard, self.sequence):
+            raise ConfigError("sequence", f"must divide shard ({self.shard}) or be a multiple of it, to share a mesh.")
+
+
+@dataclass(frozen=True)
+class Processes:
+    """This process's place. Neighbouring ranks form the groups, so that a group stays within a node if it can."""
+
+    rank: int = 0
+    count: int = 1
+    weights_mesh: DeviceMesh | None = None  # (replicas, shards), or (shards,)
+    sequence_group: SequenceGroup | None = None
+
+    @classmethod
+    def arrange(cls, config: ParallelConfig, accelerator: Accelerator) -> Processes:
+        rank, count = accelerator.process_index, accelerator.num_processes
+        for key in ("shard", "sequence"):
+            if count % (size := getattr(config, key)):
+                launch = "torchrun --nproc-per-node, or accelerate launch --multi_gpu"
+                mend = f"Start a multiple of {size} with {launch}, or lower it."
+                raise ConfigError(f"parallel.{key}", f"is {size}, but the run has {count} process(es). {mend}")
+
+        def grouped(size: int) -> DeviceMesh:
+            kind = accelerator.device.type
+            return init_device_mesh(kind, (count // size, size), mesh_dim_names=("across", "within"))
+
+        meshes = {size: grouped(size) for size in sorted({config.shard, config.sequence} - {1})}
+        weights, rows = meshes.get(config.shard), meshes.get(config.sequence)
+        return cls(
+            rank,
+            count,
+            weights and (weights["within"] if config.shard == count else weights),
+            SequenceGroup(config.sequence, rank % config.sequence, rows.get_group("within")) if rows else None,
+        )
+
+    @property
+    def data_size(self) -> int:
+        """How many different samples are in hand at once."""
+        return self.count // (self.sequence_group.size if self.sequence_group else 1)
+
+    @property
+    def data_rank(self) -> int:
+        return self.rank * self.data_size // self.count
+
+    @property
+    def leads_sequence(self) -> bool:
+        return not self.sequence_group or self.sequence_group.rank == 0
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether processes with different samples must call the transformer equally often."""
+        return self.weights_mesh is not None
+
+    @property
+    def shards(self) -> int:
+        return self.weights_mesh.shape[-1] if self.weights_mesh else 1
+
+    def over_shards(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Its sum over the processes that hold one copy of the weights."""
+        if self.weights_mesh:
+            dist.all_reduce(tensor, group=self.weights_mesh.get_group("within"))
+        return tensor
 
 
 def start_accelerator(**options: Any) -> Accelerator:
@@ -26,7 +100,9 @@ def start_accelerator(**options: Any) -> Accelerator:
     accelerator = Accelerator(cpu=on_cpu and several, kwargs_handlers=handlers, **options)
     if accelerator.distributed_type not in (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU):
         kind = accelerator.distributed_type.value
-        raise ConfigError("", f"accelerate is set up for {kind}, which h3core does not use. Launch with --multi_gpu.")
+        raise ConfigError(
+            "", f"accelerate is set up for {kind}, which h3core does not use. Use --multi_gpu and `parallel:`."
+        )
     return accelerator
 
 
@@ -38,8 +114,28 @@ def gather(value: T) -> list[T]:
     """Every process's value, on every process."""
     values = [value] * world_size()
     if len(values) > 1:
-        dist.all_gather_object(values, value)
+        try:
+            dist.all_gather_object(values, value)
+        except RuntimeError as error:
+            raise TrainingError(f"Another process of this run has died; see its output. ({error})") from None
     return values
+
+
+def together(work: Callable[[], T]) -> list[T]:
+    """Every process's result of some work on files. If it fails on one, it fails on all."""
+    outcome: Any
+    try:
+        outcome = work()
+    except OSError as error:
+        outcome = CheckpointError(
+            f"{error.filename or 'A file'} cannot be written ({error.strerror}). Is the disk full?"
+        )
+    except H3Error as error:
+        outcome = error
+    for found in (outcomes := gather(outcome)):
+        if isinstance(found, H3Error):
+            raise found
+    return outcomes
 
 
 def average_gradients(weights: Sequence[torch.Tensor]) -> None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import importlib.util
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from h3core.custom_modules.adapters import FrozenAdapterConfig
 from h3core.data import fastvideo
@@ -23,7 +23,7 @@ from h3core.trainers.export import describe, load_export, lora_path
 from h3core.trainers.gallery import Gallery
 from h3core.trainers.loop import Callback, run_loop
 from h3core.trainers.model_card import push, write_model_card
-from h3core.trainers.parallel import start_accelerator
+from h3core.trainers.parallel import start_accelerator, together
 from h3core.trainers.planning.jobs import plan_blocks
 from h3core.trainers.training import Training
 from h3core.trainers.validation import evaluating
@@ -52,11 +52,11 @@ def train(config: ConfigSource, overrides: Sequence[str] = (), *, callback: Call
         stack.callback(release_memory)
         stack.enter_context(own_randomness(accelerator.device, run.seed))
         assembly = Assembly(run, accelerator)
+        assembly.spread()
         assembly.check_processors()
         assembly.survey_data()
-        if accelerator.is_main_process:
-            stack.enter_context(output.owning(run))
-        if checkpoint := checkpoints.newest_whole(folder / "checkpoints"):
+        together(lambda: stack.enter_context(output.owning(run)) if accelerator.is_main_process else None)
+        if checkpoint := checkpoints.newest_whole(folder / "checkpoints", assembly.processes):
             output.check_continues(run, checkpoint)
         else:
             output.check_nothing_is_lost(run)
@@ -67,6 +67,7 @@ def train(config: ConfigSource, overrides: Sequence[str] = (), *, callback: Call
         training = Training(assembly, checkpoint)
         run_loop(training, callback)
         training.export(folder)
+        training.report()
         if accelerator.is_main_process:
             write_model_card(run, folder, describe(run, training.step))
             if run.push_to_hub and training.step == run.max_train_steps:
@@ -78,7 +79,7 @@ def train(config: ConfigSource, overrides: Sequence[str] = (), *, callback: Call
         output_dir=folder,
         checkpoint=folder / "checkpoints" / f"step-{training.step}",
         loras={name: lora_path(folder, name) for name in run.adapters_in_use()},
-        transformer=folder / "transformer" if run.lora is None else None,
+        transformer=folder / run.partition if run.lora is None else None,
     )
 
 
@@ -103,21 +104,22 @@ def sample(
     config: ConfigSource,
     overrides: Sequence[str] = (),
     *,
-    prompts: Sequence[str] = (),
+    prompts: Sequence[str | Mapping[str, Any]] = (),
     step: int | None = None,
     loras: Sequence[str] = (),
     output_dir: str | os.PathLike[str] | None = None,
 ) -> list[Path]:
     """Validate a saved result again, and return the files written.
 
-    `config` may be the run's folder. `prompts` replace every trainer's own. `step` picks an earlier LoRA, and 0
+    `config` may be the run's folder. `prompts`, texts or mappings as in the config, replace every trainer's own.
+    `step` picks an earlier LoRA, and 0
     the base model. `loras` are files of any dialect to add.
     """
     moved = Path(config).absolute() if isinstance(config, str | os.PathLike) and Path(config).is_dir() else None
     run = load_config(moved / "config.yaml" if moved else config, overrides)
     folder = moved or Path(run.output_dir)
     saved = folder if step is None else folder / "loras" / f"step-{step}"
-    expected = [lora_path(saved, name) for name in run.adapters_in_use()] if run.lora else [saved / "transformer"]
+    expected = [lora_path(saved, name) for name in run.adapters_in_use()] if run.lora else [saved / run.partition]
     if step != 0 and not all(path.exists() for path in expected):
         steps = ", ".join(path.name[5:] for path in checkpoints.numbered(folder / "loras"))
         raise CheckpointError(
@@ -126,16 +128,17 @@ def sample(
     run.frozen_adapters += [FrozenAdapterConfig(path=path, use="validation") for path in loras]
     for trainer_config in run.trainers:
         trainer_config.validation_prompts = list(prompts) or trainer_config.validation_prompts
+    run = load_config(run)
 
     if run.lora is None and step != 0:
-        run.transformer_path, run.transformer_qkv = str(saved / "transformer"), None
+        run.transformer_path, run.transformer_qkv = str(saved / run.partition), None
 
     assembly = Assembly(run, start_accelerator(), trains=False)
     trainers = [trainer for trainer in assembly.trainers if trainer.validates]
     if not trainers:
         raise ConfigError("trainers.0.validation_prompts", "there is nothing to sample. Give a prompt.")
     with own_randomness(assembly.device, run.seed):
-        assembly.survey_data([trainer for trainer in trainers if trainer.validates_with_data])
+        assembly.survey_data()
         assembly.encode()
         assembly.load(plan_blocks(assembly))
         step = 0 if step == 0 else load_export(assembly, saved)

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 
 from h3core.data.cache import Cache
-from h3core.data.dataset import read_text
+from h3core.data.conditions import Source
+from h3core.data.dataset import read_conditions, read_text
 from h3core.data.keys import Keys
 from h3core.device import release_memory
 from h3core.errors import DataError
 from h3core.geometry import Geometry
 from h3core.media.clip import Clip
-from h3core.packing import Text
-from h3core.sampling import Latents, decode_latents
+from h3core.packing import Condition, Text
+from h3core.sampling import Latents, Sampler, decode_latents
 from h3core.weights import components
 from h3core.weights.pretrained import Pretrained
 
@@ -59,11 +60,17 @@ class SharedModules(dict[str, Any]):
     def cache_keys(self) -> Keys:
         return Keys(self.model, self.cache)
 
-    def text(self, prompt: str) -> Text:
+    def text(self, prompt: str, conditions: Sequence[Source] = ()) -> Text:
         """A prompt's embedding. The text encoder is gone by now, so it must be in the cache."""
-        if (entry := self.cache_keys.text(prompt)) not in self.cache:
+        if (entry := self.cache_keys.text(prompt, conditions)) not in self.cache:
             raise DataError(f"The prompt {prompt!r} was not encoded. Add it to the trainer's prompts_to_encode().")
         return read_text(self.cache, entry)
+
+    def conditions(self, sources: Sequence[Source]) -> tuple[Condition, ...]:
+        return read_conditions(self.cache, ((source.kind, *self.cache_keys.condition(source)) for source in sources))
+
+    def sampler(self, transformer: torch.nn.Module) -> Sampler:
+        return Sampler(transformer, self["scheduler"], self["audio_scheduler"], self.geometry, self.decode)
 
     def decode(self, latents: Latents) -> Clip:
         """The VAEs wait on the host, and visit the device only for this."""

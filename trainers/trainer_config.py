@@ -9,6 +9,7 @@ from typing import Any
 from h3core.config.schema import REQUIRED, setting, under
 from h3core.custom_modules import AttnConfig
 from h3core.data.config import DataConfig
+from h3core.data.prompts import ValidationPrompt, read_prompts
 from h3core.errors import ConfigError
 from h3core.geometry import Geometry, parse_resolution
 
@@ -35,7 +36,9 @@ class TrainerConfig(DataConfig):
     dataloader_num_workers: int = setting(0, "Processes that read the cache ahead.", least=0)
     debug: bool = setting(False, "Save each sample's tensors under debug/.")
 
-    validation_prompts: list[str] = setting(list, "Without any, nothing is sampled.")
+    validation_prompts: list[str | ValidationPrompt] = setting(
+        list, "Texts, or mappings with files. Without any, nothing is sampled.", parse=read_prompts
+    )
     validation_interval: int = setting(250, "Steps between validations; also at step 0 and the end.", least=1)
     validation_seeds: list[int] = setting(lambda: [0], "Each prompt is sampled with each seed.", least=0, most=2**63)
     validation_guidance_scales: list[float] = setting(lambda: [1.0], "Above 1 is true guidance.", least=1)
@@ -53,6 +56,11 @@ class TrainerConfig(DataConfig):
                 raise ConfigError(key, "is empty. To turn validation off, leave validation_prompts empty.")
         if self.max_train_steps == 0:
             raise ConfigError("max_train_steps", "must be -1 for no bound, or at least 1.")
+        for index, prompt in enumerate(self.validation_prompts):
+            if (isinstance(prompt, ValidationPrompt) and bool(prompt.references)) != (self.task == "ref2va"):
+                raise ConfigError(
+                    f"validation_prompts.{index}", "`references` go with task: ref2va, where every prompt needs some."
+                )
 
     def check_against(self, geometry: Geometry) -> None:
         for prefix in ("", "validation_"):

@@ -6,34 +6,47 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
+
 from h3core.config.schema import to_plain
+from h3core.files import read_json, write_json
 from h3core.reporting.metrics import MetricsFile
+from h3core.reporting.report import write_report
 from h3core.reporting.trackers import Trackers
 from h3core.trainers import checkpoints, output, validation
 from h3core.trainers.assembly import Assembly
 from h3core.trainers.export import export
 from h3core.trainers.gallery import Gallery
 from h3core.trainers.optimization import Optimization
+from h3core.trainers.parallel import gather, together
 
 logger = logging.getLogger(__name__)
 
+VALIDATED = "validation/last_step.json"
+
 
 class Training:
-    """Only the first process writes files and validates."""
+    """Only the first process writes files, but for its shard of a checkpoint."""
 
     def __init__(self, assembly: Assembly, checkpoint: checkpoints.Checkpoint | None) -> None:
         self.assembly, self.config, self.device = assembly, assembly.config, assembly.device
         self.transformer, self.trainers = assembly.transformer.train(), assembly.trainers
         self.folder, self.writes = Path(self.config.output_dir), assembly.accelerator.is_main_process
         self.metrics = MetricsFile(self.folder / "metrics.jsonl")
-        self.step = 0
+        self.processes, self.checkpoint = assembly.processes, checkpoint
+        self.step = self.dropped = 0  # `dropped` counts steps in a row that were not finite
+        self.validated = -1
         for trainer in self.trainers:
             batches = trainer.init_train_dataloader(assembly.shared)
             trainer.train_dataloader = trainer.train_dataloader if batches is None else batches
-        self.batches_per_step = assembly.accelerator.num_processes * self.config.gradient_accumulation_steps
+        self.batches_per_step = self.processes.data_size * self.config.gradient_accumulation_steps
         lr_scale = self.batches_per_step * max(trainer.cfg.train_batch_size for trainer in self.trainers)
         self.optimization = Optimization(
-            assembly.trained_weights(), self.config.optimizer, self.config.max_train_steps, lr_scale
+            assembly.trained_weights(),
+            self.config.optimizer,
+            self.config.max_train_steps,
+            lr_scale,
+            self.config.ema_decay,
         )
         if checkpoint:
             self._resume(checkpoint)
@@ -41,8 +54,9 @@ class Training:
             self._start_reporting()
 
     def _resume(self, checkpoint: checkpoints.Checkpoint) -> None:
-        checkpoints.restore(checkpoint, self.optimization, self.assembly.extra_state())
-        self.step = checkpoint.step
+        checkpoints.restore(checkpoint, self.optimization, self.assembly.extra_state(), self.processes)
+        self.step, self.dropped = checkpoint.step, checkpoint.state["dropped"]
+        self.validated = min(gather(read_json(self.folder / VALIDATED) or 0)[0], self.step)
         for trainer in self.trainers:
             trainer.steps_taken, trainer.samples_seen = checkpoint.state["trainers"][trainer.name]
         logger.info("Resuming from %s.", checkpoint.folder)
@@ -58,8 +72,8 @@ class Training:
         accelerator.init_trackers(self.config.tracker_project_name, init_kwargs=options)
         self.trackers = Trackers(accelerator)
         gallery = Gallery(self.folder / "validation", self.trackers)
-        for metrics in (self.metrics, gallery.metrics):
-            metrics.rewind(first_new)
+        self.metrics.rewind(first_new)
+        gallery.metrics.rewind(self.validated + 1)
         logger.info("%s", self.summary())
         for trainer in self.trainers:
             trainer.gallery = gallery
@@ -72,12 +86,13 @@ class Training:
         dtype = str(self.assembly.dtype).removeprefix("torch.")
         steps = self.config.max_train_steps
         lines = [f"{trained:,} trainable parameters of {total:,}, in {dtype} on {self.device}, for {steps:,} steps"]
+        if (processes := self.processes).count > 1:
+            sharing = f"{processes.count // processes.data_size} to a sample"
+            lines.append(f"  {processes.count} processes: weights in {processes.shards} shard(s), {sharing}")
         for trainer in self.trainers:
-            line = f"  {trainer.name}: effective batch {trainer.cfg.train_batch_size * self.batches_per_step}"
+            line = f"  {trainer.log_name}: effective batch {trainer.cfg.train_batch_size * self.batches_per_step}"
             if items := trainer.survey.train:
-                rows = [
-                    self.assembly.shared.geometry.media_rows(i.cut.num_frames, i.cut.height, i.cut.width) for i in items
-                ]
+                rows = [item.rows(self.assembly.shared.geometry) for item in items]
                 span = f"{min(rows):,}" + (f" to {max(rows):,}" if max(rows) > min(rows) else "")
                 line += f", {len(items):,} samples ({sum(item.has_audio for item in items):,} with sound)"
                 line += f", {span} rows per sample plus its text"
@@ -90,20 +105,51 @@ class Training:
             self.trackers.figures({name: value for name, value in metrics.items() if name != "step"}, self.step)
 
     def validate(self) -> None:
+        """Processes that share the weights or the rows all take part. Once a step, also across a resume."""
+        if self.step <= self.validated:
+            return
+        final = self.step == self.config.max_train_steps
+        due = [trainer for trainer in self.trainers if final or self.step % trainer.cfg.validation_interval == 0]
+        if due and (self.writes or self.processes.weights_mesh or self.processes.sequence_group):
+            with self.optimization.averaged():
+                validation.validate(due, self.step, final)
+        if due and self.writes:
+            write_json(self.folder / VALIDATED, self.step)
+            self.report()
+
+    def report(self) -> None:
         if self.writes:
-            validation.validate(self.trainers, self.step, final=self.step == self.config.max_train_steps)
+            try:
+                write_report(self.folder)
+            except OSError as error:
+                logger.warning("report.html cannot be written (%s). Training goes on.", error)
 
     def save(self) -> None:
         """The LoRAs first: a checkpoint's existence says that its step needs no repeating."""
-        if not self.writes:
-            return
         if self.config.lora is not None:
             self.export(self.folder / "loras" / f"step-{self.step}")
         places = {trainer.name: [trainer.steps_taken, trainer.samples_seen] for trainer in self.trainers}
-        state = {"step": self.step, "trainers": places, "identity": output.identity(self.config)}
-        limit = self.config.checkpoints_total_limit
-        checkpoints.save(self.folder / "checkpoints", state, self.optimization, self.assembly.extra_state(), limit)
+        state = {
+            "step": self.step,
+            "dropped": self.dropped,
+            "trainers": places,
+            "identity": output.identity(self.config),
+        }
+        root, extra = self.folder / "checkpoints", self.assembly.extra_state()
+        self.checkpoint = checkpoints.save(root, state, self.optimization, extra, self.processes)
+        if self.writes:
+            checkpoints.prune(root, self.step, self.config.checkpoints_total_limit)
 
     def export(self, folder: Path) -> None:
-        if self.writes:
-            export(self.assembly, self.optimization.masters, folder, self.step)
+        """The EMA, if there is one. Sharded weights come whole from this step's checkpoint."""
+        optimization = self.optimization
+        weights = optimization.averages or optimization.masters
+
+        def read(name: str) -> torch.Tensor:
+            if name not in optimization.sharded:
+                return weights[name]
+            assert self.checkpoint
+            averaged = optimization.averages and f"ema/{name}" in self.checkpoint.parts[0]
+            return self.checkpoint.read(f"{'ema' if averaged else 'weights'}/{name}")
+
+        together(lambda: export(self.assembly, read, folder, self.step) if self.writes else None)

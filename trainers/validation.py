@@ -33,8 +33,6 @@ def evaluating(trainer: BasicTrainer) -> Iterator[None]:
 def validate(trainers: Sequence[BasicTrainer], step: int, final: bool) -> None:
     """At step 0 a failure stops the run, since nothing is lost yet. Later it is reported, and training goes on."""
     for trainer in trainers:
-        if not (final or step % trainer.cfg.validation_interval == 0):
-            continue
         try:
             with evaluating(trainer):
                 trainer.do_validation(step, final=final)

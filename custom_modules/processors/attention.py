@@ -19,12 +19,18 @@ class AttentionProcessor(Processor):
 
     def forward(self, attn: Any, hidden_states: torch.Tensor, rotary_emb: Rotary, layout: PackedLayout) -> torch.Tensor:
         """`attn` is the block's stock attention module. (batch, rows, hidden) in and out."""
+        attended = self.attend(*self.project(attn, hidden_states, rotary_emb), layout)
+        output: torch.Tensor = attn.to_out[0](attended.flatten(2).type_as(hidden_states))
+        return output
+
+    def project(
+        self, attn: Any, hidden_states: torch.Tensor, rotary_emb: Rotary
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Query, key and value."""
         # One after another, so that only one of them has temporaries at a time.
         query = rotate(normalise(attn.norm_q, attn.to_q(hidden_states).unflatten(-1, (-1, attn.head_dim))), rotary_emb)
         key = rotate(normalise(attn.norm_k, attn.to_k(hidden_states).unflatten(-1, (-1, attn.head_dim))), rotary_emb)
-        value = attn.to_v(hidden_states).unflatten(-1, (-1, attn.head_dim))
-        output: torch.Tensor = attn.to_out[0](self.attend(query, key, value, layout).flatten(2).type_as(query))
-        return output
+        return query, key, attn.to_v(hidden_states).unflatten(-1, (-1, attn.head_dim))
 
     def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: PackedLayout) -> torch.Tensor:
         """(batch, rows, heads, head_dim) in and out."""
@@ -35,6 +41,7 @@ class DenseAttention(AttentionProcessor):
     """Every row attends to every row, through one of diffusers' backends."""
 
     exact = True
+    splits = True
 
     def __init__(self, backend: str | None = None) -> None:
         super().__init__()

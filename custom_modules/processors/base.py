@@ -14,6 +14,8 @@ class Processor(torch.nn.Module):
     exact: bool = False
     #: False for a kernel that runs only on the accelerator; it is then tested there, to that precision.
     supports_float64: bool = True
+    #: Allows sequence parallelism: `attend` treats all heads alike, or the MLP all rows. A subclass must say it again.
+    splits: bool = False
 
     def build(self, config: Any) -> None:
         """Create any learnable modules, given the transformer's config. The transformer owns them."""

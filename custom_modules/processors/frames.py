@@ -20,6 +20,7 @@ class FrameAttention(DenseAttention):
     """
 
     exact = False
+    splits = True
 
     def __init__(
         self,

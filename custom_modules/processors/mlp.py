@@ -37,6 +37,7 @@ class PlainMLP(MLPProcessor):
     """The stock MLP, on all rows at once."""
 
     exact = True
+    splits = True
 
     def forward(self, ff: Any, hidden_states: torch.Tensor, layout: PackedLayout) -> torch.Tensor:
         output: torch.Tensor = ff(hidden_states)
@@ -48,6 +49,8 @@ class ChunkedMLP(PlainMLP):
 
     A subclass's `forward` gets one chunk at a time.
     """
+
+    splits = True
 
     def __init__(self, chunk_size: int = 1024) -> None:
         super().__init__()

@@ -26,7 +26,8 @@ KEYS = ("file", "status", "reason", "caption", "num_frames", "height", "width", 
 
 def run(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.overrides)
-    geometry, cache, surveys = dimensions_of(config.pretrained_model_name_or_path).geometry, Cache(config.cache_dir), []
+    geometry = dimensions_of(config.pretrained_model_name_or_path, config.partition).geometry
+    cache, surveys = Cache(config.cache_dir), []
     for index, trainer in enumerate(config.trainers):
         if (cls := trainer_class(trainer.trainer_name)).uses_cache:
             with under(f"trainers.{index}"):
@@ -65,8 +66,10 @@ def listing(found: Survey) -> list[str]:
 def describe(item: Item, status: str) -> str:
     cut = item.cut
     notes = [
-        f"{cut.height}x{cut.width}x{cut.num_frames}",
-        "sound" if item.has_audio else "no sound",
+        f"{cut.height}x{cut.width}x{cut.num_frames}" if item.has_video else f"{cut.num_frames} frames of sound alone",
+        ("sound" if item.has_audio else "no sound") * item.has_video,
+        *map(str, next(iter(item.variants()))),
+        f"mask {Path(item.mask.path).name}" if item.mask else "",
         f"from {cut.start:.2f} s" if cut.start else "",
         f"stride {cut.frame_stride}" if cut.frame_stride > 1 else "",
         f"{item.repeats} repeats" if item.repeats > 1 else "",

@@ -11,14 +11,12 @@ from typing import Any
 from h3core.config.text import to_yaml
 from h3core.errors import ConfigError
 from h3core.files import write_text
-from h3core.media.clip import Clip
-from h3core.media.write import write_mp4
 from h3core.mini import scorer, world
+from h3core.mini.clips import CAPTION, draw_clips
 from h3core.reporting.pictures import frame_grid
 from h3core.trainers import train
 
 CLIPS, FRAMES, STEPS, SEEDS = 7, 22, 500, 20
-PROMPT = f"a {world.CONCEPT_NAME} bounces sideways"
 CONCEPT = "a {colour} {shape} with a {pitch} tone".format(**world.CONCEPT)
 HEADER = "# Written by `h3core demo`. It is an ordinary config: edit a copy, and run `h3core train --config`.\n"
 
@@ -32,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     if not ours:
         write_text(config, HEADER + to_yaml(settings(folder)))
     print(f"Teaching the miniature H3 a new word: a {world.CONCEPT_NAME} is {CONCEPT}.", flush=True)
-    example = draw_clips(folder / "clips")
+    example = draw_clips(folder / "clips", CLIPS, num_frames=FRAMES)[0]
     result = train(config)
 
     rows = {f"One of {CLIPS} training clips. A {world.CONCEPT_NAME} is {CONCEPT}.": scorer.load_clip(example)}
@@ -46,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"{name:8}{colour:8.0%}{shape:8.0%}{pitch:8.0%}{concept:11.0%}{sync:9.0%}")
         shutil.copyfile(files[0], folder / f"{name}.mp4")
         verdict = f"{concept:.0%} of {len(files)} samples are {world.CONCEPT_NAME}s"
-        rows[f'{name.upper()} the LoRA: "{PROMPT}". {verdict}.'] = scorer.load_clip(files[0])
+        rows[f'{name.upper()} the LoRA: "{CAPTION}". {verdict}.'] = scorer.load_clip(files[0])
     frame_grid(list(rows), list(rows.values())).save(folder / "comparison.png")
 
     released = ["pretrained_model_name_or_path=MiniMaxAI/MiniMax-H3", f"output_dir={folder / 'released'}"]
@@ -64,7 +62,7 @@ def settings(folder: Path) -> dict[str, Any]:
         "resolution": world.SIZE,
         "num_frames": FRAMES,
         "train_batch_size": 2,
-        "validation_prompts": [PROMPT],
+        "validation_prompts": [CAPTION],
         "validation_seeds": list(range(SEEDS)),
         "validation_interval": STEPS,
         "validation_num_inference_steps": 20,
@@ -79,15 +77,3 @@ def settings(folder: Path) -> dict[str, Any]:
         "optimizer": {"learning_rate": 2e-3, "adam_beta2": 0.99, "lr_scheduler": "cosine", "lr_warmup_steps": 10},
         "trainers": [trainer],
     }
-
-
-def draw_clips(folder: Path) -> Path:
-    """Returns the first."""
-    for index in range(CLIPS):
-        scene = world.Scene(
-            motion="sideways", **world.CONCEPT, lane=world.LANES[1], phase=index * world.CROSSING // CLIPS
-        )
-        if not (path := folder / f"{index:02d}.mp4").exists():
-            write_text(path.with_suffix(".txt"), PROMPT)
-            write_mp4(path, Clip(world.draw_frames(scene, FRAMES), world.draw_sound(scene, FRAMES)))
-    return folder / "00.mp4"

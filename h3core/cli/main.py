@@ -28,6 +28,12 @@ def build_parser() -> argparse.ArgumentParser:
             command.add_argument("overrides", nargs="*", metavar="key=value", help="as in trainers.0.num_frames=39")
         return command
 
+    init = add("init", "Write a starting config from a recipe.", None)
+    init.add_argument("dataset", nargs="?", metavar="CLIPS", help="a folder of clips, or a manifest")
+    init.add_argument("--recipe", default="audio_video_lora", help="default: %(default)s")
+    init.add_argument("--model", help="a hub id or a folder, instead of the recipe's")
+    init.add_argument("--output", metavar="FILE", default="run.yaml", help="default: %(default)s")
+    init.add_argument("--list", action="store_true", help="list the recipes, and stop")
     add("train", "Train, or resume the run in output_dir.")
 
     preprocess = add("preprocess", "Fill the latent cache, and stop.")
@@ -48,6 +54,12 @@ def build_parser() -> argparse.ArgumentParser:
 
     sample = add("sample", "Sample from a run's result: `h3core sample runs/my-lora`, or give its --config.", False)
     sample.add_argument("--prompt", action="append", default=[], help="instead of the validation prompts; repeatable")
+    sample.add_argument("--first-frame", metavar="IMAGE", help="start each prompt from it")
+    sample.add_argument("--last-frame", metavar="IMAGE", help="end each prompt on it")
+    sample.add_argument("--reference", action="append", dest="references", metavar="FILE", help="repeatable, in order")
+    sample.add_argument("--edit", metavar="CLIP", help="invert it along the flow, and sample it under each prompt")
+    sample.add_argument("--source-prompt", metavar="TEXT", help="what CLIP shows; default: the .txt file beside it")
+    sample.add_argument("--strength", type=float, help="the share of the steps to invert CLIP by; default: 0.7")
     sample.add_argument("--step", type=int, help="use loras/step-N; 0 is the base model")
     sample.add_argument("--lora", action="append", default=[], metavar="FILE", help="add a LoRA of any dialect")
     sample.add_argument("--output", metavar="DIR", help="default: a new folder in the run's samples/")
@@ -59,6 +71,13 @@ def build_parser() -> argparse.ArgumentParser:
     convert.add_argument("--qkv", choices=["stacked", "interleaved"], help="the source's order, if not its usual one")
     convert.add_argument("--merge", action="append", default=[], metavar="LORA", help="bake it into the transformer")
 
+    verify = add("verify", "Check h3core against a checkpoint on this machine, and print a report.", None)
+    verify.add_argument("model", metavar="MODEL", help="a hub id, a folder, or mini")
+    verify.add_argument("overrides", nargs="*", metavar="key=value", help="as in memory.quantize=nf4")
+    verify.add_argument("--transformer-path", metavar="FILE")
+    verify.add_argument("--resolution", metavar="HxW", help="default: 512 for H3")
+    verify.add_argument("--frames", type=int, help="default: 22")
+    verify.add_argument("--budget-gib", type=float)
     demo = add("demo", "Teach the miniature H3 a new concept, on the CPU and offline.", None)
     demo.add_argument("--output", metavar="DIR", default="h3core-demo", help="default: %(default)s")
     return parser

@@ -20,7 +20,14 @@ from h3core.weights.pretrained import RELEASED, Released, dimensions_of
 USUAL_JOB: dict[str, Any] = {
     "pretrained_model_name_or_path": RELEASED,
     "output_dir": "unused",
-    "trainers": [{"trainer_name": "audio_video", "dataset_name": "unused", "attn_config": {"mlp": "chunked"}}],
+    "trainers": [
+        {
+            "trainer_name": "audio_video",
+            "dataset_name": "unused",
+            "attn_config": {"mlp": "chunked"},
+            "guidance_loss_scale": 1,
+        }
+    ],
 }
 
 
@@ -43,7 +50,7 @@ def make(args: argparse.Namespace) -> Plan:
         raise ConfigError("--budget-gib", "is needed, since there is no GPU here to measure.")
     if for_gpu and config.mixed_precision == "auto":
         config.mixed_precision = "bf16"
-    model = dimensions_of(config.pretrained_model_name_or_path) if args.config else Released()
+    model = dimensions_of(config.pretrained_model_name_or_path, config.partition) if args.config else Released()
     assembly = Assembly(config, start_accelerator(), model)
     return plan_run(assembly, args.text_rows, for_gpu=for_gpu, free_host=args.config is None)
 

@@ -7,13 +7,21 @@ import argparse
 from h3core.errors import ConfigError
 from h3core.trainers import sample
 
+FILE_KEYS = ("first_frame", "last_frame", "references", "edit", "source_prompt", "strength")
+
 
 def run(args: argparse.Namespace) -> int:
     if args.config is None and not args.overrides:
         raise ConfigError("", "Give a run's folder, or --config.")
     source, *overrides = args.overrides if args.config is None else [args.config, *args.overrides]
+    files = {key: value for key in FILE_KEYS if (value := getattr(args, key)) is not None}
+    if files and not args.prompt:
+        raise ConfigError("--prompt", "is needed beside keyframes, references or a clip to edit.")
+    if "strength" in files and "edit" not in files:
+        raise ConfigError("--strength", "has no effect without --edit.")
+    prompts = [{"prompt": prompt, **files} if files else prompt for prompt in args.prompt]
     print(
-        *sample(source, overrides, prompts=args.prompt, step=args.step, loras=args.lora, output_dir=args.output),
+        *sample(source, overrides, prompts=prompts, step=args.step, loras=args.lora, output_dir=args.output),
         sep="\n",
     )
     return 0

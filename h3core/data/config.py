@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from h3core.config.schema import REQUIRED, setting
-from h3core.errors import ConfigError
-from h3core.geometry import parse_resolution
+from h3core.errors import ConfigError, suggest
+from h3core.geometry import Geometry, parse_resolution
+
+KEYFRAMES = {"first": 0.4, "last": 0.1, "both": 0.25}
+TASK_KEYS = dict.fromkeys(("keyframes", "first_frame_dir", "last_frame_dir"), "fl2va")
+TASK_KEYS |= dict.fromkeys(("reference_dirs", "reference_image_short_edge", "reference_video_short_edge"), "ref2va")
 
 
 @dataclass(kw_only=True)
@@ -19,6 +23,16 @@ class DataConfig:
     caption_column: str | None = setting(None, "The column of captions, if its name is not a usual one.")
     audio_column: str | None = setting(None, "The column of separate sound files, if its name is not a usual one.")
 
+    task: Literal["t2va", "fl2va", "ref2va"] = setting("t2va", "Condition on text, keyframes too, or references too.")
+    keyframes: dict[str, float] = setting(
+        dict, "For fl2va, the shares of `first`, `last` and `both`; the rest is t2va. Default: 0.4, 0.1 and 0.25."
+    )
+    first_frame_dir: str | None = setting(None, "First frames, named like their clips. Default: the clip's own.")
+    last_frame_dir: str | None = setting(None, "Last frames, likewise.")
+    reference_dirs: list[str] = setting(list, "For ref2va, folders of references named like their clips, in order.")
+    reference_image_short_edge: int | None = setting(None, "Default: the pipeline's, 2048 for H3.", least=32)
+    reference_video_short_edge: int | None = setting(None, "Default: the pipeline's, 768 for H3.", least=32)
+    mask_dir: str | None = setting(None, "Loss masks, still or moving, named like their clips. White counts.")
     resolution: tuple[int, int] = setting(
         (480, 832), "Height and width; one number is a square.", parse=parse_resolution
     )
@@ -51,3 +65,31 @@ class DataConfig:
             raise ConfigError("holdout_fraction", "cannot be combined with holdout_dataset_name. Remove one.")
         if self.max_windows and self.long_clips != "windows":
             raise ConfigError("max_windows", "has no effect unless long_clips is 'windows'.")
+        for key, task in TASK_KEYS.items():
+            if getattr(self, key) and self.task != task:
+                raise ConfigError(key, f"has no effect unless task is {task}.")
+        for name, share in self.keyframes.items():
+            if name not in KEYFRAMES:
+                raise ConfigError(f"keyframes.{name}", f"unknown key. {suggest(str(name), KEYFRAMES)}")
+            if share < 0:
+                raise ConfigError(f"keyframes.{name}", f"must be at least 0, got {share}.")
+        if self.keyframes and not 0 < sum(self.keyframes.values()) <= 1 + 1e-9:
+            raise ConfigError("keyframes", "the shares must add up to more than 0 and at most 1.")
+
+    def companion_dirs(self) -> list[str]:
+        return [*filter(None, (self.first_frame_dir, self.last_frame_dir, self.mask_dir)), *self.reference_dirs]
+
+    def keyframe_shares(self) -> tuple[tuple[str, float], ...]:
+        """`first`, `last`, `both` and `none`, where their share is above 0; empty for the other tasks."""
+        shares = self.keyframes or KEYFRAMES
+        shares = {name: shares.get(name, 0.0) for name in KEYFRAMES} | {"none": 1 - sum(shares.values())}
+        return tuple(pair for pair in shares.items() if pair[1] > 1e-9 and self.task == "fl2va")
+
+    def reference_geometry(self, geometry: Geometry) -> Geometry:
+        edge = self.reference_video_short_edge or geometry.canvas_short_edge
+        return replace(
+            geometry,
+            canvas_short_edge=edge,
+            canvas_max_pixels=geometry.canvas_max_pixels * edge**2 // geometry.canvas_short_edge**2,
+            reference_image_short_edge=self.reference_image_short_edge or geometry.reference_image_short_edge,
+        )

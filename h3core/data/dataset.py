@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import torch
@@ -14,14 +15,14 @@ from h3core.data.cache import Cache
 from h3core.data.captions import BLANK
 from h3core.data.items import Item
 from h3core.data.keys import Keys
-from h3core.packing import Text
+from h3core.packing import Condition, Kind, Text
 
 __all__ = ["LatentDataset", "Sample"]
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One clip or still with one caption, as normalised float32 latents on the host."""
+    """One clip, still or sound with one caption, as normalised float32 latents on the host."""
 
     file: str
     caption: str
@@ -30,6 +31,10 @@ class Sample:
     text: Text
     has_audio: bool  # if not, `audio` is encoded silence and must get no loss
     seed: int  # for this draw's noise
+    has_video: bool = True  # if not, `video` is encoded black and must get no loss
+    conditions: tuple[Condition, ...] = ()  # `text` and `blank` were encoded with them
+    blank: Text | None = None  # the blank prompt, if the trainer `uses_blank`
+    mask: torch.Tensor | None = None  # (latent frames or 1, height, width): each latent's weight in the loss
 
 
 class Draw(NamedTuple):
@@ -41,21 +46,45 @@ def read_text(cache: Cache, entry: str) -> Text:
     return Text(**cache.read(entry))
 
 
+def read_latents(cache: Cache, entry: str) -> torch.Tensor:
+    return cache.read(entry)["latents"].float()
+
+
+def read_conditions(cache: Cache, entries: Iterable[tuple[Kind, str | None, str | None]]) -> tuple[Condition, ...]:
+    return tuple(
+        Condition(kind, *(read_latents(cache, entry) if entry else None for entry in streams))
+        for kind, *streams in entries
+    )
+
+
+def variants_of(item: Item, keys: Keys, with_blank: bool) -> list[dict[str, Any]]:
+    return [
+        {
+            "share": share,
+            "conditions": [(source.kind, *keys.condition(source)) for source in sources],
+            "texts": keys.texts(item, sources),
+            "blank": keys.text(BLANK, sources) if with_blank else None,
+        }
+        for sources, share in item.variants().items()
+    ]
+
+
 class LatentDataset(torch.utils.data.Dataset[Sample]):
     """`table` is a `datasets.Dataset` of captions and cache entries. Tensors are read one sample at a time."""
 
-    def __init__(self, items: Sequence[Item], keys: Keys, caption_dropout: float = 0.0) -> None:
+    def __init__(self, items: Sequence[Item], keys: Keys, caption_dropout: float = 0.0, blank: bool = False) -> None:
         import datasets  # a second of start-up that `plan` and `check` can do without
 
         self.cache, self.caption_dropout = keys.cache, caption_dropout
-        self.blank = keys.text(BLANK) if caption_dropout else ""
         columns = {
             "file": [item.file.encode(errors="replace").decode() for item in items],
             "captions": [item.captions for item in items],
-            "texts": [keys.texts(item) for item in items],
+            "variants": [json.dumps(variants_of(item, keys, blank or bool(caption_dropout))) for item in items],
             "video": [keys.video(item) for item in items],
             "audio": [keys.audio(item) for item in items],
+            "mask": [keys.mask(item) for item in items],
             "has_audio": [item.has_audio for item in items],
+            "has_video": [item.has_video for item in items],
             "group": [item.group for item in items],
             "repeats": [item.repeats for item in items],
         }
@@ -65,12 +94,25 @@ class LatentDataset(torch.utils.data.Dataset[Sample]):
         return len(self.table)
 
     def __getitem__(self, index: int | Draw) -> Sample:
-        """A plain index gives the first caption. A `Draw` picks one by its seed, or drops it."""
+        """A plain index gives the first caption and the most conditions. A `Draw` picks them by its seed."""
         item, seed = index if isinstance(index, Draw) else (index, index)
-        row, rng = self.table[item], random.Random(seed)
-        choices = list(zip(row["captions"], row["texts"], strict=True))
-        caption, text = choices[0]
+        row, rng, cache = self.table[item], random.Random(seed), self.cache
+        variants, choice, dropped = json.loads(row["variants"]), 0, False
+        variant = variants[0]
         if isinstance(index, Draw):
-            caption, text = (BLANK, self.blank) if rng.random() < self.caption_dropout else rng.choice(choices)
-        video, audio = (self.cache.read(row[kind])["latents"].float() for kind in ("video", "audio"))
-        return Sample(row["file"], caption, video, audio, read_text(self.cache, text), row["has_audio"], seed)
+            dropped, choice = rng.random() < self.caption_dropout, rng.randrange(len(row["captions"]))
+            (variant,) = rng.choices(variants, [variant["share"] for variant in variants])
+        blank = read_text(cache, variant["blank"]) if variant["blank"] else None
+        return Sample(
+            file=row["file"],
+            caption=BLANK if dropped else row["captions"][choice],
+            video=read_latents(cache, row["video"]),
+            audio=read_latents(cache, row["audio"]),
+            text=blank if dropped and blank else read_text(cache, variant["texts"][choice]),
+            has_audio=row["has_audio"],
+            seed=seed,
+            has_video=row["has_video"],
+            conditions=read_conditions(cache, variant["conditions"]),
+            blank=blank,
+            mask=cache.read(row["mask"])["weights"] if row["mask"] else None,
+        )

@@ -7,7 +7,7 @@ import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,10 @@ COLUMNS = {
     "frame_stride": ("frame_stride",),
     "crop": ("crop",),
     "repeats": ("repeats", "num_repeats"),
+    "first_frame": ("first_frame", "input_image", "start_image"),
+    "last_frame": ("last_frame", "end_image", "last_image"),
+    "references": ("references", "reference"),
+    "mask": ("mask", "mask_path"),
 }
 
 
@@ -41,7 +45,19 @@ class Entry:
     frame_stride: int | None = None
     crop: Box | None = None
     repeats: int | None = None
+    first_frame: Path | None = None
+    last_frame: Path | None = None
+    references: tuple[Path, ...] = ()
+    mask: Path | None = None
     problem: str | None = None
+
+    def companions(self) -> list[Path]:
+        return [*filter(None, (self.first_frame, self.last_frame, self.mask)), *self.references]
+
+    def without_paths(self) -> Entry:
+        """Paths depend on what exists; their names do not."""
+        names = tuple(Path(path.name) for path in self.companions())
+        return replace(self, path=None, audio_path=None, first_frame=None, last_frame=None, mask=None, references=names)
 
 
 def plain_name(column: Any) -> str:
@@ -62,7 +78,7 @@ class RowReader:
                 if plain_name(chosen) not in present:
                     raise DataError(f"{source} has no {role}_column {chosen!r}. {suggest(chosen, present.values())}")
                 self.columns[role] = [present[plain_name(chosen)]]
-        if not self.columns["video"]:
+        if not self.columns["video"] and not self.columns["audio"]:
             raise DataError(
                 f"{source} has no column of files. Set video_column to one of: {', '.join(present.values())}."
             )
@@ -75,18 +91,25 @@ class RowReader:
         values = (row.get(column) for column in self.columns[role])
         return next((value for value in values if not is_blank(value)), None)
 
+    def path(self, row: Mapping[str, Any], role: str) -> Path | None:
+        return None if (cell := self.cell(row, role)) is None else self.locate(cell)[1]
+
     def entry(self, row: Mapping[str, Any], where: str, problem: str | None = None) -> Entry:
         file = f"{self.source}, {where}"
         try:
-            if (media := self.cell(row, "video")) is None:
-                raise DataError(f"it names no file; fill in its {self.columns['video'][0]}")
+            media = self.cell(row, "video")
+            if media is None and (media := self.cell(row, "audio")) is None:  # sound alone is a sample too
+                raise DataError(f"it names no file; fill in its {(self.columns['video'] or self.columns['audio'])[0]}")
             file, path = self.locate(media)
-            audio = self.cell(row, "audio")
             entry = Entry(
                 file,
                 path,
                 captions=read_captions(self.cell(row, "caption")),
-                audio_path=None if audio is None else self.locate(audio)[1],
+                audio_path=self.path(row, "audio"),
+                first_frame=self.path(row, "first_frame"),
+                last_frame=self.path(row, "last_frame"),
+                references=tuple(self.locate(cell)[1] for cell in read_files(self.cell(row, "references"))),
+                mask=self.path(row, "mask"),
                 start=read_seconds(self.cell(row, "start"), "start") or 0.0,
                 end=read_seconds(self.cell(row, "end"), "end"),
                 frame_stride=read_count(self.cell(row, "frame_stride"), "frame_stride"),
@@ -116,6 +139,17 @@ def read_captions(value: Any) -> tuple[str, ...]:
     if not all(isinstance(caption, str) for caption in captions):
         raise DataError(f"its caption must be text or a list of texts, not {value!r:.80}")
     return tuple(caption.strip() for caption in captions)
+
+
+def read_files(value: Any) -> list[Any]:
+    """From a list, a JSON list in a CSV cell, or names between `|` or on lines of their own."""
+    if isinstance(value, str) and re.match(r'\s*\[\s*["\]]', value):
+        try:
+            value = json.loads(value)
+        except ValueError:
+            raise DataError(f"its references {value!r:.80} are no JSON list; write them as a.png|b.mp4") from None
+    cells = re.split(r"[|\n]", value) if isinstance(value, str) else value if isinstance(value, list) else [value]
+    return [cell for cell in cells if not is_blank(cell)]
 
 
 def read_seconds(value: Any, name: str) -> float | None:

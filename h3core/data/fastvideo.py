@@ -96,6 +96,11 @@ def cut_of(row: dict[str, Any], geometry: Geometry) -> Cut:
     return cut
 
 
+def entries_of(item: Item, keys: Keys) -> list[str]:
+    """The cache entries that a row fills."""
+    return [keys.video(item), f"text/{item.video_id}", *([keys.audio(item)] if item.has_audio else [])]
+
+
 def import_rows(path: Path, items: Sequence[Item], keys: Keys) -> None:
     """Copy rows into the cache, so that training reads one sample at a time whatever the file's row groups."""
     wanted = {item.row: item for item in items}
@@ -121,6 +126,8 @@ def check_export_folder(folder: Path) -> None:
 def export(folder: Path, items: Sequence[Item], keys: Keys) -> None:
     """One row for each item and caption."""
     check_export_folder(folder)
+    if other := next((item for item in items if item.conditions or item.mask or not item.has_video), None):
+        raise DataError(f"{other.file} has conditions, a mask or no picture, which FastVideo's t2va rows cannot hold.")
     samples = [(item, *pair) for item in items for pair in zip(item.captions, keys.texts(item), strict=True)]
     for number, start in enumerate(range(0, len(samples), ROWS_PER_FILE)):
         part = samples[start : start + ROWS_PER_FILE]

@@ -11,9 +11,9 @@ from h3core.media.container import AUDIO_SUFFIXES
 RUN_MARKER = ".h3core"  # in an output folder, whose videos are no training data
 
 
-def walk(folder: Path, suffixes: Collection[str], exclude: Path | None = None) -> Iterator[Path]:
+def walk(folder: Path, suffixes: Collection[str], exclude: Collection[Path | str] = ()) -> Iterator[Path]:
     """Files with these suffixes, in a fixed order. Hidden files, run folders and `exclude` are passed over."""
-    seen = {os.path.realpath(exclude)} if exclude else set()
+    seen = set(map(os.path.realpath, exclude)) - {os.path.realpath(folder)}
     for root, folders, files in os.walk(folder, followlinks=True):
         real = os.path.realpath(root)
         if real in seen or (RUN_MARKER in files and Path(root) != folder):

@@ -1,27 +1,21 @@
-"""Shape an entry into items: exactly the frames and sound that will be trained."""
+"""An item: exactly the frames, sound and conditions that will be trained."""
 
 from __future__ import annotations
 
-import math
+from collections import defaultdict
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from h3core.data.config import DataConfig
-from h3core.data.entries import Entry
-from h3core.errors import DataError
-from h3core.files import digest, file_digest
-from h3core.geometry import FPS, Geometry
+from h3core.data.conditions import Source
+from h3core.data.masks import Mask
+from h3core.geometry import Geometry
 from h3core.media.audio import read_sound
 from h3core.media.clip import Clip, Cut
-from h3core.media.container import IMAGE_SUFFIXES
-from h3core.media.image import probe_image, read_image
-from h3core.media.video import Picture, probe_video, read_frames
-
-DECODING_VERSION = 1  # raise it when the same file and cut would give other pixels or samples
-SILENCE = 1e-4  # -80 dB: the empty track that editors add must not teach the model silence
+from h3core.media.picture import read_picture
+from h3core.media.video import Picture
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,111 +25,68 @@ class Item:
     cut: Cut
     video_id: str  # a digest of the content and the cut
     audio_id: str | None  # None without sound
-    picture: Picture | None = None  # None for a row of latents
+    picture: Picture | None = None  # None for sound alone, and for a row of latents
     audio_path: str | None = None
     row: int | None = None  # of a Parquet file of latents
     text_id: str | None = None  # that row's own embedding of `captions[0]`
     captions: tuple[str, ...] = ()
     group: int = 0
     repeats: int = 1
+    conditions: tuple[Source, ...] = ()
+    keyframe_shares: tuple[tuple[str, float], ...] = ()  # none: always all conditions
+    mask: Mask | None = None
 
     @property
     def has_audio(self) -> bool:
         return self.audio_id is not None
+
+    @property
+    def has_video(self) -> bool:
+        return self.picture is not None or self.row is not None
+
+    def variants(self) -> dict[tuple[Source, ...], float]:
+        """The sets of conditions that it is trained with, and their shares; the fullest first."""
+        shares: dict[tuple[Source, ...], float] = defaultdict(float)
+        for name, share in self.keyframe_shares or [("both", 1.0)]:
+            chosen = tuple(source for source in self.conditions if name in ("both", source.kind))
+            shares[chosen] += share
+        return dict(sorted(shares.items(), key=lambda pair: -len(pair[0])))
+
+    def rows(self, geometry: Geometry) -> int:
+        """At most, and without the text."""
+        conditions = sum(source.rows(geometry) for source in next(iter(self.variants())))
+        return conditions + geometry.media_rows(self.cut.num_frames, self.cut.height, self.cut.width)
 
     def to_plain(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Item:
-        cut = Cut(**plain["cut"] | {"crop": plain["cut"]["crop"] and tuple(plain["cut"]["crop"])})
-        picture = plain["picture"] and Picture(**plain["picture"])
-        return replace(cls(**plain), cut=cut, picture=picture, captions=tuple(plain["captions"]))
-
-
-@dataclass(frozen=True)
-class Shaping:
-    """Everything besides the files that decides an entry's items."""
-
-    geometry: Geometry
-    resolution: tuple[int, int]
-    aspect_buckets: bool
-    num_frames: int
-    long_clips: str
-    max_windows: int | None
-    frame_stride: int
-    start: float
-    end: float | None
-    crop: tuple[int, int, int, int] | None
-
-    @classmethod
-    def of(cls, entry: Entry, config: DataConfig, geometry: Geometry) -> Shaping:
-        from_config = (
-            config.resolution,
-            config.aspect_buckets,
-            config.num_frames,
-            config.long_clips,
-            config.max_windows,
+        item = cls(**plain)
+        return replace(
+            item,
+            cut=Cut.from_plain(plain["cut"]),
+            picture=plain["picture"] and Picture(**plain["picture"]),
+            captions=tuple(item.captions),
+            conditions=tuple(map(Source.from_plain, plain["conditions"])),
+            keyframe_shares=tuple((name, share) for name, share in item.keyframe_shares),
+            mask=plain["mask"] and Mask.from_plain(plain["mask"]),
         )
-        return cls(
-            geometry, *from_config, entry.frame_stride or config.frame_stride, entry.start, entry.end, entry.crop
-        )
-
-    def cuts(self, picture: Picture) -> list[Cut]:
-        width, height = self.crop[2:] if self.crop else (picture.width, picture.height)
-        size = self.geometry.bucket(self.resolution, width / height) if self.aspect_buckets else self.resolution
-        if not picture.duration:
-            return [Cut(0.0, 1, *size, crop=self.crop)]
-        if self.start >= picture.duration:
-            raise DataError(f"its start ({self.start:g} s) is past its end ({picture.duration:.2f} s)")
-        seconds = min(self.end or math.inf, picture.duration) - self.start
-        available = math.ceil(round(seconds * FPS) / self.frame_stride)
-        length = 1 if self.num_frames == 1 else self.geometry.longest_fit(min(available, self.num_frames))
-        if not length:
-            least = self.geometry.latents_per_chunk
-            raise DataError(f"it gives {available} frames at {FPS} fps, and a clip needs {least}; use a longer one")
-        spare = max(0, available - length)
-        offsets = [spare // 2 if self.long_clips == "middle" else 0]
-        if self.long_clips == "windows":
-            offsets = list(range(0, spare + 1, length))
-            if self.max_windows and self.max_windows < len(offsets):
-                offsets = np.linspace(0, spare, self.max_windows).round().astype(int).tolist()
-        starts = [self.start + offset * self.frame_stride / FPS for offset in offsets]
-        return [Cut(start, length, *size, self.frame_stride, self.crop) for start in starts]
-
-
-def shape(path: Path, audio_path: Path | None, shaping: Shaping) -> list[Item]:
-    """Decodes each cut once at a small size, so that a damaged file is found before any encoder loads."""
-    picture = probe_image(path) if is_image(path) else probe_video(path)
-    content = file_digest(path)
-    sound_content = file_digest(audio_path) if audio_path else None
-    items = []
-    for cut in shaping.cuts(picture):
-        video_id = digest(DECODING_VERSION, content, asdict(cut))
-        audio_id = digest(DECODING_VERSION, content, sound_content, cut.start, cut.num_frames)
-        item = Item("", str(path), cut, video_id, audio_id, picture, str(audio_path) if audio_path else None)
-        decode_frames(replace(item, cut=replace(cut, height=16, width=16)))
-        sound = decode_sound(item, shaping.geometry) if cut.num_frames > 1 and cut.frame_stride == 1 else None
-        items.append(item if sound is not None and np.abs(sound).max() > SILENCE else replace(item, audio_id=None))
-    return items
-
-
-def is_image(path: Path) -> bool:
-    return path.suffix.lower() in IMAGE_SUFFIXES
 
 
 def decode_frames(item: Item) -> np.ndarray:
-    path = Path(item.path)
-    assert item.picture is not None
-    return read_image(path, item.cut) if is_image(path) else read_frames(path, item.picture, item.cut)
+    """Black for sound alone."""
+    if item.picture is None:
+        return np.zeros((item.cut.num_frames, item.cut.height, item.cut.width, 3), np.uint8)
+    return read_picture(Path(item.path), item.picture, item.cut)
 
 
 def decode_sound(item: Item, geometry: Geometry) -> np.ndarray | None:
-    if not item.has_audio or item.picture is None:
+    if not item.has_audio or item.row is not None:
         return None
     samples, rate = geometry.audio_samples(item.cut.num_frames), geometry.sample_rate
-    if item.audio_path:
-        return read_sound(Path(item.audio_path), item.cut.start, samples, rate, separate=True)
+    if item.audio_path or item.picture is None:
+        return read_sound(Path(item.audio_path or item.path), item.cut.start, samples, rate, separate=True)
     return read_sound(Path(item.path), item.picture.origin + item.cut.start, samples, rate)
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from h3core.data.cache import Cache
+from h3core.data.conditions import Source
 from h3core.data.items import Item
 from h3core.errors import CheckpointError
 from h3core.files import digest
@@ -27,11 +29,20 @@ class Keys:
         sound = item.audio_id or ("silence", self.model.geometry.audio_samples(item.cut.num_frames))
         return "audio/" + digest(self.fingerprint("audio_vae"), sound)
 
-    def text(self, caption: str) -> str:
-        return "text/" + digest(self.fingerprint("text_encoder"), self.fingerprint("tokenizer"), caption)
+    def text(self, caption: str, conditions: Sequence[Source] = ()) -> str:
+        shown = [self.fingerprint("processor"), *(source.id for source in conditions)] if conditions else []
+        return "text/" + digest(self.fingerprint("text_encoder"), self.fingerprint("tokenizer"), caption, *shown)
 
-    def texts(self, item: Item) -> list[str]:
-        return [f"text/{item.text_id}"] if item.text_id else [self.text(caption) for caption in item.captions]
+    def condition(self, source: Source) -> tuple[str | None, str | None]:
+        """The entries of its picture and of its sound."""
+        video = "video/" + digest(self.fingerprint("vae"), source.id) if source.cut else None
+        return video, "audio/" + digest(self.fingerprint("audio_vae"), source.id) if source.samples else None
+
+    def mask(self, item: Item) -> str | None:
+        return "mask/" + digest(item.mask.id, self.model.geometry.spatial_ratio) if item.mask else None
+
+    def texts(self, item: Item, conditions: Sequence[Source] = ()) -> list[str]:
+        return [f"text/{item.text_id}"] if item.text_id else [self.text(text, conditions) for text in item.captions]
 
     def fingerprint(self, component: str) -> str:
         """A digest of the component's files. If they are gone or out of reach, the one they last had."""
@@ -50,7 +61,7 @@ class Keys:
     def _digests(self, component: str) -> dict[str, str]:
         if self.model.local is None:
             return self.model.hub_digests(component)
-        if component != "tokenizer" and not self.model.has_local_weights(component):
+        if component not in ("tokenizer", "processor") and not self.model.has_local_weights(component):
             return {}
         return self._digests_in(self.model.local / component)
 

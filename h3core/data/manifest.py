@@ -82,7 +82,7 @@ def table_rows(name: str, text: str, config: DataConfig) -> Iterator[Row]:
 
 def find_header(name: str, lines: io.StringIO, config: DataConfig) -> tuple[list[str], str, int]:
     """The first line that names a column of files. `lines` is left just after it."""
-    wanted = {plain_name(config.video_column)} if config.video_column else set(COLUMNS["video"])
+    wanted = {plain_name(config.video_column)} if config.video_column else {*COLUMNS["video"], *COLUMNS["audio"]}
     lone = None
     for number in range(1, MAX_TITLE_ROWS + 1):
         line = lines.readline()[:10_000]

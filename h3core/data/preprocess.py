@@ -17,8 +17,10 @@ from filelock import FileLock, Timeout
 
 from h3core.data import encoders, fastvideo
 from h3core.data.cache import Cache
+from h3core.data.conditions import Prompt, Source, condition_frames, condition_sound
 from h3core.data.items import Item, decode_frames, decode_sound
 from h3core.data.keys import Keys
+from h3core.data.masks import mask_weights
 from h3core.data.text_encoder import TextEncoder
 from h3core.device import release_memory
 from h3core.errors import DataError
@@ -27,8 +29,8 @@ from h3core.geometry import Geometry
 from h3core.reporting.console import progress
 
 DECODE_AHEAD = 2
-# A token takes a byte at least, so this bounds a batch's hidden states: 4 GiB for the released encoder in bf16.
-TEXT_BATCH_BYTES = 400_000
+TEXT_BATCH_ROWS = 400_000  # 4 GiB of hidden states for the released encoder in bf16
+CONDITION_SEED = 42  # the stock pipeline's, for the posterior sample
 
 
 class Job(NamedTuple):
@@ -40,39 +42,50 @@ class Job(NamedTuple):
 
 
 def fill_cache(
-    items: Sequence[Item], prompts: Iterable[str], keys: Keys, device: torch.device, dtype: torch.dtype
+    items: Sequence[Item], prompts: Iterable[Prompt], keys: Keys, device: torch.device, dtype: torch.dtype
 ) -> None:
     """`dtype` is the text encoder's; the VAEs encode in float32."""
-    cache, model = keys.cache, keys.model
+    cache, model, geometry = keys.cache, keys.model, keys.model.geometry
     imports: dict[str, list[Item]] = defaultdict(list)
-    videos: dict[str, Job] = {}
-    sounds: dict[str, Job] = {}
-    captions = dict.fromkeys(prompts)
+    jobs: dict[str, dict[str, Job]] = {"mask": {}, "video": {}, "audio": {}}
+
+    def want(entry: str | None, label: str, arguments: Callable[..., Any], subject: Item | Source) -> None:
+        if entry and entry not in cache:
+            jobs[entry.partition("/")[0]][entry] = Job(label, (entry,), partial(arguments, subject, geometry))
+
+    wanted = dict.fromkeys(prompts)
     for item in items:
-        if item.row is not None:
-            own = [keys.video(item), f"text/{item.video_id}", *([keys.audio(item)] if item.has_audio else [])]
-            if not all(entry in cache for entry in own):
-                imports[item.path].append(item)
-        elif (entry := keys.video(item)) not in cache:
-            videos[entry] = Job(item.file, (entry,), partial(video_arguments, item))
-        if (item.row is None or not item.has_audio) and (entry := keys.audio(item)) not in cache:
-            sounds[entry] = Job(item.file, (entry,), partial(audio_arguments, item, model.geometry))
-        captions.update(dict.fromkeys(() if item.text_id else item.captions))
-    texts = {entry: caption for caption in captions if (entry := keys.text(caption)) not in cache}
+        if item.row is None:
+            want(keys.video(item), item.file, video_arguments, item)
+        elif not all(entry in cache for entry in fastvideo.entries_of(item, keys)):
+            imports[item.path].append(item)
+        if item.row is None or not item.has_audio:
+            want(keys.audio(item), item.file, audio_arguments, item)
+        want(keys.mask(item), item.file, mask_arguments, item)
+        captions = () if item.text_id else item.captions
+        wanted |= dict.fromkeys(Prompt(caption, sources) for sources in item.variants() for caption in captions)
+    for source in dict.fromkeys(source for prompt in wanted for source in prompt.conditions):
+        video, audio = keys.condition(source)
+        want(video, source.path, condition_video_arguments, source)
+        want(audio, source.path, condition_audio_arguments, source)
+    texts = {entry: prompt for prompt in wanted if (entry := keys.text(*prompt)) not in cache}
+    sees = any(prompt.conditions for prompt in texts.values())
 
     for path, rows in imports.items():
         fastvideo.import_rows(Path(path), rows, keys)
-    for title, jobs, load in (
-        ("Encoding video", list(videos.values()), lambda: encoders.VideoEncoder(model, device)),
-        ("Encoding sound", list(sounds.values()), lambda: encoders.AudioEncoder(model, device)),
-        ("Encoding text", list(text_jobs(texts)), lambda: TextEncoder(model, device, dtype)),
-    ):
-        if jobs:
-            encode_all(title, jobs, load, cache)
+    stages: list[tuple[str, Iterable[Job], Callable[[], Any]]] = [
+        ("Reading masks", jobs["mask"].values(), lambda: lambda weights: [{"weights": weights}]),
+        ("Encoding video", jobs["video"].values(), lambda: encoders.VideoEncoder(model, device)),
+        ("Encoding sound", jobs["audio"].values(), lambda: encoders.AudioEncoder(model, device)),
+        ("Encoding text", text_jobs(texts, geometry), lambda: TextEncoder(model, device, dtype, vision=sees)),
+    ]
+    for title, work, load in stages:
+        if work := list(work):
+            encode_all(title, work, load, cache)
             release_memory()
 
 
-def video_arguments(item: Item) -> tuple[np.ndarray, int]:
+def video_arguments(item: Item, _: Geometry) -> tuple[np.ndarray, int]:
     return decode_frames(item), derive_seed(item.video_id)
 
 
@@ -82,12 +95,26 @@ def audio_arguments(item: Item, geometry: Geometry) -> tuple[np.ndarray]:
     return (np.zeros((2, geometry.audio_samples(item.cut.num_frames)), np.float32) if sound is None else sound,)
 
 
-def text_jobs(captions: Mapping[str, str]) -> Iterator[Job]:
-    """Large batches, since each one reads the encoder from disk."""
-    sizes = itertools.accumulate(len(caption.encode()) for caption in captions.values())
-    for _, group in itertools.groupby(zip(sizes, captions, strict=True), lambda pair: pair[0] // TEXT_BATCH_BYTES):
+def mask_arguments(item: Item, geometry: Geometry) -> tuple[torch.Tensor | None]:
+    return (mask_weights(item.mask, geometry) if item.mask else None,)
+
+
+def condition_video_arguments(source: Source, geometry: Geometry) -> tuple[np.ndarray, int]:
+    return condition_frames(source)[: source.encoded_frames(geometry)], CONDITION_SEED
+
+
+def condition_audio_arguments(source: Source, geometry: Geometry) -> tuple[np.ndarray | None]:
+    return (condition_sound(source, geometry),)
+
+
+def text_jobs(prompts: Mapping[str, Prompt], geometry: Geometry) -> Iterator[Job]:
+    """Large batches, since each one reads the encoder from disk. Prompts with the same conditions are neighbours."""
+    order = sorted(prompts, key=lambda entry: [source.id for source in prompts[entry].conditions])
+    # A picture's rows are held four times, since Qwen adds to them after each of its first three layers.
+    sizes = itertools.accumulate(prompts[entry].rough_rows(geometry, 4) for entry in order)
+    for _, group in itertools.groupby(zip(sizes, order, strict=True), lambda pair: pair[0] // TEXT_BATCH_ROWS):
         entries = tuple(entry for _, entry in group)
-        yield Job(f"a batch of {len(entries)} captions", entries, partial(tuple, [[captions[e] for e in entries]]))
+        yield Job(f"a batch of {len(entries)} captions", entries, partial(tuple, [[prompts[e] for e in entries]]))
 
 
 @torch.no_grad()

@@ -17,7 +17,7 @@ from h3core.reporting.console import progress
 
 def write_previews(items: Sequence[Item], geometry: Geometry, folder: Path) -> list[Path]:
     """`sub/a.mov` becomes `sub/a.mp4`; further items of that name become `a-2.mp4` and so on."""
-    footage = {(item.file, item.video_id): item for item in items if item.row is None}.values()
+    footage = {(item.file, item.video_id, item.audio_id): item for item in items if item.row is None}.values()
     sources = {Path(item.path).resolve() for item in footage}
     targets: dict[str, tuple[Path, Item]] = {}
     for item in footage:

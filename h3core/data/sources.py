@@ -16,13 +16,13 @@ from h3core.data.manifest import MANIFEST_SUFFIXES, read_manifest
 from h3core.errors import DataError
 from h3core.files import atomic, digest
 from h3core.geometry import Geometry
-from h3core.media.container import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from h3core.media.container import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_sound
 from h3core.weights.hub import looks_like_hub_id
 
 logger = logging.getLogger(__name__)
 
 FOLDER_MANIFESTS = ("videos2caption.json", "metadata.csv", "metadata.jsonl", "metadata.json")
-MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
+MEDIA_SUFFIXES = {*VIDEO_SUFFIXES, *IMAGE_SUFFIXES, *AUDIO_SUFFIXES}
 
 
 def is_hub_dataset(name: str) -> bool:
@@ -48,7 +48,9 @@ def list_contents(name: str, config: DataConfig, geometry: Geometry, cache: Cach
     files = (
         [path]
         if path.is_file()
-        else list(walk(path, {*MEDIA_SUFFIXES, ".parquet", ".arrow", ".tar", ".zip"}, cache.root))
+        else list(
+            walk(path, {*MEDIA_SUFFIXES, ".parquet", ".arrow", ".tar", ".zip"}, [cache.root, *config.companion_dirs()])
+        )
     )
     latents = [file for file in files if file.suffix.lower() == ".parquet" and fastvideo.holds_latents(file)]
     media = [file for file in files if file.suffix.lower() in MEDIA_SUFFIXES]
@@ -67,7 +69,9 @@ def list_contents(name: str, config: DataConfig, geometry: Geometry, cache: Cach
         return read_manifest(manifest, config)
     if table := next((file for suffix in ("csv", "tsv", "jsonl") for file in path.glob(f"[!.]*.{suffix}")), None):
         logger.warning("%s is not read. If it is the manifest, give it as dataset_name.", table)
-    return [Entry(file.relative_to(path).as_posix(), file) for file in media]
+    pictures = {name for file in media if not is_sound(file) for name in (file, file.with_suffix(""))}
+    samples = (file for file in media if not (is_sound(file) and file.with_suffix("") in pictures))
+    return [Entry(file.relative_to(path).as_posix(), file) for file in samples]
 
 
 def from_datasets(name: str, config: DataConfig, geometry: Geometry, cache: Cache) -> Sequence[Entry | Item]:

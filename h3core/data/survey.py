@@ -13,14 +13,18 @@ from typing import NamedTuple
 
 from h3core.data.cache import Cache
 from h3core.data.captions import captions_of
+from h3core.data.companions import with_companions
 from h3core.data.config import DataConfig
 from h3core.data.entries import Entry
 from h3core.data.folder import sound_beside
-from h3core.data.items import DECODING_VERSION, Item, Shaping, is_image, shape
+from h3core.data.items import Item
+from h3core.data.shaping import Shaping, shape
 from h3core.data.sources import is_hub_dataset, list_contents
 from h3core.errors import ConfigError, DataError
 from h3core.files import digest, file_stamp
 from h3core.geometry import Geometry
+from h3core.media.clip import DECODING_VERSION
+from h3core.media.container import is_image, is_sound
 from h3core.reporting.console import progress
 
 logger = logging.getLogger(__name__)
@@ -102,7 +106,7 @@ def survey_source(key: str, config: DataConfig, geometry: Geometry, cache: Cache
     if not contents and not os.path.exists(name):
         raise ConfigError(key, f"{name} does not exist. Give a folder, a manifest or a hub id.")
 
-    items = []
+    items, contents = [], with_companions(contents, config)
     for part, result in zip(contents, inspect_all(contents, config, geometry, cache), strict=True):
         if isinstance(result, str):
             skipped.append(Skipped(part.file, result))
@@ -116,9 +120,8 @@ def survey_source(key: str, config: DataConfig, geometry: Geometry, cache: Cache
 
 
 def contents_digest(contents: Sequence[Entry | Item]) -> str:
-    """Without the paths, which depend on what exists."""
     entries = (part for part in contents if isinstance(part, Entry))
-    return digest([digest(repr(replace(entry, path=None, audio_path=None))) for entry in entries])
+    return digest([digest(repr(entry.without_paths())) for entry in entries])
 
 
 def inspect_all(
@@ -145,6 +148,8 @@ def inspect_all(
 
 def inspect(part: Entry | Item, config: DataConfig, geometry: Geometry, cache: Cache) -> list[Item]:
     if isinstance(part, Item):
+        if config.task != "t2va" or config.mask_dir:
+            raise DataError("it is a row of latents, and keyframes, references and masks need the footage")
         if not config.trigger_word and (part.captions[0].strip() or config.default_caption is None):
             return [replace(part, repeats=config.repeats)]
         captions = captions_of(Entry(part.file, captions=tuple(filter(str.strip, part.captions))), config)
@@ -153,15 +158,19 @@ def inspect(part: Entry | Item, config: DataConfig, geometry: Geometry, cache: C
     if part.problem or part.path is None:
         raise DataError(part.problem)
     path = part.path
-    audio_path = None if is_image(path) else part.audio_path or sound_beside(path)
-    files = [file for file in (path, audio_path) if file]
+    if config.task == "ref2va" and not part.references:
+        raise DataError("it has no reference; list one under `references`, or put one of its name in reference_dirs")
+    audio_path = path if is_sound(path) else None if is_image(path) else part.audio_path or sound_beside(path)
+    part = replace(part, audio_path=audio_path)
+    files = [file for file in (path, audio_path, *part.companions()) if file]
     for file in files:
         if not os.path.isfile(file):
             raise DataError(f"{file} does not exist; paths are relative to the manifest")
         if not os.access(file, os.R_OK):
             raise DataError(f"{file} may not be read; change its permissions")
     captions, shaping = captions_of(part, config), Shaping.of(part, config, geometry)
-    key = (DECODING_VERSION, [file_stamp(file) for file in files], asdict(shaping))
-    plains = cache.memoised("items", key, lambda: [item.to_plain() for item in shape(path, audio_path, shaping)])
+    roles = [file is None for file in (audio_path, part.first_frame, part.last_frame, part.mask)]
+    key = (DECODING_VERSION, [file_stamp(file) for file in files], roles, asdict(shaping))
+    plains = cache.memoised("items", key, lambda: [item.to_plain() for item in shape(part, shaping)])
     repeats = part.repeats or config.repeats
     return [replace(Item.from_plain(plain), file=part.file, captions=captions, repeats=repeats) for plain in plains]

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from diffusers.modular_pipelines.minimax_h3.modular_pipeline import MINIMAX_H3_TEXT_TAG
 
+from h3core.data.conditions import Prompt
+from h3core.data.vision import Presented, Vision
 from h3core.errors import CheckpointError
 from h3core.weights.pretrained import Pretrained
 from h3core.weights.shards import Shards
@@ -26,12 +28,12 @@ class TextEncoder:
     into it in turn, and all captions pass through before the next.
     """
 
-    def __init__(self, model: Pretrained, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, model: Pretrained, device: torch.device, dtype: torch.dtype, vision: bool = False) -> None:
         from transformers import Qwen2Tokenizer, Qwen3VLConfig, Qwen3VLTextModel
 
         self.device, self.dtype = device, dtype
         self.tokenizer: Any = Qwen2Tokenizer.from_pretrained(model.folder("tokenizer"))
-        files = model.shards_with("text_encoder", is_needed)
+        files = model.shards_with("text_encoder", lambda name: is_needed(name) or (vision and "visual." in name))
         self.weights = Shards(model.folder("text_encoder", ["*.json"]), files=files)
         config = Qwen3VLConfig.from_pretrained(self.weights.folder).text_config
         config.num_hidden_layers = 1
@@ -46,14 +48,29 @@ class TextEncoder:
         )
         if missing := next((name for name in (table, *names) if name not in self.weights), None):
             raise CheckpointError(f"{self.weights.folder} lacks {missing}. Download it again.")
+        self.table = table
+        self.vision = Vision(model, self.weights, table, self.tokenizer, device, dtype) if vision else None
 
-    def __call__(self, captions: Sequence[str]) -> list[dict[str, torch.Tensor]]:
-        table = self.weights[f"{self.prefix}embed_tokens.weight"]  # mapped; only the rows used are read
-        ids = (self.tokenizer(caption, add_special_tokens=False)["input_ids"] for caption in captions)
-        states = [table[tokens][None].to(self.dtype) for tokens in ids]
+    def __call__(self, prompts: Sequence[Prompt]) -> list[dict[str, torch.Tensor]]:
+        table = self.weights[self.table]  # mapped; only the rows used are read
+        batch = [self.vision(p) if self.vision and p.conditions else self.present(p.text, table) for p in prompts]
         for layer in range(TEXT_LAYER):
             for key, weight in self.stack.layers[0].state_dict().items():
                 weight.copy_(self.weights[f"{self.prefix}layers.{layer}.{key}"])
-            for state in states:  # one by one: padding would change the kernels' rounding
-                state.copy_(self.stack(inputs_embeds=state.to(self.device), use_cache=False).last_hidden_state)
-        return [{"embeds": state[0], "tags": torch.full(state.shape[1:2], MINIMAX_H3_TEXT_TAG)} for state in states]
+            for prompt in batch:  # one by one: padding would change the kernels' rounding
+                prompt.states.copy_(self.run_layer(layer, prompt))
+        return [{"embeds": prompt.states[0], "tags": prompt.tags} for prompt in batch]
+
+    def present(self, text: str, table: torch.Tensor) -> Presented:
+        tokens = self.tokenizer(text, add_special_tokens=False)["input_ids"]
+        return Presented(table[tokens][None].to(self.dtype), torch.full((len(tokens),), MINIMAX_H3_TEXT_TAG))
+
+    def run_layer(self, layer: int, prompt: Presented) -> torch.Tensor:
+        states: torch.Tensor = self.stack(
+            inputs_embeds=prompt.states.to(self.device),
+            position_ids=None if prompt.position_ids is None else prompt.position_ids.to(self.device),
+            visual_pos_masks=prompt.picture_rows,
+            deepstack_visual_embeds=prompt.additions[layer : layer + 1],
+            use_cache=False,
+        ).last_hidden_state
+        return states

@@ -65,6 +65,17 @@ def read_sound(path: Path, start: float, num_samples: int, rate: int, *, separat
     return sound / max(1.0, float(np.abs(sound).max()))  # a downmix can pass full scale
 
 
+def sound_duration(path: Path, most: float = float("inf")) -> float:
+    """Seconds of sound, up to `most`; 0 without a track. It is decoded, since headers misstate it."""
+    with open_media(path) as container:
+        stream, first, seconds = best_audio(container), None, 0.0
+        for time, frame in timed_sound(container, stream, "its sound") if stream else ():
+            first = time if first is None else first
+            if (seconds := time + frame.samples / frame.sample_rate - first) >= most:
+                return most
+    return seconds
+
+
 def timed_sound(container: InputContainer, stream: av.AudioStream, what: str) -> Iterator[tuple[float, av.AudioFrame]]:
     cursor, packets, frames = 0.0, 0, 0
     for packet in container.demux(stream):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 __all__ = ["Clip"]
 
+DECODING_VERSION = 1  # raise it when the same file and cut would give other pixels or samples
 Box = tuple[int, int, int, int]  # left, top, width, height
 
 
@@ -30,3 +32,7 @@ class Cut:
     width: int
     frame_stride: int = 1
     crop: Box | None = None  # in the picture as a player shows it
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Cut:
+        return replace(cls(**plain), crop=plain["crop"] and tuple(plain["crop"]))

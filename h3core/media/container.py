@@ -26,6 +26,14 @@ OPTIONS = {
 }
 
 
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def is_sound(path: Path) -> bool:
+    return path.suffix.lower() in AUDIO_SUFFIXES
+
+
 @contextmanager
 def open_media(path: Path, what: str = "it") -> Iterator[InputContainer]:
     """Failures, also while reading, become a DataError about `what`."""

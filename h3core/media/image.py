@@ -43,6 +43,11 @@ def probe_image(path: Path) -> Picture:
         return Picture(*(image.size[::-1] if turned else image.size))
 
 
+def is_opaque(path: Path) -> bool:
+    with open_image(path) as image:
+        return not image.has_transparency_data or np.asarray(image.convert("RGBA"))[..., 3].min() == 255
+
+
 def read_image(path: Path, cut: Cut) -> np.ndarray:
     """uint8 (1, height, width, 3) in sRGB, with white behind anything transparent."""
     with open_image(path) as opened:

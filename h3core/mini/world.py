@@ -53,6 +53,10 @@ class Scene:
     def caption(self) -> str:
         return f"a {self.colour} {self.shape} bounces {self.motion} with a {self.pitch} tone"
 
+    @property
+    def caption_without_look(self) -> str:
+        return f"a shape bounces {self.motion} with a {self.pitch} tone"
+
     def hits(self, num_frames: int) -> list[int]:
         """The frames on which the shape touches a wall, from the last one before the clip."""
         return list(range(-(self.phase % CROSSING), num_frames, CROSSING))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,13 @@ class MetricsFile:
     def append(self, line: Mapping[str, Any]) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
+            # JSON has no NaN.
+            file.write(
+                json.dumps({name: value if math.isfinite(value) else None for name, value in line.items()}) + "\n"
+            )
+
+    def read(self) -> list[dict[str, float | None]]:
+        return [json.loads(text) for text, _ in self._lines()] if self.path.exists() else []
 
     def rewind(self, first_step: int) -> None:
         """Drop the lines from `first_step` on, which are about to be run again, and any that a crash cut short."""

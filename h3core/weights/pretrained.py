@@ -22,20 +22,22 @@ RELEASED = "MiniMaxAI/MiniMax-H3"
 MINI = "mini"
 MINI_FOLDER = Path(__file__).parent.parent / "mini" / "checkpoint"
 KEY = "pretrained_model_name_or_path"
+PARTITIONS = ("transformer", "transformer_ref")
+PIPELINE_KEYS = ("canvas_short_edge", "canvas_max_pixels", "reference_image_short_edge")
 
 
 class Pretrained:
     """Finds a checkpoint's files. From the hub it fetches only the components that are asked for."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, partition: str = "transformer") -> None:
+        self.name, self.partition = name, partition
         self.local = MINI_FOLDER if name == MINI else Path(name) if Path(name).is_dir() else None
         if self.local is None and not looks_like_hub_id(name):
             raise ConfigError(KEY, f"{name} is no folder. Give a checkpoint's folder, a hub id, or '{MINI}'.")
 
     def config(self, component: str, file: str = "config.json") -> dict[str, Any] | None:
         """A component's config without its `_private` keys, or None if the checkpoint has none."""
-        path = self.local / component / file if self.local else self._fetch(f"{component}/{file}")
+        path = self.local / component / file if self.local else self._fetch(Path(component, file).as_posix())
         if path is None or not path.is_file():
             return None
         try:
@@ -88,9 +90,10 @@ class Pretrained:
 
     @cached_property
     def transformer_config(self) -> dict[str, Any]:
-        config = self.config("transformer")
+        config = self.config(self.partition)
         if config is None:
-            raise ConfigError(KEY, f"{self.name} has no transformer/config.json. Give the folder above transformer/.")
+            folder = f"{self.partition}/"
+            raise ConfigError(KEY, f"{self.name} has no {folder}config.json. Give the folder above {folder}.")
         return config
 
     def use_transformer(self, config: dict[str, Any]) -> None:
@@ -108,7 +111,9 @@ class Pretrained:
     @cached_property
     def geometry(self) -> Geometry:
         released, transformer = Geometry(), self.transformer_config
+        pipeline = self.config("", "modular_model_index.json") or {}
         geometry = Geometry(
+            **{key: pipeline[key] for key in PIPELINE_KEYS if key in pipeline},
             video_channels=transformer.get("in_channels", released.video_channels),
             patch_size=tuple(transformer.get("patch_size", released.patch_size)),
             audio_channels=transformer.get("audio_in_channels", released.audio_channels),
@@ -132,13 +137,13 @@ class Released(Pretrained):
         super().__init__(RELEASED)
 
     def config(self, component: str, file: str = "config.json") -> dict[str, Any] | None:
-        return {} if component == "transformer" else None
+        return {} if component in PARTITIONS else None
 
 
-def dimensions_of(name: str) -> Pretrained:
+def dimensions_of(name: str, partition: str = "transformer") -> Pretrained:
     """For commands that need no weights: the named model if its configs can be had, or else the released one."""
     try:
-        model = Pretrained(name)
+        model = Pretrained(name, partition)
         model.transformer_config  # noqa: B018  fetches it
     except ConfigError as error:
         logger.warning("%s\nGoing by the released model's dimensions.", error)

@@ -100,6 +100,13 @@ def indexed_files(index: Path) -> dict[str, str]:
         raise CheckpointError(f"{index} is damaged ({error!r}). Download it again.") from None
 
 
+def check_fit(place: Path, stored: Tensors, wanted: Tensors) -> None:
+    for name in sorted(stored.keys() | wanted.keys()):
+        there, here = (list(side[name].shape) if name in side else "absent" for side in (stored, wanted))
+        if there != here:
+            raise CheckpointError(f"{place} does not fit this config: {name} is {there} there and {here} here.")
+
+
 class Shards(Mapping[str, torch.Tensor]):
     """A folder's tensors by name. Each maps its file alone, so memory is given back when it is dropped."""
 

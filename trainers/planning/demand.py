@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -34,6 +34,8 @@ class Job:
     step: Step
     rows: int
     samples: int  # in one optimizer step, on this process
+    extra_passes: int = 0  # for each sample, without gradient
+    forward: Step | None = None  # one of those
     predict: Step | None = None  # a forward pass at the validation's size, if that is the larger
     decoded_pixels: int = 0
 
@@ -55,13 +57,22 @@ def total(tensors: Iterable[torch.Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-def training_state(weights: Iterable[torch.Tensor], optimizer: OptimizerConfig) -> int:
-    """Gradients, float32 copies and the optimizer's state. The last is measured, on one matrix."""
+def training_state(weights: Iterable[torch.Tensor], optimizer: OptimizerConfig, ema: bool = False) -> int:
+    """Gradients, float32 copies, the EMA and the optimizer's state. The last is measured, on one matrix."""
     probe = torch.zeros(256, 256, requires_grad=True)
     probe.grad = torch.ones_like(probe)
     (stepped := optimizer.create([{"params": [probe]}])).step()
-    per_element = total(tensors_in(list(stepped.state[probe].values()))) / probe.numel()
+    per_element = total(tensors_in(list(stepped.state[probe].values()))) / probe.numel() + 4 * ema
     return round(sum(w.numel() * (per_element + (4 if w.element_size() >= 4 else 8)) for w in weights))
+
+
+def saved_by_sharding(model: ConfigurableH3Transformer, sharded: Container[str], shards: int) -> int:
+    """Each process holds its share, and two whole blocks: one in use and one on its way. A trained block also has
+    its whole gradient, and that again in float32 while it is reduced.
+    """
+    first = [w for name, w in model.transformer_blocks[0].named_parameters("transformer_blocks.0") if name in sharded]
+    in_flight = 2 * total(first) + sum(w.numel() * (w.element_size() + 4) for w in first if w.requires_grad)
+    return total(w for name, w in model.named_parameters() if name in sharded) * (shards - 1) // shards - in_flight
 
 
 def movable_bytes(model: ConfigurableH3Transformer, storage: Storage) -> list[int]:

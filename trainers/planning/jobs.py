@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-import heapq
 import logging
 import math
+from collections.abc import Container
 from dataclasses import fields, replace
 
 import torch
 
 from h3core.custom_modules import ConfigurableH3Transformer
 from h3core.custom_modules.memory.recompute import BlockPlan
-from h3core.data.dataset import Sample, read_text
+from h3core.custom_modules.parallel.sequence import SequenceGroup
+from h3core.custom_modules.parallel.sharding import is_shardable
 from h3core.device import GIB, own_randomness
 from h3core.errors import ConfigError
-from h3core.geometry import Geometry
-from h3core.packing import Text
 from h3core.trainers.assembly import Assembly
 from h3core.trainers.audio_video import AudioVideoTrainer
 from h3core.trainers.basic import BasicTrainer
+from h3core.trainers.frozen_base import needing_copies
+from h3core.trainers.parallel import gather
 from h3core.trainers.planning import demand
 from h3core.trainers.planning.planner import Plan, free_memory, make_plan
+from h3core.trainers.planning.sizes import SampleSize, largest_sample, largest_validation
+from h3core.trainers.planning.tracing import Step
 
 logger = logging.getLogger(__name__)
 
 USUAL_TEXT_ROWS = 256
-Shape = tuple[int, int, int]  # frames, height, width
 
 
 def plan_run(
@@ -50,12 +52,27 @@ def plan_run(
     model = assembly.stand_in
     trained = assembly.trained_weights(model) if assembly.trains else {}
     own_weights = demand.total(weight for trainer in assembly.trainers for weight in trainer.parameters())
-    budget, host_budget = free_memory(device)
+    shards, sequence = (run.parallel.shard, run.parallel.sequence) if assembly.trains else (1, 1)
+    model.sequence_group = SequenceGroup(sequence) if sequence > 1 else None
+    config = replace(config, stream_blocks=False) if shards > 1 else config
+    sharded = {name for name, _ in model.named_parameters() if shards > 1 and is_shardable(name, assembly.storage)}
+
+    def held(names: Container[str]) -> int:
+        """Of these weights: their training state, and the frozen base's copies."""
+        weights = [weight for name, weight in trained.items() if name in names]
+        copied = set(needing_copies(model)) if assembly.keeps_base else set()
+        state = demand.training_state(weights, run.optimizer, bool(run.ema_decay))
+        return state + demand.total(weight for weight in weights if weight in copied)
+
+    beside_model = own_weights + held(trained.keys() - sharded) + held(sharded) // shards
+    beside_model -= demand.saved_by_sharding(model, sharded, shards)
+    # All processes must recompute alike, or their collectives would not meet.
+    budget, host_budget = map(min, zip(*gather(free_memory(device)), strict=True))
     if device.type == "cuda" and not for_gpu and (config.budget_gib or 0) * GIB > budget:
         logger.info("memory.budget_gib is more than this GPU has free for tensors. Using %.1f.", budget / GIB)
         config = replace(config, budget_gib=None)
     validates = any(trainer.validates for trainer in assembly.trainers)
-    return make_plan(
+    plan = make_plan(
         model,
         [
             job_of(trainer, model, text_rows, assembly.trains)
@@ -64,10 +81,11 @@ def plan_run(
         ],
         config,
         assembly.storage,
-        beside_model=own_weights + demand.training_state(trained.values(), run.optimizer),
+        beside_model=beside_model,
         vae_bytes=demand.vae_bytes(assembly.model, assembly.dtype) if validates else 0,
         budgets=(budget, math.inf if free_host else host_budget),
     )
+    return replace(plan, shards=shards, sequence=sequence)
 
 
 def plan_blocks(assembly: Assembly) -> list[BlockPlan]:
@@ -94,51 +112,32 @@ def has_own_step(trainer: BasicTrainer) -> bool:
 
 def job_of(trainer: BasicTrainer, model: ConfigurableH3Transformer, text_rows: int, trains: bool) -> demand.Job:
     cfg, shared = trainer.cfg, trainer.shared_modules
-    geometry, items = shared.geometry, [*trainer.survey.train, *trainer.survey.held_out]
-    shapes = {(item.cut.num_frames, item.cut.height, item.cut.width) for item in items} or {
-        (cfg.num_frames, *cfg.resolution)
-    }
-    shape = max(shapes, key=lambda shape: geometry.media_rows(*shape))
-    if items:  # the longest in bytes are, or are close to, the longest in tokens
-        longest = heapq.nlargest(8, items, key=lambda item: max(len(caption.encode()) for caption in item.captions))
-        text_rows = max(
-            len(read_text(shared.cache, entry).tags) for item in longest for entry in shared.cache_keys.texts(item)
-        )
-
     common = {field.name: getattr(cfg, field.name) for field in fields(BasicTrainer.TrainerConfig)}
-    flow_config = replace(AudioVideoTrainer.TrainerConfig(**common), debug=False)
+    flow_config = replace(AudioVideoTrainer.TrainerConfig(**common), debug=False, guidance_loss_scale=1)
     flow = AudioVideoTrainer(
         trainer.accelerator, trainer.logger, model, flow_config, trainer.weight_dtype, trainer.index
     )
-    flow.shared_modules = shared
+    flow.shared_modules, geometry = shared, shared.geometry
 
     def step() -> None:
-        loss = flow.forward_step(blank_sample(geometry, shape, text_rows), shared)
+        loss = flow.forward_step(size.blank_sample(geometry), shared)
         flow.ext_logs.clear()
         if loss.requires_grad:
             loss.backward()
 
-    job = demand.Job(
-        trainer.active_in["training"],
-        step,
-        text_rows + geometry.media_rows(*shape),
-        cfg.train_batch_size * trainer.batches_per_step,
-    )
+    def forward(size: SampleSize) -> Step:
+        return torch.no_grad()(lambda: flow.predict(flow.add_noise(size.blank_sample(geometry))))
+
+    size = largest_sample(trainer, text_rows)
+    passes = len(trainer.objectives()) if isinstance(trainer, AudioVideoTrainer) else 0
+    samples = cfg.train_batch_size * trainer.batches_per_step
+    job = demand.Job(trainer.active_in["training"], step, size.rows(geometry), samples, passes, forward(size))
     if not trainer.validates:
         return job
-    shown = (cfg.validation_num_frames or cfg.num_frames, *(cfg.validation_resolution or cfg.resolution))
-    predict = torch.no_grad()(lambda: flow.predict(flow.add_noise(blank_sample(geometry, shown, text_rows))))
+
+    shown = largest_validation(trainer, text_rows)
     if not trains:
-        job = demand.Job(trainer.active_in["validation"], predict, text_rows + geometry.media_rows(*shown), 1)
-    larger = trains and geometry.media_rows(*shown) > geometry.media_rows(*shape)
-    return replace(job, predict=predict if larger else None, decoded_pixels=max(shown[0], 22) * shown[1] * shown[2])
-
-
-def blank_sample(geometry: Geometry, shape: Shape, text_rows: int) -> Sample:
-    frames, *sides = shape
-    video = torch.zeros(
-        geometry.video_channels, geometry.latent_frames(frames), *(side // geometry.spatial_ratio for side in sides)
-    )
-    audio = torch.zeros(2, geometry.audio_channels, geometry.audio_latents(frames))
-    text = Text(torch.zeros(text_rows, geometry.text_dim), torch.ones(text_rows, dtype=torch.long))
-    return Sample("", "", video, audio, text, has_audio=True, seed=0)
+        job = demand.Job(trainer.active_in["validation"], forward(shown), shown.rows(geometry), 1)
+    larger = trains and shown.rows(geometry) > size.rows(geometry)
+    frames, height, width = shown.shape
+    return replace(job, predict=forward(shown) if larger else None, decoded_pixels=max(frames, 22) * height * width)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from h3core.custom_modules import ConfigurableH3Transformer
+from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
 from h3core.custom_modules.loading import Storage
 from h3core.custom_modules.memory.recompute import BlockPlan
 from h3core.device import GIB, free_host_memory
@@ -34,6 +34,8 @@ class Plan:
     budget: float  # bytes
     host_budget: float
     config: MemoryConfig
+    shards: int = 1
+    sequence: int = 1
 
     @property
     def fits(self) -> bool:
@@ -50,6 +52,9 @@ class Plan:
             "fold_adaln": self.storage.fold_adaln,
             "quantize": self.storage.quantize,
             "compile": self.config.compile,
+            "extra_passes": max(costs.extra_passes for costs, _ in demand.steps),
+            "shard": self.shards,
+            "sequence": self.sequence,
         }
         return {
             "rows": self.rows,
@@ -72,6 +77,10 @@ class Plan:
         ]
         choices += ["AdaLN folded"] * settings["fold_adaln"] + ["compiled"] * settings["compile"]
         choices += [f"weights in {settings['quantize']}"] * bool(settings["quantize"])
+        choices += [f"{settings['extra_passes']} more forward pass(es) a sample"] * bool(settings["extra_passes"])
+        choices += [f"on each process of shard {self.shards}, sequence {self.sequence}"] * (
+            self.shards * self.sequence > 1
+        )
         lines = [
             f"{'Plan' if self.fits else 'Nothing fits. The nearest plan'} for {self.rows:,} rows: {', '.join(choices)}",
             f"  device {of(plan['device_gib'], self.budget)}, {plan['activation_gib']:.3g} of them activations",
@@ -92,7 +101,9 @@ class Plan:
             least = leanest(demand, config)
             sizes = (math.ceil(100 * size / GIB) / 100 for size in (demand.device(least), demand.host(least)))
             lines.append("It fits with memory.budget_gib: {:g} and {:g} GiB on the host.".format(*sizes))
-        for scheme, share in SHARE_OF_BF16.items() if config.quantize is None else ():
+        for scheme, share in (
+            SHARE_OF_BF16.items() if config.quantize is None and any(demand.movable) and self.shards == 1 else ()
+        ):
             saved = round(sum(demand.movable) * (1 - share))
             smaller = replace(
                 demand, resident=demand.resident - saved, movable=[round(share * m) for m in demand.movable]
@@ -100,6 +111,8 @@ class Plan:
             if replace(self, demand=smaller, blocks=choose(smaller, config, self.budget, self.host_budget)).fits:
                 lines.append(f"It should fit with memory.quantize: {scheme}, which is lossy.")
                 break
+        if self.shards > 1 or not any(demand.movable):
+            lines.append("A larger parallel.shard spreads the weights and their optimizer state over more GPUs.")
         return [*lines, "A chunked MLP, a lower resolution or num_frames, and a smaller LoRA each need less."]
 
 
@@ -134,6 +147,11 @@ def make_plan(
         steps.append((costs, job.samples))
         if not traced and config.keep == "auto":
             config = replace(config, keep="inputs")
+        if job.extra_passes and job.forward:
+            attn_config = job.attn_config if traced else AttnConfig(adapters=job.attn_config.adapters)
+            forward = trace(model, attn_config, job.forward, ["all"])
+            costs.before.flops += job.extra_passes * forward.flops(["all"] * len(movable))
+            costs.extra_passes = job.extra_passes
         if job.predict and traced:
             forward = trace(model, job.attn_config, job.predict, ["all"])
             between_steps = max(between_steps, activation_peak(forward, [BlockPlan()] * len(movable)))

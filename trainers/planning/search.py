@@ -41,19 +41,14 @@ class Demand:
         return self.on_host + self.streamed(plans) + sum(offloaded(costs, plans) for costs, _ in self.steps)
 
     def moved(self, plans: Plans) -> int:
-        """In a step: streamed weights come in twice, and offloaded activations go out and come back."""
-        return sum(2 * count * (self.streamed(plans) + offloaded(costs, plans)) for costs, count in self.steps)
-
-    def flops(self, plans: Plans) -> int:
+        """In a step: streamed weights come in for each pass, and offloaded activations go out and come back."""
         return sum(
-            count
-            * (
-                costs.before.flops
-                + costs.after.flops
-                + sum(b[p.keep].flops for b, p in zip(costs.blocks, plans, strict=True))
-            )
+            count * ((2 + costs.extra_passes) * self.streamed(plans) + 2 * offloaded(costs, plans))
             for costs, count in self.steps
         )
+
+    def flops(self, plans: Plans) -> int:
+        return sum(count * costs.flops([plan.keep for plan in plans]) for costs, count in self.steps)
 
 
 def offloaded(costs: StepCosts, plans: Plans) -> int:

@@ -37,6 +37,11 @@ class StepCosts:
     before: Cost
     after: Cost
     blocks: list[dict[Keep, Cost]] = field(default_factory=list)
+    extra_passes: int = 0  # forward only; their FLOPs are in `before`
+
+    def flops(self, keeps: Sequence[Keep]) -> int:
+        blocks = sum(block[keep].flops for block, keep in zip(self.blocks, keeps, strict=True))
+        return self.before.flops + blocks + self.after.flops
 
 
 class Segments:

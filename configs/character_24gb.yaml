@@ -1,0 +1,37 @@
+# A character and their voice, from speaking clips and photos, on a 24 GB card.
+# The frozen blocks wait in host memory, which needs about 48 GB free. With less, add `memory.quantize=nf4`, or give
+# ComfyUI's int8 file as `transformer_path`. `h3core plan --config run.yaml --budget-gib 22` shows what it takes.
+#
+# Caption what should stay changeable (place, clothes, light, other sounds), and leave the face and the voice to the
+# trigger word. Put what is said in <d> tags, word for word. clips/market.txt might read:
+#   [trigger] in a green raincoat stands at a market stall, filmed from the chest up on a grey morning. She looks
+#   into the camera and says <d>These are the first plums of the year.</d> A crowd murmurs behind her.
+pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
+output_dir: runs/character
+max_train_steps: 1500
+checkpointing_steps: 250
+lora: {rank: 16, alpha: 16}
+optimizer: {learning_rate: 1.0e-4, lr_warmup_steps: 50}
+trainers:
+  - trainer_name: audio_video
+    name: speech
+    dataset_name: clips/  # only this person speaking; sound files without a picture teach the voice alone
+    trigger_word: m4ren
+    resolution: [480, 832]
+    num_frames: 73  # 3 s. A caption must hold only the words that are said within them
+    holdout_fraction: 0.1  # so that the health report can show overfitting
+    validation_num_frames: 124
+    validation_prompts:
+      - m4ren sits on a train and says <d>We are nearly there.</d> The wheels clatter.
+      - An old man mends a net in a harbour and says <d>Storm is coming.</d>  # he should stay a stranger
+    attn_config:
+      mlp: {type: chunked, chunk_size: 1024}
+  - trainer_name: video_only
+    name: photos
+    dataset_name: photos/
+    trigger_word: m4ren
+    resolution: 768
+    num_frames: 1
+    audio_anchor_weight: 1.0  # photos are silent, and must not change the sound
+    attn_config:
+      mlp: {type: chunked, chunk_size: 1024}

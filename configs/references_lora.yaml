@@ -1,0 +1,19 @@
+# A LoRA for ref2va, on transformer_ref: each clip comes with pictures, videos or voices to follow.
+pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
+output_dir: runs/references-lora
+max_train_steps: 1000
+lora: {rank: 32, alpha: 32}
+optimizer: {learning_rate: 1.0e-4}
+trainers:
+  - trainer_name: audio_video
+    dataset_name: clips/
+    task: ref2va
+    reference_dirs: [faces/, voices/]  # faces/a.png and voices/a.wav belong to clips/a.mp4, in that order
+    reference_image_short_edge: 1024  # the pipeline's 2048 makes over 8,000 rows of one square picture
+    resolution: [480, 832]
+    num_frames: 124
+    validation_prompts:
+      - prompt: The person in <Picture 1> waves and says in the voice of <Audio 1> <d>Over here.</d>
+        references: [face.png, voice.wav]
+    attn_config:
+      mlp: {type: chunked, chunk_size: 1024}

@@ -1,0 +1,1 @@
+"""One transformer on several processes: its weights sharded, or its rows."""

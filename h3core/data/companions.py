@@ -1,0 +1,88 @@
+"""Find a clip's keyframes, references and mask in the folders that hold them under its name."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from h3core.data.config import DataConfig
+from h3core.data.entries import Entry
+from h3core.data.folder import walk
+from h3core.data.items import Item
+from h3core.errors import ConfigError, DataError
+from h3core.media.container import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
+
+logger = logging.getLogger(__name__)
+
+PICTURES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+
+
+class Folder:
+    """For `sub/a.mp4`: the files `sub/a.*` and those in `sub/a/`; failing that, `a.*` and those in `a/`."""
+
+    def __init__(self, key: str, name: str, suffixes: set[str]) -> None:
+        if not (folder := Path(name)).is_dir():
+            raise ConfigError(key, f"{name} is no folder.")
+        self.key, self.name = key, name
+        self.files: dict[str, list[Path]] = defaultdict(list)
+        for file in sorted(walk(folder, suffixes), key=lambda file: (len(file.parts), in_number_order(file.name))):
+            relative = file.relative_to(folder)
+            for stem in (relative.with_suffix(""), relative.parent):
+                self.files[stem.as_posix()].append(file)
+
+    def all_for(self, entry: Entry) -> list[Path]:
+        name = PurePosixPath(entry.file)
+        return self.files.get(name.with_suffix("").as_posix()) or self.files.get(name.stem, [])
+
+    def one_for(self, entry: Entry) -> Path | None:
+        files = self.all_for(entry)
+        if len(files) > 1:
+            raise DataError(f"{self.key} has both {files[0]} and {files[1]} for it; remove one")
+        return files[0] if files else None
+
+
+def in_number_order(name: str) -> list[str | int]:
+    """`2.png` before `10.png`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+
+
+def with_companions(contents: Sequence[Entry | Item], config: DataConfig) -> list[Entry | Item]:
+    """What a manifest names wins over the folders. What the task does not use is dropped, with a warning."""
+    singles = {
+        role: Folder(f"{role}_dir", name, PICTURES)
+        for role in ("first_frame", "last_frame", "mask")
+        if (name := getattr(config, f"{role}_dir"))
+    }
+    folders = [
+        Folder(f"reference_dirs.{index}", name, {*PICTURES, *AUDIO_SUFFIXES})
+        for index, name in enumerate(config.reference_dirs)
+    ]
+    unused = {"first_frame": "fl2va", "last_frame": "fl2va", "references": "ref2va"}
+    unused = {role: task for role, task in unused.items() if task != config.task}
+
+    def complete(entry: Entry) -> Entry:
+        try:
+            files: dict[str, Any] = {role: getattr(entry, role) or f.one_for(entry) for role, f in singles.items()}
+        except DataError as error:
+            return replace(entry, problem=str(error))
+        files["references"] = entry.references or tuple(file for folder in folders for file in folder.all_for(entry))
+        files |= {role: getattr(Entry(""), role) for role in unused}
+        return replace(entry, **files)
+
+    entries = [part for part in contents if isinstance(part, Entry) and not part.problem]
+    for role, task in unused.items():
+        if any(getattr(entry, role) for entry in entries):
+            logger.warning("The column %s is not used. Set task: %s to train with it.", role, task)
+    for role, folder in singles.items():
+        bare = [entry.file for entry in entries if not getattr(entry, role) and not folder.all_for(entry)]
+        if bare and len(bare) == len(entries):
+            raise ConfigError(folder.key, f"no file in {folder.name} is named like a clip, such as {bare[0]}.")
+        if bare:
+            instead = "are trained whole" if role == "mask" else "use their own frame"
+            logger.warning("%d files, such as %s, have nothing in %s and %s.", len(bare), bare[0], folder.key, instead)
+    return [complete(part) if isinstance(part, Entry) and not part.problem else part for part in contents]

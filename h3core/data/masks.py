@@ -1,0 +1,71 @@
+"""Loss masks: a still or a video that is white where the picture counts, brought down to the latents' grid."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from h3core.data.conditions import about
+from h3core.errors import DataError
+from h3core.files import digest, file_digest
+from h3core.geometry import FPS, Geometry
+from h3core.media.clip import DECODING_VERSION, Cut
+from h3core.media.container import is_image
+from h3core.media.image import is_opaque
+from h3core.media.picture import probe_picture, read_picture
+from h3core.media.video import Picture
+
+BLACK = 0.02  # what compression leaves of black
+
+
+@dataclass(frozen=True, slots=True)
+class Mask:
+    path: str
+    id: str
+    picture: Picture
+    cut: Cut
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Mask:
+        return cls(plain["path"], plain["id"], Picture(**plain["picture"]), Cut.from_plain(plain["cut"]))
+
+
+def mask_for(path: Path, clip: Picture, cut: Cut, geometry: Geometry) -> Mask:
+    """The mask covers the clip's whole picture and time, at any size, and is cut as the clip is."""
+    with about("mask", path):
+        picture = probe_picture(path)
+        if not math.isclose(picture.width / picture.height, clip.width / clip.height, rel_tol=0.02):
+            sizes = f"{picture.width:.0f}x{picture.height:.0f} against {clip.width:.0f}x{clip.height:.0f}"
+            raise DataError(f"its shape is not the clip's ({sizes}); make it the same")
+        if is_image(path) and not is_opaque(path):
+            raise DataError("it is transparent in places; save it as white on black")
+        end = cut.start + (cut.num_frames - 1) * cut.frame_stride / FPS
+        if picture.duration and picture.duration < end:
+            raise DataError(f"it ends at {picture.duration:.2f} s, before the clip's {end:.2f} s; make it as long")
+        if cut.crop:
+            scales = (picture.width / clip.width, picture.height / clip.height) * 2
+            left, top, width, height = (int(side * scale) for side, scale in zip(cut.crop, scales, strict=True))
+            cut = replace(cut, crop=(left, top, max(1, width), max(1, height)))
+        cut = cut if picture.duration else replace(cut, start=0.0, num_frames=1)
+        mask = Mask(str(path), digest(DECODING_VERSION, file_digest(path), asdict(cut)), picture, cut)
+        if not mask_weights(mask, geometry).any():
+            raise DataError("it is black wherever the clip is trained; paint what counts in white")
+        return mask
+
+
+def mask_weights(mask: Mask, geometry: Geometry) -> torch.Tensor:
+    """(latent frames or 1, latent height, latent width): the mean brightness of the pixels under each latent."""
+    frames = torch.from_numpy(read_picture(Path(mask.path), mask.picture, mask.cut))
+    cells = torch.cat(
+        [torch.nn.functional.avg_pool2d(frame.float().mean(-1)[None], geometry.spatial_ratio) for frame in frames]
+    )
+    # Of each 17 frames, the first has a latent to itself and the others share one by fours.
+    chunk, place = (torch.tensor([divmod(i, geometry.frames_per_chunk) for i in range(len(cells))])).T
+    shared_by = (geometry.frames_per_chunk - 1) // (geometry.latents_per_chunk - 1)
+    latent = chunk * geometry.latents_per_chunk + (place + shared_by - 1) // shared_by
+    weights = torch.stack([cells[latent == index].mean(0) for index in latent.unique()]) / 255
+    return torch.where(weights > BLACK, weights, 0.0)

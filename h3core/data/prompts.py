@@ -1,0 +1,122 @@
+"""A validation prompt with its files: keyframes, references, or a clip to edit."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from h3core.config.schema import REQUIRED, build, convert, parsed, setting, to_plain, under
+from h3core.data import conditions
+from h3core.data.cache import Cache
+from h3core.data.captions import BLANK, captions_of
+from h3core.data.conditions import Prompt, Source
+from h3core.data.config import DataConfig
+from h3core.data.entries import Entry
+from h3core.data.folder import sound_beside
+from h3core.data.items import Item
+from h3core.data.shaping import Shaping, shape
+from h3core.errors import ConfigError, DataError
+from h3core.geometry import Geometry
+
+
+@dataclass(kw_only=True)
+class ValidationPrompt:
+    prompt: str = setting(REQUIRED, "The text.")
+    first_frame: str | None = setting(None, "An image to start from.")
+    last_frame: str | None = setting(None, "An image to end on.")
+    references: list[str] = setting(list, "For ref2va: images, videos and sounds, in the order the model reads them.")
+    edit: str | None = setting(None, "A clip to invert along the flow, and to sample again under `prompt`.")
+    source_prompt: str | None = setting(None, "What that clip shows. Default: the .txt file beside it, or blank.")
+    strength: float = setting(0.7, "The share of the steps that the clip is inverted by.", above=0, most=1)
+    inversion_passes: int = setting(3, "Forward passes for each inverted step; more retrace it better.", least=1)
+
+    def __post_init__(self) -> None:
+        if self.references and (self.first_frame or self.last_frame):
+            raise ConfigError("references", "cannot be combined with keyframes: they belong to different partitions.")
+        if self.source_prompt is not None and not self.edit:
+            raise ConfigError("source_prompt", "has no effect without `edit`.")
+
+    def files(self) -> list[str]:
+        return [*filter(None, (self.first_frame, self.last_frame, self.edit)), *self.references]
+
+
+def read_prompts(values: Any) -> list[str | ValidationPrompt]:
+    """Each is text, or a mapping."""
+    prompts: list[str | ValidationPrompt] = []
+    for index, value in enumerate(convert(list, values) if not isinstance(values, list) else values):
+        with under(index):
+            is_mapping = isinstance(parsed(value), dict | ValidationPrompt)
+            if is_mapping and "prompt" in to_plain(value):
+                prompts.append(build(ValidationPrompt, value))
+            elif (
+                is_mapping and value is parsed(value) and {"first_frame", "last_frame", "references", "edit"} & {*value}
+            ):
+                raise ConfigError("prompt", "is required.")
+            else:
+                prompts.append(convert(str, value))
+    return prompts
+
+
+class Edit(NamedTuple):
+    item: Item  # captioned with the source prompt
+    strength: float
+    passes: int
+
+
+class Request(NamedTuple):
+    """A validation prompt whose files have been read."""
+
+    text: str
+    conditions: tuple[Source, ...] = ()
+    edit: Edit | None = None
+
+    @property
+    def prompt(self) -> Prompt:
+        return Prompt(self.text or BLANK, self.conditions)
+
+
+def inspect_prompts(
+    prompts: Sequence[str | ValidationPrompt], shape: tuple[int, int, int], geometry: Geometry, cache: Cache
+) -> list[Request]:
+    """`shape` is the samples' frames, height and width."""
+    requests = []
+    for index, prompt in enumerate(prompts):
+        with under(f"validation_prompts.{index}"):
+            requests.append(inspect_prompt(prompt, shape[0], shape[1:], geometry, cache))
+    return requests
+
+
+def inspect_prompt(
+    prompt: str | ValidationPrompt, frames: int, size: tuple[int, int], geometry: Geometry, cache: Cache
+) -> Request:
+    """If its files are gone, it goes by what they last were, so that a finished cache serves offline."""
+    if isinstance(prompt, str):
+        return Request(prompt)
+    key = (asdict(replace(prompt, prompt="", strength=1, inversion_passes=1)), frames, size, asdict(geometry))
+    found = None if all(map(os.path.isfile, prompt.files())) else cache.recall("prompts", key)
+    if found is None:
+        try:
+            found = read_files(prompt, frames, size, geometry)
+        except DataError as error:
+            raise ConfigError("", f"{error}.") from None
+        cache.remember("prompts", key, found := to_plain(found))
+    sources = tuple(map(Source.from_plain, found["conditions"]))
+    item = found["edit"] and replace(Item.from_plain(found["edit"]), conditions=sources)
+    return Request(prompt.prompt, sources, Edit(item, prompt.strength, prompt.inversion_passes) if item else None)
+
+
+def read_files(prompt: ValidationPrompt, frames: int, size: tuple[int, int], geometry: Geometry) -> dict[str, Any]:
+    first, last, clip = (Path(name) if name else None for name in (prompt.first_frame, prompt.last_frame, prompt.edit))
+    sources = conditions.keyframes_for_prompt(first, last, size)
+    sources += conditions.references(list(map(Path, prompt.references)), frames, geometry)
+    item = None
+    if clip:
+        with conditions.about("clip to edit", clip):
+            entry = Entry(clip.name, clip, audio_path=sound_beside(clip))
+            captions = captions_of(entry, DataConfig(dataset_name=str(clip), default_caption=""))
+            captions = captions[:1] if prompt.source_prompt is None else (prompt.source_prompt or BLANK,)
+            item = replace(shape(entry, Shaping(geometry, size, False, frames))[0], file=clip.name, captions=captions)
+    return {"conditions": [asdict(source) for source in sources], "edit": item and item.to_plain()}

@@ -1,0 +1,96 @@
+"""Show Qwen3-VL a prompt's keyframes or references: the stock steps, run as far as its first text layer."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from diffusers.modular_pipelines.minimax_h3 import encoders, references
+from PIL import Image
+
+from h3core.blocks import assemble
+from h3core.data.conditions import Prompt, Source, condition_frames
+from h3core.errors import CheckpointError
+from h3core.weights.pretrained import Pretrained
+from h3core.weights.shards import Shards
+
+
+class Presented(NamedTuple):
+    """A prompt on its way through the text layers, on the host."""
+
+    states: torch.Tensor  # (1, tokens, width)
+    tags: torch.Tensor
+    position_ids: torch.Tensor | None = None
+    picture_rows: torch.Tensor | None = None  # (1, tokens), true where a picture stands
+    additions: tuple[torch.Tensor, ...] = ()  # to those rows, after each of the first layers
+
+
+class Doorstep(torch.nn.Module):
+    """Stands in for the text layers, and keeps what they would be handed."""
+
+    def __init__(self, table: torch.Tensor, dtype: torch.dtype, num_layers: int) -> None:
+        super().__init__()
+        self.embed_tokens = lambda ids: table[ids.cpu()].to(ids.device, dtype)
+        self.num_layers, self.handed = num_layers, SimpleNamespace()
+
+    def get_input_embeddings(self) -> Any:
+        return self.embed_tokens
+
+    def forward(self, **arguments: Any) -> dict[str, Any]:
+        self.handed = SimpleNamespace(**arguments)
+        states = self.handed.inputs_embeds
+        return {"last_hidden_state": states, "hidden_states": (states,) * self.num_layers}
+
+
+class Vision:
+    def __init__(
+        self, model: Pretrained, weights: Shards, table: str, tokenizer: Any, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        import transformers
+
+        config = transformers.Qwen3VLConfig.from_pretrained(weights.folder)
+        with torch.device("meta"):
+            encoder = transformers.Qwen3VLForConditionalGeneration(config).eval().requires_grad_(False)
+        tower = encoder.model.visual.to(dtype).to_empty(device=device)
+        stored = {name.partition("visual.")[2]: name for name in weights if "visual." in name}
+        for key, weight in tower.state_dict().items():
+            if key not in stored:
+                raise CheckpointError(f"{weights.folder} lacks visual.{key}. Download it again.")
+            weight.copy_(weights[stored[key]])
+        tower.rotary_emb = type(tower.rotary_emb)(config.vision_config).to(device)  # computed, never loaded
+        self.doorstep = Doorstep(weights[table], dtype, config.text_config.num_hidden_layers)
+        encoder.model.language_model, encoder.lm_head = self.doorstep, None
+
+        processor = transformers.Qwen3VLProcessor.from_pretrained(model.folder("processor"))
+        parts = {"text_encoder": encoder, "tokenizer": tokenizer, "processor": processor}
+        self.keyframes, self.references = (
+            assemble(model.geometry, [step], **parts)
+            for step in (encoders.MiniMaxH3FL2VATextEncoderStep, encoders.MiniMaxH3Ref2VATextEncoderStep)
+        )
+        self.decoded = lru_cache(maxsize=1)(lambda sources: list(map(as_stock, sources)))
+
+    def __call__(self, prompt: Prompt) -> Presented:
+        decoded = self.decoded(prompt.conditions)
+        if prompt.conditions[0].kind in ("first", "last"):
+            state = self.keyframes(prompt=prompt.text, keyframes=[reference.image for reference in decoded])
+        else:
+            state = self.references(prompt=prompt.text, normalized_references=decoded)
+        handed = self.doorstep.handed
+        states, positions, rows = (
+            t.cpu() for t in (handed.inputs_embeds, handed.position_ids, handed.visual_pos_masks)
+        )
+        additions = tuple(addition.cpu() for addition in handed.deepstack_visual_embeds)
+        return Presented(states, state.get("text_token_tags"), positions, rows, additions)
+
+
+def as_stock(source: Source) -> Any:
+    """The text encoder is told that there is sound, and never hears it."""
+    sound = torch.empty(2, 0) if source.samples else None
+    if source.kind == "audio":
+        return references.MiniMaxH3AudioReference(sound)
+    frames = condition_frames(source)
+    if source.kind == "video":
+        return references.MiniMaxH3VideoReference(frames, audio=sound)
+    return references.MiniMaxH3ImageReference(Image.fromarray(frames[0]))

@@ -1,0 +1,29 @@
+"""A small dataset of the concept that the miniature has never seen."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from h3core.files import write_text
+from h3core.media.clip import Clip
+from h3core.media.write import write_mp4
+from h3core.mini import world
+
+CAPTION = f"a {world.CONCEPT_NAME} bounces sideways"
+
+
+def draw_clips(
+    folder: str | os.PathLike[str], count: int = 7, *, num_frames: int = 22, sound: bool = True
+) -> list[Path]:
+    """Captioned clips of a zorb, a magenta ring with a shrill tone. Files that exist are left as they are."""
+    paths = [Path(folder, f"{index:02d}.mp4") for index in range(count)]
+    for index, path in enumerate(paths):
+        phase = index * world.CROSSING // count
+        scene = world.Scene(motion="sideways", **world.CONCEPT, lane=world.LANES[1], phase=phase)
+        if not path.exists():
+            if not path.with_suffix(".txt").exists():
+                write_text(path.with_suffix(".txt"), CAPTION)
+            tone = world.draw_sound(scene, num_frames) if sound else None
+            write_mp4(path, Clip(world.draw_frames(scene, num_frames), tone))
+    return paths

@@ -1,0 +1,53 @@
+"""The model as it was before training, for a moment."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from h3core.custom_modules import ConfigurableH3Transformer
+from h3core.custom_modules.parallel.sharding import local
+
+
+class FrozenBase:
+    """Trained adapters are switched off, and frozen ones stay. Any other trained weight needs a copy."""
+
+    def __init__(self, transformer: ConfigurableH3Transformer, adapters: Iterable[str]) -> None:
+        self.transformer, self.adapters = transformer, set(adapters)
+        self.copies = [(weight, local(weight).clone()) for weight in needing_copies(transformer)]
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        """Use it before the forward pass with gradients, never between that and its backward pass."""
+        config = self.transformer.attn_config
+        frozen = [name for name in config.adapters or () if name not in self.adapters]
+        with (
+            swapped([(local(w), copy) for w, copy in self.copies]),
+            self.transformer.activate(replace(config, adapters=frozen)),
+        ):
+            yield
+
+
+def needing_copies(transformer: ConfigurableH3Transformer) -> list[torch.nn.Parameter]:
+    return [weight for name, weight in transformer.named_parameters() if weight.requires_grad and ".lora_" not in name]
+
+
+@contextmanager
+def swapped(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> Iterator[None]:
+    """Each pair has exchanged its values within the scope."""
+
+    @torch.no_grad()
+    def swap() -> None:
+        for first, second in pairs:
+            spare = first.clone()
+            first.copy_(second)
+            second.copy_(spare)
+
+    swap()
+    try:
+        yield
+    finally:
+        swap()
