@@ -70,6 +70,7 @@ def loop_share(folder: Path, steps: int = 5) -> str:
     row = {key: cell for name, shape in shapes.items() for key, cell in to_cells(name, torch.randn(shape)).items()}
     pq.write_table(pa.Table.from_pylist([row]), folder / "latents.parquet")
     trainer = {"trainer_name": "benchmarks.overheads:Timed", "dataset_name": folder / "latents.parquet"}
+    trainer |= {"guidance_loss_scale": 1, "health_samples": 0}
     config = {
         "pretrained_model_name_or_path": folder / "model",
         "output_dir": folder / "run",

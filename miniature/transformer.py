@@ -93,7 +93,7 @@ class Stage:
 
 DISTIL = {"trainer_name": "miniature.transformer:DistillationTrainer"}
 STAGES = {
-    "pretrain": Stage(None, 3000, 3e-3, T2VA, {}),
+    "pretrain": Stage(None, 2500, 3e-3, T2VA, {}),
     # The sound is learned long before the picture, so the picture now gets more of the weight.
     "refine": Stage("pretrain", 1100, 2e-3, T2VA | FL2VA, {"audio_loss_weight": 0.4}),
     "distil": Stage("refine", 300, 7e-4, T2VA | FL2VA, DISTIL),
