@@ -178,6 +178,7 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
         with without_autocast(text.device):
             video = in_own_dtype(self.proj_out, rows.index_select(1, video_indices))
             audio = in_own_dtype(self.audio_proj_out, rows.index_select(1, audio_indices))
+        video, audio = video.clone(), audio.clone()  # an in-place change of a view would drop FSDP2's backward hook
         return MiniMaxH3TransformerOutput(sample=video, audio_sample=audio) if return_dict else (video, audio)
 
     def _run_block(

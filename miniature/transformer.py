@@ -95,9 +95,9 @@ DISTIL = {"trainer_name": "miniature.transformer:DistillationTrainer"}
 STAGES = {
     "pretrain": Stage(None, 2500, 3e-3, T2VA, {}),
     # The sound is learned long before the picture, so the picture now gets more of the weight.
-    "refine": Stage("pretrain", 1100, 2e-3, T2VA | FL2VA, {"audio_loss_weight": 0.4}),
+    "refine": Stage("pretrain", 1800, 2e-3, T2VA | FL2VA, {"audio_loss_weight": 0.4}),
     "distil": Stage("refine", 300, 7e-4, T2VA | FL2VA, DISTIL),
-    "refine_ref": Stage("pretrain", 700, 2e-3, REF2VA, {"audio_loss_weight": 0.4}),
+    "refine_ref": Stage("pretrain", 900, 2e-3, REF2VA, {"audio_loss_weight": 0.4}),
     "distil_ref": Stage("refine_ref", 150, 7e-4, REF2VA, DISTIL),
 }
 
