@@ -27,6 +27,14 @@ def private_caches(tmp_path_factory):
     datasets.config.HF_DATASETS_CACHE = tmp_path_factory.mktemp("datasets")
 
 
+@pytest.fixture(autouse=True)
+def no_validation_fails_unseen(request, caplog):
+    """Training only reports such a failure, so a test would pass over it."""
+    yield
+    if "failed_validation" not in request.node.name:
+        assert [record.exc_text for record in caplog.get_records("call") if record.exc_info] == []
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoint")

@@ -78,7 +78,7 @@ class Faulty(AudioVideoTrainer):
         return loss * float("nan") if self.global_step == 2 and self.cfg.fault == "loss" else loss
 
     def pipeline_forward(self, pipeline, **kwargs):
-        if self.cfg.fault == "validation" and self.steps_taken == 1:
+        if self.cfg.fault == "validation" and self.steps_taken < 2:
             raise RuntimeError("no picture today")
         return super().pipeline_forward(pipeline, **kwargs)
 

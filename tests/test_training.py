@@ -191,7 +191,14 @@ def test_a_failed_step_is_reported_and_stops_the_run(make_config, tmp_path, faul
 def test_a_failed_validation_is_reported_and_training_goes_on(make_config, caplog):
     trainer = {"trainer_name": "tests.extensions:Faulty", "fault": "validation", "validation_interval": 1}
     assert train(make_config(trainer | {"validation_prompts": ["red"]})).step == 2
-    assert "no picture today" in caplog.text
+    assert caplog.text.count("RuntimeError: no picture today") == 2
+
+
+@pytest.mark.parametrize("method", ["start", "log", "finish"])
+def test_a_failed_tracker_is_reported_and_training_goes_on(make_config, caplog, monkeypatch, method):
+    monkeypatch.setattr(f"accelerate.tracking.TensorBoardTracker.{method}", lambda *_, **__: 1 / 0)
+    assert len(read_metrics(train(make_config(report_to=["tensorboard"])).output_dir)) == 2
+    assert caplog.text.count("Logging to tensorboard failed") == 1
 
 
 def test_a_wrong_processor_stops_the_run_before_any_work(make_config, tmp_path):

@@ -47,7 +47,7 @@ def train(config: ConfigSource, overrides: Sequence[str] = (), *, callback: Call
         if importlib.util.find_spec(tracker) is None:
             raise ConfigError("report_to", f"{tracker} is not installed: pip install {tracker}")
     output.check_folder(run)
-    accelerator = start_accelerator(log_with=list(run.report_to) or None, project_dir=str(folder / "logs"))
+    accelerator = start_accelerator()
     with ExitStack() as stack:
         stack.callback(release_memory)
         stack.enter_context(own_randomness(accelerator.device, run.seed))
@@ -63,7 +63,7 @@ def train(config: ConfigSource, overrides: Sequence[str] = (), *, callback: Call
         assembly.encode()
         assembly.load(plan_blocks(assembly))
         accelerator.wait_for_everyone()  # all have read the folder before the first writes to it
-        stack.callback(lambda: [tracker.finish() for tracker in accelerator.trackers])
+        stack.callback(Trackers(accelerator).finish)
         training = Training(assembly, checkpoint)
         run_loop(training, callback)
         training.export(folder)

@@ -62,15 +62,10 @@ class Training:
         logger.info("Resuming from %s.", checkpoint.folder)
 
     def _start_reporting(self) -> None:
-        run_id, accelerator = (
-            output.begin(self.config, self.step == self.config.max_train_steps),
-            self.assembly.accelerator,
-        )
-        first_new = self.step + 1 if self.step else 0
-        wandb = {"id": run_id, "resume": "allow", "dir": str(self.folder), "name": self.folder.name}
-        options = {"tensorboard": {"purge_step": first_new}, "wandb": wandb | {"config": to_plain(self.config)}}
-        accelerator.init_trackers(self.config.tracker_project_name, init_kwargs=options)
-        self.trackers = Trackers(accelerator)
+        config, first_new = self.config, self.step + 1 if self.step else 0
+        run = {"id": output.begin(config, self.step == config.max_train_steps), "config": to_plain(config)}
+        self.trackers = Trackers(self.assembly.accelerator)
+        self.trackers.start(config.report_to, config.tracker_project_name, self.folder, first_new, run)
         gallery = Gallery(self.folder / "validation", self.trackers)
         self.metrics.rewind(first_new)
         gallery.metrics.rewind(self.validated + 1)
@@ -78,7 +73,8 @@ class Training:
         for trainer in self.trainers:
             trainer.gallery = gallery
             if self.step == 0:
-                validation.show_training_clips(trainer)
+                with validation.reporting_failure(trainer, 0):
+                    validation.show_training_clips(trainer)
 
     def summary(self) -> str:
         trained = sum(weight.numel() for weight in self.optimization.weights.values())

@@ -30,16 +30,18 @@ def evaluating(trainer: BasicTrainer) -> Iterator[None]:
             module.train()
 
 
+@contextmanager
+def reporting_failure(trainer: BasicTrainer, step: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        logger.exception("The validation of trainer '%s' failed at step %d. Training goes on.", trainer.name, step)
+
+
 def validate(trainers: Sequence[BasicTrainer], step: int, final: bool) -> None:
-    """At step 0 a failure stops the run, since nothing is lost yet. Later it is reported, and training goes on."""
     for trainer in trainers:
-        try:
-            with evaluating(trainer):
-                trainer.do_validation(step, final=final)
-        except Exception:
-            if step == 0:
-                raise
-            logger.exception("The validation of trainer '%s' failed at step %d. Training goes on.", trainer.name, step)
+        with reporting_failure(trainer, step), evaluating(trainer):
+            trainer.do_validation(step, final=final)
         if trainer.accelerator.device.type != "cpu":
             release_memory()
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import html
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from accelerate import Accelerator
+from accelerate.tracking import TensorBoardTracker, WandBTracker
 from PIL import Image
 
 from h3core.media.clip import Clip
@@ -20,11 +21,27 @@ logger = logging.getLogger(__name__)
 
 
 class Trackers:
-    """The trackers that `accelerator` has started. One that fails is reported, and the run goes on."""
+    """The trackers of `accelerator`. One that fails is reported, and the run goes on."""
 
     def __init__(self, accelerator: Accelerator) -> None:
-        self.trackers = list(accelerator.trackers) if accelerator.is_main_process else []
+        self.trackers: list[Any] = accelerator.trackers  # only the first process starts any
         self.failed: set[str] = set()
+
+    def start(self, names: Iterable[str], project: str, folder: Path, step: int, run: Mapping[str, Any]) -> None:
+        """Go on from `step`. `run` has wandb's `id` and `config`."""
+        for name in dict.fromkeys(names):
+            with self._guard(name):
+                if name == "tensorboard":
+                    tracker = TensorBoardTracker(project, folder / "logs", purge_step=step)
+                else:
+                    tracker = WandBTracker(project, resume="allow", dir=str(folder), name=folder.name, **run)
+                tracker.start()
+                self.trackers.append(tracker)
+
+    def finish(self) -> None:
+        for tracker in self.trackers:
+            with self._guard(tracker.name):
+                tracker.finish()
 
     def figures(self, values: Mapping[str, float], step: int) -> None:
         for tracker in self.trackers:
