@@ -78,7 +78,7 @@ def kill_during(phase: str, config: dict[str, Any], rng: random.Random) -> None:
             raise SystemExit(f"The run ended with code {process.exitcode} before it could be killed in {phase}.")
         lowest = min(lowest, now)  # a resumed run first clears what it will do again
         time.sleep(0.002)
-    time.sleep(rng.uniform(0, {"preprocessing": 0.05, "training": 0.5, "saving": 0.02}[phase]))
+    time.sleep(rng.uniform(0, {"preprocessing": 0.05, "training": 1.0, "saving": 0.02}[phase]))
     process.kill()
     process.join()
 

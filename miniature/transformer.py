@@ -27,6 +27,12 @@ FL2VA: Mix = {
     ("fl2va", 22): {"train_batch_size": 2, "loss_weight": 0.2, **KEYFRAMES},
     ("fl2va", 39): {"training_step_interval": 2, "loss_weight": 0.1, **KEYFRAMES},
 }
+LONG: Mix = {
+    ("t2va", 22): {"train_batch_size": 3, "loss_weight": 0.25},
+    ("t2va", 39): {"train_batch_size": 2, "loss_weight": 0.2},
+    ("t2va", 124): {"train_batch_size": 2, "loss_weight": 0.55},
+    ("fl2va", 22): {"loss_weight": 0.1, **KEYFRAMES},
+}
 REF2VA: Mix = {
     ("ref2va", 22): {"train_batch_size": 5, "loss_weight": 0.5},
     ("ref2va", 39): {"train_batch_size": 2, "loss_weight": 0.3},
@@ -96,9 +102,10 @@ STAGES = {
     "pretrain": Stage(None, 2500, 3e-3, T2VA, {}),
     # The sound is learned long before the picture, so the picture now gets more of the weight.
     "refine": Stage("pretrain", 1800, 2e-3, T2VA | FL2VA, {"audio_loss_weight": 0.4}),
-    "distil": Stage("refine", 300, 7e-4, T2VA | FL2VA, DISTIL),
-    "refine_ref": Stage("pretrain", 900, 2e-3, REF2VA, {"audio_loss_weight": 0.4}),
+    "lengthen": Stage("refine", 1000, 1e-3, LONG, {"audio_loss_weight": 0.3}),
+    "refine_ref": Stage("refine", 900, 2e-3, REF2VA, {"audio_loss_weight": 0.4}),
     "distil_ref": Stage("refine_ref", 150, 7e-4, REF2VA, DISTIL),
+    "distil": Stage("lengthen", 300, 7e-4, LONG, {"audio_loss_weight": 0.3, **DISTIL}),
 }
 
 

@@ -12,6 +12,14 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """One of the two longest tests at the head of each worker's half, so that neither is left for last."""
+    longest = [item for item in items if "every_layout" in item.name]
+    for index, item in enumerate(longest):
+        items.remove(item)
+        items.insert(index * (len(items) // 2 + 1), item)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")

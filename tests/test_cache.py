@@ -59,7 +59,8 @@ def own(make_config, checkpoint, clips, tmp_path):
 def test_only_what_changed_is_encoded_again(own, work, tmp_path):
     data = tmp_path / "data"
     preprocess(own)
-    assert work() == [event for kind in ENCODERS for event in (f"load {kind}", kind, kind, kind)]
+    blank = ["text"]  # for the guidance loss
+    assert work() == [event for kind in ENCODERS for event in (f"load {kind}", kind, kind, kind)] + blank
     for suffix in ("mp4", "txt"):
         (data / f"red.{suffix}").rename(data / f"moved.{suffix}")
     preprocess(own)

@@ -196,8 +196,8 @@ def test_registered_processors_and_a_frozen_attn_config():
 
 @pytest.mark.parametrize("recipe", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
 def test_recipes_fit_the_released_architecture(recipe, tmp_path):
-    (tmp_path / "transformer").mkdir()
-    (tmp_path / "transformer" / "config.json").write_text("{}")  # the stock class's defaults are the released model
+    (folder := tmp_path / load_config(recipe).partition).mkdir()
+    (folder / "config.json").write_text("{}")  # the stock class's defaults are the released model
     assembly = Assembly(load_config(recipe, [f"pretrained_model_name_or_path={tmp_path}"]), start_accelerator())
     assembly.check_processors()
     assert sum(weight.numel() for weight in assembly.transformer.parameters()) > 33e9

@@ -19,6 +19,7 @@ from h3core.trainers.assembly import Assembly
 from h3core.trainers.audio_video import AudioVideoTrainer
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.frozen_base import needing_copies
+from h3core.trainers.objectives import GuidanceLoss
 from h3core.trainers.parallel import gather
 from h3core.trainers.planning import demand
 from h3core.trainers.planning.planner import Plan, free_memory, make_plan
@@ -129,9 +130,11 @@ def job_of(trainer: BasicTrainer, model: ConfigurableH3Transformer, text_rows: i
         return torch.no_grad()(lambda: flow.predict(flow.add_noise(size.blank_sample(geometry))))
 
     size = largest_sample(trainer, text_rows)
-    passes = len(trainer.objectives()) if isinstance(trainer, AudioVideoTrainer) else 0
+    parts = trainer.objectives() if isinstance(trainer, AudioVideoTrainer) else []
+    only_blank = not size.conditions and all(isinstance(part, GuidanceLoss) for part in parts)
+    extra = forward(replace(size, text_rows=1) if only_blank else size)  # the longest of the extra passes
     samples = cfg.train_batch_size * trainer.batches_per_step
-    job = demand.Job(trainer.active_in["training"], step, size.rows(geometry), samples, passes, forward(size))
+    job = demand.Job(trainer.active_in["training"], step, size.rows(geometry), samples, len(parts), extra)
     if not trainer.validates:
         return job
 
