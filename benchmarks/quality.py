@@ -61,14 +61,19 @@ def share(clips: Sequence[Clip], scenes: Sequence[world.Scene], *names: str) -> 
     return fmean(all(getattr(reading, name) == getattr(scene, name) for name in names) for reading, scene in pairs)
 
 
-def learn(folder: Path, seed: int, trainer: dict[str, Any] | None, sound: bool = True) -> Figures:
-    """The demo's run with other trainer keys; None scores the base model."""
+def learn(folder: Path, seed: int, trainer: dict[str, Any] | None, sound: bool = True, prior: bool = False) -> Figures:
+    """The demo's run with other trainer keys; None scores the base model. `prior` adds a class dataset."""
     config, scenes = demo.settings(folder) | {"seed": seed, "report_to": []}, scenes_for(seed)
     draw_clips(folder / "clips", demo.CLIPS, num_frames=FRAMES, sound=sound)
     for index, scene in enumerate(scenes[:6]):
         draw(folder / "unrelated" / f"{index}.mp4", scene)
     config["trainers"][0] |= {"validation_prompts": [], "health_samples": None, **(trainer or {})}
     config["trainers"][0]["holdout_dataset_name"] = folder / "unrelated"
+    if prior:
+        for index, scene in enumerate(scenes_for(seed + 100) + scenes_for(seed + 200)):
+            draw(folder / "class" / f"{index}.mp4", scene)
+        own = {"name": "class", "dataset_name": folder / "class", "prior_preservation": "base", "health_samples": 0}
+        config["trainers"].append(config["trainers"][0] | own | {"train_batch_size": 1})
     health: dict[str, Any] = {"guidance_gap": 1.0, "audio_drift": 0.0}
     if trainer is not None:
         last = MetricsFile(train(config).output_dir / "validation" / "metrics.jsonl").read()[-1]
@@ -141,6 +146,7 @@ TABLES: dict[str, dict[str, Callable[[Path, int], Figures]]] = {
         "plain": partial(learn, trainer={"guidance_loss_scale": 1}),
         "guidance loss, live": partial(learn, trainer={"guidance_loss_source": "live"}),
         "guidance loss, base": partial(learn, trainer={"guidance_loss_source": "base"}),
+        "live, with a class dataset": partial(learn, trainer={}, prior=True),
     },
     "silent": {
         "no anchor": partial(learn, trainer={"audio_anchor_weight": 0}, sound=False),
