@@ -76,8 +76,9 @@ def learn(folder: Path, seed: int, trainer: dict[str, Any] | None, sound: bool =
         config["trainers"].append(config["trainers"][0] | own | {"train_batch_size": 1})
     health: dict[str, Any] = {"guidance_gap": 1.0, "audio_drift": 0.0}
     if trainer is not None:
-        last = MetricsFile(train(config).output_dir / "validation" / "metrics.jsonl").read()[-1]
-        health = {name: last[f"audio_video/{name}"] for name in health}
+        lines = MetricsFile(train(config).output_dir / "validation" / "metrics.jsonl").read()
+        last = {name.rpartition("/")[2]: value for line in lines for name, value in line.items()}
+        health = {name: last[name] for name in health}
     clips = generate(config, [CAPTION] * PROMPTS + [s.caption for s in scenes], seed, 0 if trainer is None else None)
     frame_grid([""] * 8, clips[:2] + clips[-6:]).save(folder / "samples.png")
     zorbs, others = clips[:PROMPTS], clips[PROMPTS:]

@@ -13,4 +13,4 @@ trainers:
     validation_interval: 100
     validation_prompts:
       - a zorb bounces sideways
-      - a blue square bounces vertically with a low tone
+      - a blue square bounces vertically with a low tone  # shows how far the concept takes over
