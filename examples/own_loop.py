@@ -18,8 +18,8 @@ def in_the_stock_pipeline(model: ConfigurableH3Transformer) -> Any:
     pipeline.update_components(transformer=model)
     pipeline.load_components()
     with model.activate(CHUNKED):
-        prompt = "a red square bounces sideways with a low tone"
-        return pipeline(prompt=prompt, num_inference_steps=10, generator=torch.Generator().manual_seed(0))
+        prompt, generator = "a red square bounces sideways with a low tone", torch.Generator().manual_seed(0)
+        return pipeline(prompt=prompt, height=64, width=64, num_inference_steps=10, generator=generator)
 
 
 def in_a_plain_loop(model: ConfigurableH3Transformer, state: Any, steps: int = 10) -> list[float]:

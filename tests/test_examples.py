@@ -13,6 +13,7 @@ from h3core.cli import main
 from h3core.custom_modules import PlainMLP
 from h3core.mini import MINI_FOLDER, draw_clips, scorer
 from h3core.trainers.planning.search import Demand
+from h3core.weights.shards import read_tensors, write_tensors
 from tests.support import ROOT, read_metrics, stock_pipeline
 
 SHORT = ["max_train_steps=3", "trainers.0.validation_num_inference_steps=3"]
@@ -49,10 +50,14 @@ def test_learned_processors_are_exported_and_sampled():
     assert gates.shape == (16, 1)
     assert (gates - 1).abs().max() > 0.05
     assert main(["sample", str(folder), "--output", "again"]) == 0
-    shown, again = (
-        scorer.load_clip(f"{root}/audio_video/step-3/sample-00.mp4") for root in (folder / "validation", "again")
+    tensors, metadata = read_tensors(path := folder / "extra_weights.safetensors")
+    write_tensors(path, {name: torch.ones_like(gate) for name, gate in tensors.items()}, metadata)
+    assert main(["sample", str(folder), "--output", "ungated"]) == 0
+    shown, again, ungated = (
+        scorer.load_clip(f"{root}/audio_video/step-3/sample-00.mp4").frames.astype(float)
+        for root in (folder / "validation", "again", "ungated")
     )
-    np.testing.assert_array_equal(shown.frames, again.frames)
+    assert np.abs(again - shown).mean() < np.abs(ungated - shown).mean() / 50  # H.264 spreads a float's rounding
 
 
 def test_training_twice_from_python(capsys):
@@ -63,7 +68,7 @@ def test_training_twice_from_python(capsys):
 
 def test_the_transformer_in_the_stock_pipeline_and_a_plain_loop():
     state = own_loop.in_the_stock_pipeline(model := own_loop.load())
-    request = {"num_inference_steps": 10, "generator": torch.Generator().manual_seed(0)}
+    request = {"height": 64, "width": 64, "num_inference_steps": 10, "generator": torch.Generator().manual_seed(0)}
     expected = stock_pipeline(MINI_FOLDER)(prompt=state.get("prompt"), **request)
     torch.testing.assert_close(state.get("latents"), expected.get("latents"), atol=1e-3, rtol=0)
     losses = own_loop.in_a_plain_loop(model, state, steps=4)

@@ -17,8 +17,9 @@ def test_it_follows_its_prompts(tmp_path):
     scenes = [world.random_scene(rng) for _ in range(10)]
     trainer = {"trainer_name": "audio_video", "dataset_name": "unused", "resolution": 64, "num_frames": 39}
     trainer |= {"validation_num_inference_steps": 20}
-    config = {"pretrained_model_name_or_path": "mini", "output_dir": tmp_path, "trainers": [trainer]}
-    files = sample(config, prompts=[scene.caption for scene in scenes], step=0)
+    # A seed for each prompt: with one noise, all samples would share their timing, and so their faults.
+    trainers = [trainer | {"validation_prompts": [s.caption], "validation_seeds": [i]} for i, s in enumerate(scenes)]
+    files = sample({"pretrained_model_name_or_path": "mini", "output_dir": tmp_path, "trainers": trainers}, step=0)
     readings = [scorer.read_file(file) for file in files if file.suffix == ".mp4"]
     right = [r.shows(colour=s.colour, motion=s.motion, pitch=s.pitch) for r, s in zip(readings, scenes, strict=True)]
     assert sum(right) >= 9
@@ -30,9 +31,8 @@ def test_the_stock_pipeline_plays_it():
     pipeline.load_components()
     assert pipeline.null_component_names == []  # both partitions
     prompt = "a red square bounces vertically with a high tone"
-    state = pipeline(
-        prompt=prompt, generator=torch.Generator().manual_seed(0), num_inference_steps=20, output_type="np"
-    )
+    request = {"height": 64, "width": 64, "num_inference_steps": 20, "output_type": "np"}
+    state = pipeline(prompt=prompt, generator=torch.Generator().manual_seed(0), **request)
     clip = Clip((255 * state.get("videos")[0]).round().astype("uint8"), state.get("audio")[0].numpy())
     assert (clip.frames.shape, state.get("sampling_rate")) == ((124, 64, 64, 3), 32_000)
     assert scorer.read_clip(clip).shows(colour="red", shape="square", motion="vertically", pitch="high")
