@@ -20,6 +20,7 @@ from h3core import Progress, train
 from h3core.custom_modules.loading import Storage, empty_transformer, load_weights
 from h3core.data.columns import to_cells
 from h3core.device import GIB, peak_memory_gib
+from h3core.files import write_json
 from h3core.trainers import AudioVideoTrainer, SharedModules
 from h3core.trainers.planning.demand import total
 from h3core.weights.shards import write_shards
@@ -37,6 +38,7 @@ def write_wide_checkpoint(folder: Path) -> None:
         for name, t in like.items()
     }
     write_shards(folder, tensors, max_bytes=10**9)
+    write_json(folder / "config.json", WIDE)
 
 
 def load(folder: Path, storage: Storage) -> str:
