@@ -1,8 +1,8 @@
 """The examples, `init` and `verify`, on the miniature."""
 
 import shutil
+from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -11,7 +11,7 @@ from examples import from_python, own_loop
 from h3core import load_config, train
 from h3core.cli import main
 from h3core.custom_modules import PlainMLP
-from h3core.mini import MINI_FOLDER, draw_clips, scorer
+from h3core.mini import MINI_FOLDER, draw_clips
 from h3core.trainers.planning.search import Demand
 from h3core.weights.shards import read_tensors, write_tensors
 from tests.support import ROOT, read_metrics, stock_pipeline
@@ -54,10 +54,9 @@ def test_learned_processors_are_exported_and_sampled():
     write_tensors(path, {name: torch.ones_like(gate) for name, gate in tensors.items()}, metadata)
     assert main(["sample", str(folder), "--output", "ungated"]) == 0
     shown, again, ungated = (
-        scorer.load_clip(f"{root}/audio_video/step-3/sample-00.mp4").frames.astype(float)
-        for root in (folder / "validation", "again", "ungated")
+        Path(root, "audio_video/step-3/grid.png").read_bytes() for root in (folder / "validation", "again", "ungated")
     )
-    assert np.abs(again - shown).mean() < np.abs(ungated - shown).mean() / 50  # H.264 spreads a float's rounding
+    assert shown == again != ungated  # the grids, since x264 does not always encode equal frames alike
 
 
 def test_training_twice_from_python(capsys):
