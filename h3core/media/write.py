@@ -23,7 +23,8 @@ def write_mp4(path: Path, clip: Clip, *, lossless: bool = False) -> None:
     """H.264 and AAC, which play anywhere; or `lossless` RGB H.264 and 24-bit FLAC, which VLC and mpv play."""
     with atomic(path) as partial, av.open(str(partial.absolute()), "w", format="mp4") as container:
         container.metadata["comment"] = SIGNATURE
-        codec, options = ("libx264rgb", {"qp": "0"}) if lossless else ("libx264", {"crf": "16"})
+        lossy = {"crf": "16", "mbtree": "0"}  # with its macroblock tree, x264 encodes equal frames unequally
+        codec, options = ("libx264rgb", {"qp": "0"}) if lossless else ("libx264", lossy)
         video = container.add_stream(codec, rate=FPS, options=options | {"preset": "veryfast"})
         assert isinstance(video, av.VideoStream)
         video.height, video.width = clip.frames.shape[1:3]
