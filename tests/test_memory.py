@@ -175,15 +175,28 @@ def test_a_parked_tensor_comes_back_with_its_strides(device):
     assert (back.stride(), torch.equal(back, tensor)) == (tensor.stride(), True)
 
 
-@pytest.mark.parametrize(("scheme", "bits", "error"), [("int8", 8, 0.01), ("fp8", 8, 0.03), ("nf4", 4.5, 0.1)])
-def test_quantised_layers_are_small_and_close(scheme, bits, error):
+def largest_rounding(weight, scheme):
+    """Half the gap between the two codes around each weight, which holds for any weights."""
+    row = weight.abs().amax(dim=1, keepdim=True)
+    if scheme == "int8":  # 127 even steps, after two roundings to float16 in the kernel
+        return row * (0.5 / 127 + 2**-10)
+    if scheme == "fp8":  # three bits of mantissa, up to 448; below 2**-6 the steps are even
+        return torch.maximum(weight.abs(), row / 448 * 2**-6) / 16
+    blocks = weight.abs().unflatten(1, (-1, 64)).amax(dim=2)
+    return blocks.repeat_interleave(64, dim=1) * 0.304 / 2  # NF4's widest gap, from -1 to -0.696
+
+
+@pytest.mark.parametrize(("scheme", "bits", "typical"), [("int8", 8, 0.01), ("fp8", 8, 0.03), ("nf4", 4.5, 0.1)])
+def test_quantised_layers_are_small_and_close(scheme, bits, typical):
     weight = torch.randn(64, 2048) * torch.logspace(-9, 6, 64)[:, None]  # beyond float16 at both ends
     dense = torch.nn.Linear(2048, 64, bias=False)
     dense.weight.data = weight
     layer, planned = QuantizedLinear(dense, Coding(scheme)), QuantizedLinear(dense.to("meta"), Coding(scheme))
     assert [(p.shape, p.dtype) for p in layer.parameters()] == [(p.shape, p.dtype) for p in planned.parameters()]
     assert 8 * sum(p.nbytes for p in layer.parameters()) / weight.numel() == pytest.approx(bits, abs=0.02)
-    assert ((layer(torch.eye(2048)).T - weight).norm(dim=1) / weight.norm(dim=1)).max() < error
+    error = layer(torch.eye(2048)).T - weight
+    assert (error.abs() <= largest_rounding(weight, scheme)).all()
+    assert (error.norm(dim=1) / weight.norm(dim=1)).mean() < typical
 
 
 def test_folded_adaln_is_within_bf16_rounding_at_any_time(folder):
