@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from h3core import stock
 from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
-from h3core.custom_modules.adapters import PROJECTIONS
+from h3core.custom_modules.adapters import DEFAULT_ADAPTER, PROJECTIONS, LoraConfig, add_lora, lora_targets
 from h3core.geometry import Geometry
 from h3core.packing import Text, pack
 
@@ -60,7 +60,12 @@ def with_lora(cls: Any, config: dict[str, int], rank: int, dtype: torch.dtype, d
         model = cls(**config).requires_grad_(False)
         for name, module in model.named_children():
             module.to(torch.float32 if stock.stays_float32(name) else dtype)
-        model.add_adapter(peft.LoraConfig(r=rank, target_modules=rf"transformer_blocks\..*({'|'.join(PROJECTIONS)})"))
+        if cls is MiniMaxH3Transformer3DModel:
+            pattern = rf"transformer_blocks\..*({'|'.join(PROJECTIONS)})"
+            model.add_adapter(peft.LoraConfig(r=rank, target_modules=pattern))
+    if cls is ConfigurableH3Transformer:  # as a run adds it
+        lora = LoraConfig(rank=rank)
+        add_lora(model, DEFAULT_ADAPTER, lora, lora_targets(model, lora), seed=0)
     return model
 
 
@@ -96,7 +101,7 @@ def timed(step: Callable[[], None], device: torch.device) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--compile", action="store_true", help="also time the compiled block")
     args = parser.parse_args()
     on_cpu = args.device.type == "cpu"

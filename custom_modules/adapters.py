@@ -12,8 +12,10 @@ from typing import Literal
 import peft
 import torch
 
+from h3core import stock
 from h3core.config.schema import REQUIRED, setting, under
 from h3core.custom_modules.attn_config import check_blocks, parse_blocks
+from h3core.custom_modules.memory.lora_layer import InPlaceLora
 from h3core.custom_modules.transformer import ConfigurableH3Transformer
 from h3core.errors import ConfigError, suggest
 from h3core.files import derive_seed
@@ -81,9 +83,9 @@ def add_lora(model: ConfigurableH3Transformer, name: str, config: LoraConfig, ta
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Already found a `peft_config`")
-        alpha = config.alpha or config.rank
+        adapter = peft.LoraConfig(r=config.rank, lora_alpha=config.alpha or config.rank, target_modules=list(targets))
         with torch.device("meta"):
-            model.add_adapter(peft.LoraConfig(r=config.rank, lora_alpha=alpha, target_modules=list(targets)), name)
+            model.add_adapter(stock.with_lora_layer(adapter, InPlaceLora), name)
     for weight in trainable:  # peft froze all but the newest
         weight.requires_grad_()
     # peft takes the device and dtype from the layer's weight, which may be quantised or away on the host.

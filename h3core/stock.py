@@ -8,6 +8,7 @@ import torch
 from diffusers import MiniMaxH3Transformer3DModel
 from diffusers.models import attention_dispatch
 from diffusers.models.transformers import transformer_minimax_h3
+from peft import LoraConfig
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -21,6 +22,7 @@ __all__ = [
     "set_active_adapters",
     "stays_float32",
     "unregister",
+    "with_lora_layer",
 ]
 
 
@@ -54,6 +56,12 @@ def prepare_attention_backend(name: str) -> None:
     backend = attention_dispatch.AttentionBackendName(name)
     attention_dispatch._check_attention_backend_requirements(backend)
     attention_dispatch._maybe_download_kernel_for_backend(backend)
+
+
+def with_lora_layer(config: LoraConfig, layer: type[torch.nn.Module]) -> LoraConfig:
+    """Have peft wrap linear layers in this class."""
+    config._register_custom_module({torch.nn.Linear: layer})
+    return config
 
 
 def active_adapters(layer: BaseTunerLayer) -> tuple[str, ...]:

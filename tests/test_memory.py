@@ -16,6 +16,7 @@ from h3core.custom_modules.adapters import PROJECTIONS, LoraConfig, add_lora, lo
 from h3core.custom_modules.loading import Storage, empty_transformer, load_weights
 from h3core.custom_modules.memory.folding import TimeBasis
 from h3core.custom_modules.memory.host import Parked, piece_sizes
+from h3core.custom_modules.memory.lora_layer import InPlaceLora
 from h3core.custom_modules.memory.quantization import QuantizedLinear, dequantize
 from h3core.custom_modules.memory.recompute import BlockPlan
 from h3core.trainers.planning.meter import Meter
@@ -133,6 +134,39 @@ def test_what_is_recomputed(folder, mlp, quantize):
     )
     assert attention - nothing == 4 * (products + adapters + adaln)
     assert inputs - attention == 4 * 4 * rows**2 * inner
+
+
+@pytest.mark.parametrize("case", ["two adapters", "none active", "disabled", "merged", "autocast", "float64 adapter"])
+def test_the_in_place_lora_equals_pefts(folder, case):
+    def result(forward):
+        layer = ours(folder).transformer_blocks[0].attn.to_q
+        layer.update_layer("second", 2, 7, peft.LoraConfig(init_lora_weights=False))
+        for weight in (layer.lora_A.second.weight, layer.lora_B.second.weight):
+            torch.nn.init.normal_(weight, std=0.1, generator=torch.Generator().manual_seed(0))
+        layer.set_adapter([] if case == "none active" else ["default", "second"])
+        if case == "disabled":
+            layer.enable_adapters(False)
+        if case == "merged":
+            layer.merge()
+        if case == "float64 adapter":
+            layer.lora_A.double(), layer.lora_B.double()
+        rows = torch.randn(2, 9, 128, generator=torch.Generator().manual_seed(1)).requires_grad_()
+        with torch.autocast("cpu", enabled=case == "autocast"):
+            output = forward(layer, rows[:, 2:7])
+        output.float().square().sum().backward()
+        return [output, rows.grad, *(weight.grad for weight in layer.parameters() if weight.grad is not None)]
+
+    for found, expected in zip(result(InPlaceLora.forward), result(peft.tuners.lora.Linear.forward), strict=True):
+        assert found.dtype == expected.dtype
+        assert (found - expected).norm() < (2**-6 if case == "autocast" else 1e-5) * expected.norm()
+
+
+@torch.no_grad()
+def test_a_lora_layer_makes_one_tensor_of_its_outputs_size(folder):
+    layer, rows = ours(folder).transformer_blocks[0].ff.net[0].proj, torch.randn(1, 50, 128)
+    with Meter() as meter:
+        output = layer(rows)
+    assert meter.peak == output.nbytes + 50 * 3 * 4  # and the rows at the adapter's rank
 
 
 def test_offloading_frees_what_the_blocks_keep(folder):

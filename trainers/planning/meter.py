@@ -11,7 +11,9 @@ import torch
 from h3core.stock import TorchDispatchMode
 
 aten = torch.ops.aten
-PRODUCTS = {aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1, aten.baddbmm.default: 1}  # the left factor
+# Where each has its left factor.
+PRODUCTS = {aten.mm.default: 0, aten.bmm.default: 0}
+PRODUCTS |= dict.fromkeys((aten.addmm.default, aten.addmm_.default, aten.baddbmm.default), 1)
 
 
 def count_flops(op: Any, args: tuple[Any, ...]) -> int:
