@@ -1,6 +1,7 @@
 """Folders, manifests and `h3core check`. No weights are involved."""
 
 import io
+import itertools
 import json
 import os
 import shutil
@@ -20,6 +21,7 @@ from h3core.data import manifest
 from h3core.data.cache import Cache
 from h3core.data.config import DataConfig
 from h3core.data.items import decode
+from h3core.data.order import StreamSampler
 from h3core.data.survey import survey
 from h3core.geometry import Geometry
 from tests.footage import beep, frame_numbers, numbered_frames, onset, write_sound, write_video
@@ -253,6 +255,19 @@ def test_held_out_sets_keep_groups_and_windows_together(put):
     assert (len(second.train), [item.file for item in second.held_out]) == (8, ["3.mp4"])
     with pytest.raises(ConfigError, match="only one file"):
         look(folder / "3.mp4", holdout_fraction=0.5, default_caption="x")
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_clips_windows_are_shuffled_apart(put, size):
+    config = {"default_caption": "x", "num_frames": 5, "long_clips": "windows", "pair_sampler_group_size": size}
+    items = look(put(*(f"{n}.mp4" for n in range(4))), **config).train
+    sampler = StreamSampler([item.group for item in items], [1] * len(items), seed=0, batch_size=1)
+    epoch = [items[draw.item] for draw in itertools.islice(sampler.stream(0), len(items))]
+    assert len(set(epoch)) == 4 * 9
+    starts = [item.cut.start for item in epoch if item.file == "0.mp4"]
+    assert starts != sorted(starts)
+    for group in zip(*[iter(epoch)] * size, strict=True):
+        assert len({(int(item.file[0]) // size, item.cut.start) for item in group}) == 1
 
 
 @pytest.fixture

@@ -132,8 +132,9 @@ def inspect_all(
 
     def work(index: int) -> None:
         try:
-            group = index // config.pair_sampler_group_size
-            results[index] = [replace(item, group=group) for item in inspect(contents[index], config, geometry, cache)]
+            # Each window is shuffled on its own, along with the same window of the group's other files.
+            first, items = index // config.pair_sampler_group_size, inspect(contents[index], config, geometry, cache)
+            results[index] = [replace(item, group=first + n * len(contents)) for n, item in enumerate(items)]
         except DataError as error:
             results[index] = str(error)
 
