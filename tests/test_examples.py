@@ -56,7 +56,18 @@ def test_learned_processors_are_exported_and_sampled():
     shown, again, ungated = (
         Path(root, "audio_video/step-3/grid.png").read_bytes() for root in (folder / "validation", "again", "ungated")
     )
-    assert shown == again != ungated  # the grids, since x264 does not always encode equal frames alike
+    assert shown == again != ungated  # the grids are lossless
+
+
+@pytest.mark.parametrize("lora", ["{rank: 2}", "null"])
+def test_the_model_cards_code_loads_the_result(lora):
+    folder = run("custom_loss", f"lora={lora}", "trainers.0.validation_prompts=[]", "optimizer.learning_rate=0.01")
+    lines = (folder / "README.md").read_text().partition("## Loading")[2].splitlines()
+    code = "\n".join(line[4:] for line in lines if line.startswith("    "))
+    exec(code.replace("THIS_FOLDER", folder.as_posix()), names := {})
+    layer = names["pipeline"].transformer.transformer_blocks[0].attn.to_q
+    base = own_loop.load().transformer_blocks[0].attn.to_q.weight.bfloat16()
+    assert not torch.equal(layer.weight, base) if lora == "null" else layer.lora_B.default_0.weight.any()
 
 
 def test_training_twice_from_python(capsys):

@@ -41,10 +41,12 @@ def write_model_card(config: RunConfig, folder: Path, about: Mapping[str, Any]) 
     header |= {"base_model": base} if looks_like_hub_id(base) else {}
     if base != MINI:
         header |= {"license": "other", "license_name": "minimax-h3-community-license", "license_link": LICENCE_PAGE}
+    source = "str(MINI_FOLDER)" if base == MINI else json.dumps(base)
     code = [
         "import torch",
+        *["from h3core.mini import MINI_FOLDER"] * (base == MINI),
         "from diffusers import MiniMaxH3Transformer3DModel, ModularPipeline\n",
-        f'pipeline = ModularPipeline.from_pretrained({json.dumps(base)}, workflow="{config.trainers[0].task}")',
+        f'pipeline = ModularPipeline.from_pretrained({source}, workflow="{config.trainers[0].task}")',
     ]
     if config.lora is None:
         trained = f'"THIS_FOLDER/{config.partition}"'
