@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from h3core import train
 from h3core.cli import main
 from h3core.config.schema import to_plain
+from h3core.trainers import AudioVideoTrainer
 from tests.support import ROOT, SHARED, needs_shared, read_metrics, run_python
 
 
@@ -104,6 +105,21 @@ def test_sigterm_saves_and_exits(make_config, tmp_path):
     assert (
         tmp_path / "run/checkpoints" / f"step-{read_metrics(tmp_path / 'run')[-1]['step']}" / "state.json"
     ).is_file()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_within_the_first_step_saves_it(make_config, tmp_path, monkeypatch, number):
+    forward, before = AudioVideoTrainer.forward_step, signal.getsignal(number)
+
+    def interrupted(*arguments):
+        assert signal.getsignal(number) != before  # or else it would end the tests
+        signal.raise_signal(number)
+        return forward(*arguments)
+
+    monkeypatch.setattr(AudioVideoTrainer, "forward_step", interrupted)
+    assert main(["train", "--config", str(write(tmp_path / "run.yaml", make_config()))]) == 128 + number
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-1"]
+    assert signal.getsignal(number) == before
 
 
 def test_a_wheel_from_a_copy_without_symlinks_trains_with_spawned_workers(make_config, tmp_path):

@@ -31,7 +31,6 @@ Callback = Callable[[Progress], object]
 
 def run_loop(training: Training, callback: Callback | None) -> None:
     config, last, saved_at = training.config, training.config.max_train_steps, time.monotonic()
-    training.validate()
     with progress("Training", last, initial=training.step) as bar:
         for step in range(training.step + 1, last + 1):
             metrics = train_step(training, step)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,8 +39,17 @@ class TrainResult:
     transformer: Path | None  # after training the weights themselves
 
 
-def train(config: ConfigSource, overrides: Sequence[str] = (), *, callback: Callback | None = None) -> TrainResult:
-    """Train from a YAML file, a dict or a RunConfig, resuming if `output_dir` holds a checkpoint."""
+def train(
+    config: ConfigSource,
+    overrides: Sequence[str] = (),
+    *,
+    callback: Callback | None = None,
+    on_start: Callable[[], object] | None = None,
+) -> TrainResult:
+    """Train from a YAML file, a dict or a RunConfig, resuming if `output_dir` holds a checkpoint.
+
+    `callback` follows each step. `on_start` comes just before the first, until when an abort loses no training.
+    """
     run = load_config(config, overrides)
     folder = Path(run.output_dir)
     for tracker in run.report_to:
@@ -65,6 +74,9 @@ def train(config: ConfigSource, overrides: Sequence[str] = (), *, callback: Call
         accelerator.wait_for_everyone()  # all have read the folder before the first writes to it
         stack.callback(Trackers(accelerator).finish)
         training = Training(assembly, checkpoint)
+        training.validate()
+        if on_start:
+            on_start()
         run_loop(training, callback)
         training.export(folder)
         training.report()

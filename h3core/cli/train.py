@@ -19,9 +19,11 @@ class StopOnSignal:
         self.received = 0
         self.previous: dict[int, Any] = {}
 
-    def __call__(self, progress: Progress) -> None:
-        if not self.previous and threading.current_thread() is threading.main_thread():
+    def listen(self) -> None:
+        if threading.current_thread() is threading.main_thread():
             self.previous = {number: signal.signal(number, self.note) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def __call__(self, progress: Progress) -> None:
         if self.received:
             progress.save_and_stop()
 
@@ -38,7 +40,7 @@ class StopOnSignal:
 def run(args: argparse.Namespace) -> int:
     stopper = StopOnSignal()
     try:
-        result = train(args.config, args.overrides, callback=stopper)
+        result = train(args.config, args.overrides, callback=stopper, on_start=stopper.listen)
     finally:
         stopper.restore()
     if result.status == "stopped":
