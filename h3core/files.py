@@ -16,6 +16,7 @@ from typing import Any
 from h3core.errors import DataError
 
 PARTIAL = ".h3core-partial"
+NO_DATA = ".h3core-output"  # in a folder of our own pictures, which are no training data
 
 
 @contextmanager
@@ -32,6 +33,13 @@ def atomic(target: Path) -> Iterator[Path]:
         os.replace(partial, target)
     finally:
         remove(partial)
+
+
+def make_output_folder(folder: Path) -> None:
+    """It may lie inside a dataset. One that already holds files is the user's, and stays part of it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not any(folder.iterdir()):
+        (folder / NO_DATA).touch()
 
 
 def remove(path: Path) -> None:

@@ -246,6 +246,8 @@ def test_exported_parquet_has_fastvideos_columns_and_trains_the_same(make_config
     assert losses[0] == losses[1]
     with pytest.raises(DataError, match="already holds"):
         preprocess(make_config(), fastvideo_dir=tmp_path / "foreign")
+    with pytest.raises(DataError, match="holds footage"):
+        preprocess(make_config(), fastvideo_dir=draw_clip(tmp_path / "clips" / "a.mp4").parent)
 
 
 def test_overfit_compares_a_foreign_rows_caption_with_the_manifest(make_config, tmp_path):

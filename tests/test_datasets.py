@@ -252,9 +252,34 @@ def test_held_out_sets_keep_groups_and_windows_together(put):
     assert held[0] == held[1]
     assert len({files[0] for files in held}) > 1
     second = look(folder, holdout_dataset_name=str(folder / "3.mp4"), default_caption="x")
-    assert (len(second.train), [item.file for item in second.held_out]) == (8, ["3.mp4"])
+    assert (len(second.train), [item.file for item in second.held_out]) == (7, ["3.mp4"])
     with pytest.raises(ConfigError, match="only one file"):
         look(folder / "3.mp4", holdout_fraction=0.5, default_caption="x")
+
+
+def test_a_held_out_set_inside_the_dataset_is_not_trained_on(put):
+    folder = put("a.mp4", "val/b.mp4", **{"early.csv": "video,end\na.mp4,1", "late.csv": "video,start\na.mp4,1"})
+    found = look(folder, holdout_dataset_name=str(folder / "val"), default_caption="x")
+    assert [[item.file for item in part] for part in (found.train, found.held_out)] == [["a.mp4"], ["b.mp4"]]
+    assert look(folder / "early.csv", holdout_dataset_name=str(folder / "late.csv"), default_caption="x").train
+    with pytest.raises(ConfigError, match="all of the dataset"):
+        look(folder, holdout_dataset_name=str(folder), default_caption="x")
+
+
+def test_a_sound_named_like_a_still_is_a_sample_of_its_own(put, caplog):
+    folder = put("b.mp4", **{"a.png": png(), "rows.csv": "image,audio\na.png,a.wav"})
+    for name in "ab":
+        write_sound(folder / f"{name}.wav", beep(0.3, 1), "pcm_s16le")
+    assert list(captions(folder, default_caption="x")) == ["a.png", "a.wav", "b.mp4"]
+    look(folder / "rows.csv", default_caption="x")
+    assert "a.wav is not used" in caplog.text
+
+
+def test_side_files_neither_break_a_folder_nor_go_unmentioned(put, caplog):
+    folder = put("a.mp4", "sub/b.mp4", **{"sub/metadata.csv": "file_name,text\nb.mp4,two", "notes.json": "{}"})
+    datasets.Dataset.from_dict({"text": ["a score"]}).to_parquet(folder / "scores.parquet")
+    assert list(captions(folder, default_caption="x")) == ["a.mp4", "sub/b.mp4"]
+    assert "metadata.csv is not read" in caplog.text
 
 
 @pytest.mark.parametrize("size", [1, 2])

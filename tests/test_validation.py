@@ -29,7 +29,7 @@ def test_prompts_by_seeds_by_scales_at_the_start_the_interval_and_the_end(make_c
         "validation_num_frames": 5,
     }
     folder = train(make_config(trainer, max_train_steps=3)).output_dir / "validation" / "audio_video"
-    assert sorted(path.name for path in folder.iterdir()) == ["step-0", "step-2", "step-3", "training_clips.png"]
+    assert sorted(path.name for path in folder.glob("[!.]*")) == ["step-0", "step-2", "step-3", "training_clips.png"]
     titles = json.loads((folder / "step-3" / "titles.json").read_text())
     assert list(titles.values()) == [
         f"seed {s}, guidance {g}: {p}" for p in ("red", "../../${up") for s in (1, 2) for g in (1, 2.5)

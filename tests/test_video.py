@@ -216,7 +216,7 @@ def test_only_the_part_used_is_decoded(tmp_path, monkeypatch):
     assert len(decoded) < 120  # twice, from the key frame before
 
 
-@pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])
+@pytest.mark.parametrize("suffix", ["png", "jpg", "webp", "tiff"])
 @pytest.mark.parametrize(
     ("orientation", "stored"), [(1, lambda p: p), (6, np.rot90), (3, lambda p: np.rot90(p, 2)), (2, np.fliplr)]
 )

@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import Image
 
-from h3core.files import atomic, write_json
+from h3core.files import atomic, make_output_folder, write_json
 from h3core.media.clip import Clip
 from h3core.media.write import write_mp4
 from h3core.reporting.metrics import MetricsFile
@@ -26,6 +26,7 @@ class Gallery:
 
     def show(self, trainer: str, step: int, titles: Sequence[str], clips: Sequence[Clip], grid: Image.Image) -> None:
         """Files are numbered, never named after a prompt; `titles.json` says which is which."""
+        make_output_folder(self.folder / trainer)
         folder = self.folder / trainer / f"step-{step}"
         files = [folder / f"sample-{index:02d}.mp4" for index in range(len(clips))]
         for file, title, clip in zip(files, titles, clips, strict=True):
@@ -36,6 +37,7 @@ class Gallery:
         self.written += [*files, folder / "grid.png"]
 
     def picture(self, tag: str, path: Path, image: Image.Image, step: int) -> None:
+        make_output_folder(path.parent)
         with atomic(path) as partial:
             image.save(partial, "PNG")
         self.trackers.picture(tag, path, step)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from h3core.files import digest
+from h3core.files import digest, make_output_folder
 from h3core.reporting.report import LEAST_GAP, gap_warning
 from h3core.trainers.objectives import NoisedSample, Prediction
 from h3core.weights.shards import read_tensors, write_tensors
@@ -78,6 +78,7 @@ class Health:
         about = {"format_version": BASELINE_VERSION, "probes": digest(rows, repr(cfg.noise), repr(cfg.still_noise))}
         if trainer.global_step == 0:
             if trainer.accelerator.is_main_process:
+                make_output_folder(path.parent)
                 write_tensors(path, now, about)
             return now
         stored, metadata = read_tensors(path) if path.exists() else ({}, {})

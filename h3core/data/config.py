@@ -54,7 +54,7 @@ class DataConfig:
     holdout_fraction: float = setting(0.0, "The share of files to hold out, chosen by the seed.", least=0, most=0.9)
     strict: bool = setting(False, "Stop at an unusable file instead of leaving it out.")
     seed: int | None = setting(
-        None, "Seeds this trainer's order and noise. Default: the run's, plus its index.", least=0
+        None, "Seeds this trainer's order and noise. Default: the run's, plus its index.", least=0, most=2**63
     )
 
     def __post_init__(self) -> None:

@@ -16,12 +16,14 @@ from diffusers.modular_pipelines.minimax_h3.modular_pipeline import MINIMAX_H3_T
 from h3core.data.cache import Cache
 from h3core.data.columns import from_cells, tensor_fields, to_cells
 from h3core.data.entries import Entry
+from h3core.data.folder import walk
 from h3core.data.items import Item
 from h3core.data.keys import Keys
 from h3core.errors import DataError
 from h3core.files import atomic, digest
 from h3core.geometry import FPS, Geometry
 from h3core.media.clip import Cut
+from h3core.media.container import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
 TENSORS = ("vae_latent", "audio_latent", "text_embedding")
 SCHEMA = pa.schema(
@@ -121,6 +123,8 @@ def import_rows(path: Path, items: Sequence[Item], keys: Keys) -> None:
 def check_export_folder(folder: Path) -> None:
     if folder.is_file() or any(folder.rglob("*.parquet")):
         raise DataError(f"{folder} is a file or already holds Parquet files. Choose a new folder.")
+    if footage := next(walk(folder, {*VIDEO_SUFFIXES, *IMAGE_SUFFIXES}), None):
+        raise DataError(f"{folder} holds footage ({footage.name}), which the latents would hide. Choose a new folder.")
 
 
 def export(folder: Path, items: Sequence[Item], keys: Keys) -> None:

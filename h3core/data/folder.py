@@ -6,17 +6,16 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from h3core.files import NO_DATA
 from h3core.media.container import AUDIO_SUFFIXES
-
-RUN_MARKER = ".h3core"  # in an output folder, whose videos are no training data
 
 
 def walk(folder: Path, suffixes: Collection[str], exclude: Collection[Path | str] = ()) -> Iterator[Path]:
-    """Files with these suffixes, in a fixed order. Hidden files, run folders and `exclude` are passed over."""
+    """Files with these suffixes, in a fixed order. Hidden files, our own pictures and `exclude` are passed over."""
     seen = set(map(os.path.realpath, exclude)) - {os.path.realpath(folder)}
     for root, folders, files in os.walk(folder, followlinks=True):
         real = os.path.realpath(root)
-        if real in seen or (RUN_MARKER in files and Path(root) != folder):
+        if real in seen or (NO_DATA in files and Path(root) != folder):
             folders.clear()
             continue
         seen.add(real)

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from h3core.data.folder import RUN_MARKER
 from h3core.data.items import Item, decode
 from h3core.errors import DataError
+from h3core.files import make_output_folder
 from h3core.geometry import Geometry
 from h3core.media.container import open_media
 from h3core.media.write import SIGNATURE, write_mp4
@@ -29,9 +29,7 @@ def write_previews(items: Sequence[Item], geometry: Geometry, folder: Path) -> l
         if target.resolve() in sources or (target.exists() and not is_ours(target)):
             raise DataError(f"The preview would overwrite {target}. Choose another folder.")
         targets[str(target).casefold()] = (target, item)
-    folder.mkdir(parents=True, exist_ok=True)
-    if not any(folder.iterdir()):
-        (folder / RUN_MARKER).touch()  # inside a dataset, the previews must not become training data
+    make_output_folder(folder)
     with progress("Writing previews", len(targets)) as bar:
         for target, item in targets.values():
             write_mp4(target, decode(item, geometry), lossless=True)

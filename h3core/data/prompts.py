@@ -20,6 +20,7 @@ from h3core.data.items import Item
 from h3core.data.shaping import Shaping, shape
 from h3core.errors import ConfigError, DataError
 from h3core.geometry import Geometry
+from h3core.media.container import is_sound
 
 
 @dataclass(kw_only=True)
@@ -115,6 +116,8 @@ def read_files(prompt: ValidationPrompt, frames: int, size: tuple[int, int], geo
     item = None
     if clip:
         with conditions.about("clip to edit", clip):
+            if is_sound(clip):
+                raise DataError("it is sound alone; give a clip or a still")
             entry = Entry(clip.name, clip, audio_path=sound_beside(clip))
             captions = captions_of(entry, DataConfig(dataset_name=str(clip), default_caption=""))
             captions = captions[:1] if prompt.source_prompt is None else (prompt.source_prompt or BLANK,)

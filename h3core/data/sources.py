@@ -9,20 +9,21 @@ from pathlib import Path
 from h3core.data import fastvideo
 from h3core.data.cache import Cache
 from h3core.data.config import DataConfig
-from h3core.data.entries import Entry
+from h3core.data.entries import COLUMNS, Entry, plain_name
 from h3core.data.folder import walk
 from h3core.data.items import Item
 from h3core.data.manifest import MANIFEST_SUFFIXES, read_manifest
 from h3core.errors import DataError
 from h3core.files import atomic, digest
 from h3core.geometry import Geometry
-from h3core.media.container import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_sound
+from h3core.media.container import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_image, is_sound
 from h3core.weights.hub import looks_like_hub_id
 
 logger = logging.getLogger(__name__)
 
 FOLDER_MANIFESTS = ("videos2caption.json", "metadata.csv", "metadata.jsonl", "metadata.json")
 MEDIA_SUFFIXES = {*VIDEO_SUFFIXES, *IMAGE_SUFFIXES, *AUDIO_SUFFIXES}
+ARCHIVE_SUFFIXES = (".parquet", ".arrow", ".tar", ".zip")
 
 
 def is_hub_dataset(name: str) -> bool:
@@ -45,33 +46,49 @@ def list_contents(name: str, config: DataConfig, geometry: Geometry, cache: Cach
     if path.is_file() and suffix != ".parquet":
         raise DataError(f"{name} is no clip, Parquet file or manifest ({', '.join(MANIFEST_SUFFIXES)}).")
 
-    files = (
-        [path]
-        if path.is_file()
-        else list(
-            walk(path, {*MEDIA_SUFFIXES, ".parquet", ".arrow", ".tar", ".zip"}, [cache.root, *config.companion_dirs()])
-        )
+    suffixes = {*MEDIA_SUFFIXES, *MANIFEST_SUFFIXES, *ARCHIVE_SUFFIXES}
+    files = [path] if path.is_file() else list(walk(path, suffixes, [cache.root, *config.companion_dirs()]))
+    media, manifests, archives = (
+        [file for file in files if file.suffix.lower() in kind]
+        for kind in (MEDIA_SUFFIXES, MANIFEST_SUFFIXES, ARCHIVE_SUFFIXES)
     )
-    latents = [file for file in files if file.suffix.lower() == ".parquet" and fastvideo.holds_latents(file)]
-    media = [file for file in files if file.suffix.lower() in MEDIA_SUFFIXES]
-    manifest = next((path / file for file in FOLDER_MANIFESTS if (path / file).is_file()), None)
+    latents = [file for file in archives if file.suffix.lower() == ".parquet" and fastvideo.holds_latents(file)]
     # Footage wins over latents that were exported into a subfolder of it.
     if latents and (not media or any(path in (file, file.parent) for file in latents)):
+        if media:
+            logger.warning("%s holds Parquet latents, so its footage and captions are not read.", name)
         return [row for file in latents for row in fastvideo.list_rows(file, geometry, cache)]
-    if manifest and (media or not files):
+    if (manifest := manifest_in(path)) and (media or not archives):
         return read_manifest(manifest, config)
-    if any(file.suffix.lower() in (".parquet", ".arrow") for file in set(files) - set(latents)) or (
-        files and not media
-    ):
+    if (archives and not media) or any(lists_media(file, config) for file in archives if file not in latents):
         return from_datasets(name, config, geometry, cache)
-    split_manifest = [path / config.dataset_split / file for file in FOLDER_MANIFESTS]
-    if manifest := next((file for file in split_manifest if file.is_file()), None):
+    if manifest := manifest_in(path / config.dataset_split):
         return read_manifest(manifest, config)
-    if table := next((file for suffix in ("csv", "tsv", "jsonl") for file in path.glob(f"[!.]*.{suffix}")), None):
-        logger.warning("%s is not read. If it is the manifest, give it as dataset_name.", table)
-    pictures = {name for file in media if not is_sound(file) for name in (file, file.with_suffix(""))}
-    samples = (file for file in media if not (is_sound(file) and file.with_suffix("") in pictures))
+    if unread := next((file for file in manifests if may_be_manifest(file, path)), None):
+        logger.warning("%s is not read. If it is the manifest, give it as dataset_name.", unread)
+    clips = (file for file in media if not (is_sound(file) or is_image(file)))
+    names = {name for file in clips for name in (file, file.with_suffix(""))}
+    samples = (file for file in media if not (is_sound(file) and file.with_suffix("") in names))
     return [Entry(file.relative_to(path).as_posix(), file) for file in samples]
+
+
+def manifest_in(folder: Path) -> Path | None:
+    return next((folder / name for name in FOLDER_MANIFESTS if (folder / name).is_file()), None)
+
+
+def may_be_manifest(file: Path, root: Path) -> bool:
+    """JSON beside clips is mostly something else, and `metrics.jsonl` is ours."""
+    is_table = file.parent == root and file.suffix.lower() != ".json" and file.name != "metrics.jsonl"
+    return is_table or file.name in FOLDER_MANIFESTS
+
+
+def lists_media(file: Path, config: DataConfig) -> bool:
+    """Of a table beside footage, which may as well hold scores or notes."""
+    if file.suffix.lower() != ".parquet":
+        return file.suffix.lower() == ".arrow"
+    wanted = {*COLUMNS["video"], *COLUMNS["audio"], plain_name(config.video_column or "video")}
+    with fastvideo.open_parquet(file) as table:
+        return bool(wanted & set(map(plain_name, table.schema_arrow.names)))
 
 
 def from_datasets(name: str, config: DataConfig, geometry: Geometry, cache: Cache) -> Sequence[Entry | Item]:

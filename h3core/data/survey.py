@@ -62,10 +62,24 @@ def survey(config: DataConfig, geometry: Geometry, cache: Cache) -> Survey:
         result.held_out = survey_source("holdout_dataset_name", config, geometry, cache, result.skipped)
         if not result.held_out:
             result.skipped.append(Skipped(config.holdout_dataset_name, "this held-out set has no usable file"))
+        result.train = without(result.train, result.held_out)
     elif config.holdout_fraction and result.train:
         result.train, result.held_out = split(result.train, config.holdout_fraction, config.seed or 0)
     result.train = result.train[: config.max_train_samples]
     return result
+
+
+def without(items: list[Item], held_out: list[Item]) -> list[Item]:
+    """The held-out set may lie inside the dataset's folder, or be listed by both manifests."""
+    held = {(os.path.realpath(item.path), item.video_id, item.audio_id) for item in held_out}
+    kept = [item for item in items if (os.path.realpath(item.path), item.video_id, item.audio_id) not in held]
+    if items and not kept:
+        raise ConfigError("holdout_dataset_name", "holds all of the dataset. Give other files, or holdout_fraction.")
+    if len(kept) < len(items):
+        logger.info(
+            "%d of the dataset's items are in the held-out set, and are not trained on.", len(items) - len(kept)
+        )
+    return kept
 
 
 def split(items: list[Item], fraction: float, seed: int) -> tuple[list[Item], list[Item]]:
@@ -161,6 +175,10 @@ def inspect(part: Entry | Item, config: DataConfig, geometry: Geometry, cache: C
     path = part.path
     if config.task == "ref2va" and not part.references:
         raise DataError("it has no reference; list one under `references`, or put one of its name in reference_dirs")
+    if part.audio_path and is_image(path):
+        logger.warning(
+            "%s is a still, so its sound %s is not used. Give that a row of its own.", part.file, part.audio_path
+        )
     audio_path = path if is_sound(path) else None if is_image(path) else part.audio_path or sound_beside(path)
     part = replace(part, audio_path=audio_path)
     files = [file for file in (path, audio_path, *part.companions()) if file]

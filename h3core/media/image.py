@@ -40,6 +40,7 @@ def open_image(path: Path) -> Iterator[Image.Image]:
 def probe_image(path: Path) -> Picture:
     with open_image(path) as image:
         turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        turned = turned and image.format != "TIFF"  # Pillow gives its size as shown
         return Picture(*(image.size[::-1] if turned else image.size))
 
 

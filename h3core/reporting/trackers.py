@@ -14,6 +14,7 @@ from accelerate import Accelerator
 from accelerate.tracking import TensorBoardTracker, WandBTracker
 from PIL import Image
 
+from h3core.files import make_output_folder
 from h3core.media.clip import Clip
 from h3core.media.write import gif_bytes, wav_bytes
 
@@ -34,6 +35,7 @@ class Trackers:
                 if name == "tensorboard":
                     tracker = TensorBoardTracker(project, folder / "logs", purge_step=step)
                 else:
+                    make_output_folder(folder / "wandb")
                     tracker = WandBTracker(project, resume="allow", dir=str(folder), name=folder.name, **run)
                 tracker.start()
                 self.trackers.append(tracker)
