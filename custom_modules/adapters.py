@@ -75,7 +75,10 @@ def lora_targets(model: ConfigurableH3Transformer, config: LoraConfig) -> list[s
         linears = (name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear))
         targets = select(config.target_modules, linears)
     first, last = config.blocks or (0, math.inf)
-    return [name for name in targets if not name.startswith(MAIN_BLOCKS) or first <= int(name.split(".")[1]) <= last]
+    targets = [name for name in targets if not name.startswith(MAIN_BLOCKS) or first <= int(name.split(".")[1]) <= last]
+    if not targets:
+        raise ConfigError("blocks", f"{[first, last]} holds none of the target_modules. Change one of the two.")
+    return targets
 
 
 def add_lora(model: ConfigurableH3Transformer, name: str, config: LoraConfig, targets: list[str], seed: int) -> None:

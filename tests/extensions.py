@@ -110,3 +110,19 @@ class FromScratch(BasicTrainer):
 
     def batched_validation_forward(self, pipeline, **kwargs):
         return [kwargs["prompt"]], [self.pipeline_forward(pipeline)]
+
+
+class Borrowing(AudioVideoTrainer):
+    """Holds frozen shared modules beside a module of its own."""
+
+    def configure(self):
+        self.own = torch.nn.Linear(1, 1)
+
+    def init_shared_modules(self, shared_modules):
+        self.vae = shared_modules.vae
+        self.teacher = shared_modules.load("teacher", lambda: torch.nn.BatchNorm1d(2).requires_grad_(False).eval())
+
+    def forward_step(self, batch, shared_modules):
+        self.ext_logs |= {"teacher_trains": self.teacher.training, "own_trains": self.own.training}
+        self.ext_logs |= {"note": "text"} if self.cfg.debug else {}
+        return super().forward_step(batch, shared_modules)

@@ -118,6 +118,8 @@ def test_overrides(minimal):
         ("lora.rank=0", "lora.rank", "at least 1"),
         ("lora.target_modules=[to_q, to_z]", "lora.target_modules.1", "matches nothing"),
         ("lora.blocks=[0, 2]", "lora.blocks", "last block"),
+        ("lora={blocks: 0, target_modules: [transformer_blocks.1.attn]}", "lora.blocks", "none of the target_modules"),
+        (f"trainers.0.seed={2**70}", "trainers.0.seed", "at most"),
         ("adapters.spare.rank=2", "adapters.spare", "no trainer"),
         ("trainable_modules=[.to_q]", "trainable_modules", "lora: null"),
         ("optimizer.learning_rate=.nan", "optimizer.learning_rate", "a number"),

@@ -59,15 +59,23 @@ def test_learned_processors_are_exported_and_sampled():
     assert shown == again != ungated  # the grids are lossless
 
 
-@pytest.mark.parametrize("lora", ["{rank: 2}", "null"])
-def test_the_model_cards_code_loads_the_result(lora):
-    folder = run("custom_loss", f"lora={lora}", "trainers.0.validation_prompts=[]", "optimizer.learning_rate=0.01")
+def projection_loaded_by_the_card(*overrides):
+    folder = run("custom_loss", "trainers.0.validation_prompts=[]", "optimizer.learning_rate=0.01", *overrides)
     lines = (folder / "README.md").read_text().partition("## Loading")[2].splitlines()
     code = "\n".join(line[4:] for line in lines if line.startswith("    "))
     exec(code.replace("THIS_FOLDER", folder.as_posix()), names := {})
-    layer = names["pipeline"].transformer.transformer_blocks[0].attn.to_q
+    return names["pipeline"].transformer.transformer_blocks[0].attn.to_q
+
+
+def test_the_model_cards_code_loads_every_adapter():
+    adapters = ["lora.rank=4", "adapters.voice.rank=2", "trainers.0.attn_config.adapters=[default, voice]"]
+    layer = projection_loaded_by_the_card(*adapters)
+    assert {name: layer.r[name] for name in layer.active_adapters} == {"default": 4, "voice": 2}
+
+
+def test_the_model_cards_code_loads_a_full_fine_tune():
     base = own_loop.load().transformer_blocks[0].attn.to_q.weight.bfloat16()
-    assert not torch.equal(layer.weight, base) if lora == "null" else layer.lora_B.default_0.weight.any()
+    assert not torch.equal(projection_loaded_by_the_card("lora=null").weight, base)
 
 
 def test_training_twice_from_python(capsys):

@@ -2,13 +2,15 @@
 
 import json
 import shutil
+import signal
 
 import pytest
 import torch
 from filelock import FileLock
 from safetensors.torch import load_file
 
-from h3core import CheckpointError, ConfigError, train
+from h3core import CheckpointError, ConfigError, load_config, train
+from h3core.trainers.training import Training
 from h3core.weights.shards import Shards
 from tests.support import read_metrics
 
@@ -72,7 +74,15 @@ def test_a_damaged_checkpoint_is_passed_over(make_config, caplog, damage):
 
 
 @pytest.mark.parametrize(
-    "change", ["lora.rank=8", "lora.alpha=1", "seed=1", "optimizer.name=adafactor", "max_train_steps=1"]
+    "change",
+    [
+        "lora.rank=8",
+        "lora.alpha=1",
+        "seed=1",
+        "optimizer.name=adafactor",
+        "optimizer.options={amsgrad: true}",
+        "max_train_steps=1",
+    ],
 )
 def test_a_change_that_breaks_the_state_is_refused_by_name(make_config, change):
     folder = train(make_config()).output_dir
@@ -130,11 +140,54 @@ def test_a_folder_with_someone_elses_results_or_a_live_run_is_refused(make_confi
 
 
 def test_running_a_finished_run_again_loses_nothing(make_config):
-    folder = train(make_config()).output_dir
-    files = [folder / name for name in ("config.yaml", "metrics.jsonl", "pytorch_lora_weights.safetensors")]
+    folder = train(make_config({"trigger_word": "x", "attn_config": {"attention": "frames"}}, ema_decay=0.5)).output_dir
+    files = [*folder.glob("[!.]*.*"), *folder.glob("attn_configs/*")]
     before = [file.read_bytes() for file in files]
     assert train(make_config(), ["optimizer.learning_rate=0.5"]).status == "completed"
     shutil.rmtree(folder / "checkpoints")
     with pytest.raises(ConfigError, match="no checkpoint to resume"):
         train(make_config(seed=1))
     assert [file.read_bytes() for file in files] == before
+
+
+def test_an_export_that_was_cut_off_or_removed_is_made_up(make_config, monkeypatch):
+    path = train(make_config()).loras["default"]
+    earlier = path.read_bytes()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(Training, "export_result", lambda _: signal.default_int_handler(signal.SIGINT, None))
+        train(make_config(max_train_steps=3))
+    assert path.read_bytes() == earlier
+    for _ in range(2):
+        train(make_config(max_train_steps=3))
+        assert path.read_bytes() == (path.parent / "loras" / "step-3" / path.name).read_bytes() != earlier
+        path.unlink()
+
+
+def test_a_moved_project_resumes_but_another_dataset_does_not(make_config, clips, tmp_path):
+    def config(project, data="clips"):
+        return make_config({"dataset_name": tmp_path / project / data}, output_dir=tmp_path / project / "run")
+
+    shutil.copytree(clips, tmp_path / "here" / "clips")
+    train(config("here"), callback=stop_at(1))
+    (tmp_path / "here").rename(tmp_path / "there")
+    shutil.copytree(clips, tmp_path / "there" / "others")
+    with pytest.raises(ConfigError, match="dataset_name"):
+        train(config("there", "others"))
+    assert lasting(train(config("there")).output_dir) == lasting(train(make_config()).output_dir)
+
+
+def test_a_held_out_set_that_has_shifted_is_named(make_config, clips, tmp_path, caplog):
+    shutil.copytree(clips, tmp_path / "clips")
+    config = make_config({"dataset_name": tmp_path / "clips", "holdout_fraction": 0.3}, max_train_steps=3)
+    for step in (1, 2):
+        state = json.loads((train(config, callback=stop_at(step)).checkpoint / "state.json").read_text())
+    assert "now holds out" not in caplog.text
+    (tmp_path / "clips" / state["held_out"]["audio_video"][0]).unlink()
+    train(config)
+    assert "now holds out" in caplog.text
+
+
+def test_in_the_written_config_a_trainers_seed_still_follows_the_runs(make_config):
+    written = train(make_config({}, {"seed": 77}, seed=3)).output_dir / "config.yaml"
+    assert [trainer.seed for trainer in load_config(written).trainers] == [3, 77]
+    assert [trainer.seed for trainer in load_config(written, ["seed=5"]).trainers] == [5, 77]

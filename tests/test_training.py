@@ -1,5 +1,6 @@
 """The loop, the trainers and the optimizer."""
 
+import shutil
 import threading
 
 import pytest
@@ -9,7 +10,7 @@ from safetensors.torch import load_file
 from h3core import ConfigError, ProcessorError, TrainingError, sample, train
 from h3core.weights.shards import Shards
 from tests.extensions import Recording
-from tests.support import read_metrics
+from tests.support import assemble, read_metrics
 
 RECORDING = {"trainer_name": "tests.extensions:Recording"}
 SGD = {"name": "torch.optim:SGD", "learning_rate": 1.0, "weight_decay": 0, "max_grad_norm": 0}
@@ -276,3 +277,34 @@ def test_an_adapter_that_stays_zero_is_an_error(make_config):
     optimizer = {"param_groups": [{"pattern": "lora_B", "learning_rate": 0}]}
     with pytest.raises(TrainingError, match="'default' is still all zero after 5 steps"):
         train(make_config(max_train_steps=50, optimizer=optimizer))
+
+
+def test_frozen_shared_modules_are_neither_saved_nor_put_in_training_mode(make_config):
+    result = train(make_config({"trainer_name": "tests.extensions:Borrowing"}))
+    own = {"trainers.Borrowing.own.weight", "trainers.Borrowing.own.bias"}
+    assert set(load_file(result.output_dir / "extra_weights.safetensors")) == own
+    assert not any(".vae." in name or ".teacher." in name for name in Shards(result.checkpoint, "tensors"))
+    line = read_metrics(result.output_dir)[0]
+    assert (line["Borrowing/teacher_trains"], line["Borrowing/own_trains"]) == (0, 1)
+
+
+def test_a_figure_that_is_no_number_is_named(make_config):
+    with pytest.raises(TrainingError, match=r"ext_logs\['note'\] is 'text'"):
+        train(make_config({"trainer_name": "tests.extensions:Borrowing", "debug": True}))
+
+
+def test_a_trainer_with_nothing_to_train_is_refused(make_config):
+    with pytest.raises(ConfigError, match="would train nothing") as caught:
+        train(make_config({}, {"attn_config": {"adapters": []}}))
+    assert caught.value.key == "trainers.1.attn_config.adapters"
+    assert train(make_config({}, {"attn_config": {"adapters": [], "attention": GATED}})).status == "completed"
+
+
+def test_a_runs_own_pictures_never_become_its_data(make_config, clips, tmp_path):
+    shutil.copytree(clips, tmp_path / "data" / "alice")
+    trainer = {"dataset_name": tmp_path / "data", "default_caption": "x", "validation_prompts": ["red"]}
+    config = make_config(trainer, output_dir=tmp_path / "data" / "alice", report_to=["wandb"])
+    train(config)
+    sample(config, output_dir=tmp_path / "data")
+    files = [item.file for item in assemble(config).trainers[0].survey.train]
+    assert files == ["alice/blue.mp4", "alice/mute.mp4", "alice/red.mp4"]

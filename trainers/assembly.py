@@ -25,6 +25,7 @@ from h3core.device import own_randomness
 from h3core.errors import ConfigError
 from h3core.files import derive_seed
 from h3core.trainers.adapter_set import AdapterSet
+from h3core.trainers.audio_video import has_own_step
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.config import RunConfig, trainer_class
 from h3core.trainers.frozen_base import FrozenBase
@@ -67,6 +68,8 @@ class Assembly:
         self._make_trainable(self.stand_in)
         if trains:
             group_names(config.optimizer, list(self.trained_weights(self.stand_in)))
+            for trainer in self.trainers:
+                self._check_learns(trainer)
 
     def _open_transformer_path(self) -> DiffusersSource | None:
         if self.config.transformer_path is None:
@@ -122,6 +125,16 @@ class Assembly:
         }
         trainer.batches_per_step = self.config.gradient_accumulation_steps
         return trainer
+
+    def _check_learns(self, trainer: BasicTrainer) -> None:
+        """Processors' and the trainer's own weights can be trained without an adapter."""
+        attn_config = trainer.cfg.attn_config
+        keys = {spec.key for spec in attn_config.specs()}
+        used = (p for block in self.stand_in.transformer_blocks for key, p in block.processors.items() if key in keys)
+        has_weights = any(weight.requires_grad for module in (trainer, *used) for weight in module.parameters())
+        if self.config.lora and not attn_config.adapters and not has_weights and not has_own_step(trainer):
+            key = f"trainers.{trainer.index}.attn_config.adapters"
+            raise ConfigError(key, "is empty, so this trainer would train nothing. Name an adapter, or remove the key.")
 
     def spread(self) -> None:
         """Take this process's place in the run's layout. Without this it works alone."""
@@ -209,6 +222,8 @@ class Assembly:
     def extra_state(self) -> dict[str, torch.Tensor]:
         """The parameters and buffers of processors and trainers: what no stock file has a place for."""
         state = {name: value for name, value in self.transformer.state_dict().items() if ".processors." in name}
+        borrowed = self.shared.frozen_tensors()
         for trainer in self.trainers:
-            state |= trainer.state_dict(prefix=f"trainers.{trainer.name}.")
+            own = trainer.state_dict(prefix=f"trainers.{trainer.name}.", keep_vars=True)
+            state |= {name: value.detach() for name, value in own.items() if value not in borrowed}
         return state

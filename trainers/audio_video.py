@@ -209,6 +209,13 @@ class AudioVideoTrainer(BasicTrainer):
         return titles, clips
 
 
+def has_own_step(trainer: BasicTrainer) -> bool:
+    return any(
+        getattr(type(trainer), name, None) is not getattr(AudioVideoTrainer, name)
+        for name in ("forward_step", "predict")
+    )
+
+
 def start_of_edit(pipeline: Sampler, edit: Edit, source: Sample, seed: int, steps: int) -> dict[str, Any]:
     """The arguments with which `denoise` resamples the clip."""
     options: dict[str, Any] = {"strength": edit.strength, "passes": edit.passes, "conditions": source.conditions}

@@ -222,9 +222,7 @@ class BasicTrainer(torch.nn.Module, ABC):
                 self.ext_logs = {}
                 loss = self.forward_step(batch, self.shared_modules)
                 (loss * (self.cfg.loss_weight / len(batches))).backward()
-                figures = {
-                    name: v.detach() if torch.is_tensor(v) else v for name, v in {**self.ext_logs, "loss": loss}.items()
-                }
+                figures = {name: as_figure(name, value) for name, value in {**self.ext_logs, "loss": loss}.items()}
                 outcomes.append(Outcome(self.log_name, self._describe(batch), figures))
         except Exception as error:
             raise TrainingError(self._failure(batch, error)) from error
@@ -326,6 +324,13 @@ class BasicTrainer(torch.nn.Module, ABC):
         if self.cfg.debug and self.processes.leads_sequence:
             path = self.output_dir / "debug" / self.name / f"step-{self.global_step}-sample-{self._current}.safetensors"
             write_tensors(path, {name: tensor.clone() for name, tensor in tensors.items()})
+
+
+def as_figure(name: str, value: Any) -> torch.Tensor | float:
+    try:
+        return value.detach() if torch.is_tensor(value) else float(value)
+    except (TypeError, ValueError):
+        raise TrainingError(f"ext_logs[{name!r}] is {value!r:.80}. Give a number or a tensor.") from None
 
 
 def split_batch(batch: Any) -> list[Any]:

@@ -25,7 +25,7 @@ from h3core.weights.lora_file import (
     write_comfyui_lora,
     write_diffusers_lora,
 )
-from h3core.weights.shards import Shards, check_fit, open_tensors, write_shards, write_tensors
+from h3core.weights.shards import Shards, check_fit, read_metadata, write_shards, write_tensors
 
 
 def lora_path(folder: Path, adapter: str) -> Path:
@@ -112,6 +112,5 @@ def load_export(assembly: Assembly, folder: Path) -> int:
         check_fit(path, stored.forms, targets)
         for name, target in targets.items():  # one at a time: Windows charges for every open mapping of a file in full
             target.detach().copy_(stored[name])
-        with open_tensors(path) as file:
-            step = json.loads((file.metadata() or {}).get("h3core", "{}")).get("step", step)
+        step = json.loads(read_metadata(path).get("h3core", "{}")).get("step", step)
     return int(step)

@@ -21,9 +21,7 @@ def step_figures(
     numbers = iter(torch.stack([t.to(device, torch.float32).mean() for t in (grad_norm, *tensors)]).tolist())
     norm = next(numbers)
     mine = [
-        outcome._replace(
-            figures={k: next(numbers) if torch.is_tensor(v) else float(v) for k, v in outcome.figures.items()}
-        )
+        outcome._replace(figures={k: next(numbers) if torch.is_tensor(v) else v for k, v in outcome.figures.items()})
         for outcome in outcomes
     ]
     shares, peaks = zip(*gather((mine, peak_memory_gib(device))), strict=True)

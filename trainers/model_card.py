@@ -53,9 +53,11 @@ def write_model_card(config: RunConfig, folder: Path, about: Mapping[str, Any]) 
         code += [f"model = MiniMaxH3Transformer3DModel.from_pretrained({trained}, dtype=torch.bfloat16)"]
         code += [f"pipeline.update_components({config.partition}=model)"]
     code += ["pipeline.load_components(dtype=torch.bfloat16)"]
-    for name in config.adapters_in_use():
-        place = "" if config.adapters.get(name) is None else f', subfolder="adapters/{name}"'
-        code += [f'pipeline.load_lora_weights("THIS_FOLDER"{place}, weight_name="{LORA_FILE}", use_safetensors=True)']
+    for name in (names := list(config.adapters_in_use())):
+        place = "THIS_FOLDER" + f"/adapters/{name}" * (name in config.adapters)
+        options = f'weight_name="{LORA_FILE}", adapter_name="{name}", use_safetensors=True'
+        code += [f'pipeline.load_lora_weights("{place}", {options})']
+    code += [f"pipeline.set_adapters({json.dumps(names, ensure_ascii=False)})  # or only some"] * (len(names) > 1)
     parts = [
         f"---\n{yaml.safe_dump(header)}---\n{MARK}\n",
         f"# A {'LoRA for' if config.lora else 'fine-tune of'} MiniMax H3\n",

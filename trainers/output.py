@@ -14,17 +14,17 @@ from filelock import FileLock, Timeout
 
 from h3core.config.schema import to_plain
 from h3core.config.text import to_yaml
-from h3core.data.folder import RUN_MARKER
 from h3core.errors import ConfigError
 from h3core.files import PARTIAL, read_json, remove, write_json, write_text
-from h3core.trainers.checkpoints import Checkpoint
+from h3core.trainers.checkpoints import CONFIGURED, Checkpoint
 from h3core.trainers.config import RunConfig
+from h3core.trainers.export import lora_path
 from h3core.weights.lora_file import COMFYUI_FILE, EXTRA_FILE, LORA_FILE
 from h3core.weights.pretrained import PARTITIONS
 
 logger = logging.getLogger(__name__)
 
-RUN_VERSION = 1
+RUN_MARKER, RUN_VERSION = ".h3core", 1
 OUR_NAMES = (
     *("config.yaml", "metrics.jsonl", "report.html", LORA_FILE, EXTRA_FILE, COMFYUI_FILE),
     *(*PARTITIONS, "loras", "adapters", "attn_configs", "checkpoints", "validation"),
@@ -65,19 +65,43 @@ def begin(config: RunConfig, finished: bool) -> str:
     """Mark the folder, clear what a killed run left half written, and write the config. Returns the run's id."""
     folder = Path(config.output_dir)
     marker = read_json(folder / RUN_MARKER) or {"format_version": RUN_VERSION, "id": uuid.uuid4().hex[:12]}
-    write_json(folder / RUN_MARKER, marker)
+    write_json(folder / RUN_MARKER, marker if finished else marker | {"result": None})
     for leftover in [*folder.glob(f".*{PARTIAL}"), *(p for n in OUR_NAMES for p in (folder / n).rglob(f".*{PARTIAL}"))]:
         remove(leftover)
     if finished and (folder / "config.yaml").exists():  # it goes on describing what was trained
         logger.info("This run is finished already. Raise max_train_steps to go on, or choose another output_dir.")
     else:
-        write_text(folder / "config.yaml", to_yaml(config))
+        write_text(folder / "config.yaml", config_text(config))
     return str(marker["id"])
+
+
+def config_text(config: RunConfig) -> str:
+    """A trainer's seed that follows the run's is left open, so that it still follows it in a copy."""
+    values = to_plain(config)
+    for index, trainer in enumerate(values["trainers"]):
+        trainer["seed"] = None if trainer["seed"] == config.seed + index else trainer["seed"]
+    return to_yaml(values)
+
+
+def note_result(config: RunConfig, step: int) -> None:
+    """The export of `step` is whole."""
+    path = Path(config.output_dir, RUN_MARKER)
+    write_json(path, read_json(path) | {"result": step})
+
+
+def has_result(config: RunConfig) -> bool:
+    """Whether the export of the last step was written, and is still there."""
+    folder = Path(config.output_dir)
+    paths = [lora_path(folder, name) for name in config.adapters_in_use()]
+    paths = [*paths, *(path.with_name(COMFYUI_FILE) for path in paths)] or [folder / config.partition]
+    noted = (read_json(folder / RUN_MARKER) or {}).get("result")
+    return noted == config.max_train_steps and all(path.exists() for path in paths)
 
 
 def identity(config: RunConfig) -> dict[str, Any]:
     """The settings without which saved state means something else. Any other may change between runs."""
     values: dict[str, Any] = {
+        "output_dir": config.output_dir,  # what other paths are compared from, if the project has moved
         "pretrained_model_name_or_path": config.pretrained_model_name_or_path,
         "transformer_path": config.transformer_path,
         "transformer_qkv": config.transformer_qkv,
@@ -85,6 +109,8 @@ def identity(config: RunConfig) -> dict[str, Any]:
         "seed": config.seed,
         "trainable_modules": config.trainable_modules,
         "optimizer.name": config.optimizer.name,
+        # Their values may change, but turning one on or off, such as amsgrad, changes what the state holds.
+        "optimizer.options": sorted({key for key, value in config.optimizer.options.items() if value} - CONFIGURED),
         "lora": config.lora is not None,
         "adapters": sorted(config.adapters_in_use()),
         "trainers": [f"{trainer.name} ({trainer.trainer_name})" for trainer in config.trainers],
@@ -104,17 +130,25 @@ def check_nothing_is_lost(config: RunConfig) -> None:
     folder = Path(config.output_dir)
     results = [name for name in (LORA_FILE, "adapters", *PARTITIONS, "loras") if (folder / name).exists()]
     earlier = folder / "config.yaml"
-    same_run = earlier.exists() and earlier.read_text(encoding="utf-8") == to_yaml(config)
+    same_run = earlier.exists() and earlier.read_text(encoding="utf-8") == config_text(config)
     if results and not (same_run and results == ["loras"]):
         mend = "Choose another folder; lora.path goes on from a LoRA."
         raise ConfigError("output_dir", f"{folder} holds a result ({results[0]}) but no checkpoint to resume. {mend}")
+
+
+def seen_from(folder: str, value: Any) -> Any:
+    """A path as it leads from `folder`. Other values stay as they are."""
+    if isinstance(value, str) and os.path.isabs(value) and Path(value).drive == Path(folder).drive:
+        return Path(os.path.relpath(value, folder))
+    return value
 
 
 def check_continues(config: RunConfig, checkpoint: Checkpoint) -> None:
     mend = "Change it back, or choose another output_dir."
     saved = checkpoint.state["identity"]
     for key, value in identity(config).items():
-        if key in saved and saved[key] != value:
+        moved = seen_from(config.output_dir, value) == seen_from(saved["output_dir"], saved.get(key))
+        if key in saved and saved[key] != value and not moved:
             raise ConfigError(key, f"is {value!r}, but {checkpoint.folder} was trained with {saved[key]!r}. {mend}")
     if checkpoint.step > config.max_train_steps:
         raise ConfigError(

@@ -16,13 +16,13 @@ from h3core.data import fastvideo
 from h3core.device import own_randomness, release_memory
 from h3core.errors import CheckpointError, ConfigError
 from h3core.reporting.trackers import Trackers
-from h3core.trainers import checkpoints, output
+from h3core.trainers import checkpoints, output, recorded
 from h3core.trainers.assembly import Assembly
 from h3core.trainers.config import ConfigSource, load_config
-from h3core.trainers.export import describe, load_export, lora_path
+from h3core.trainers.export import load_export, lora_path
 from h3core.trainers.gallery import Gallery
 from h3core.trainers.loop import Callback, run_loop
-from h3core.trainers.model_card import push, write_model_card
+from h3core.trainers.model_card import push
 from h3core.trainers.parallel import start_accelerator, together
 from h3core.trainers.planning.jobs import plan_blocks
 from h3core.trainers.training import Training
@@ -78,12 +78,10 @@ def train(
         if on_start:
             on_start()
         run_loop(training, callback)
-        training.export(folder)
-        training.report()
-        if accelerator.is_main_process:
-            write_model_card(run, folder, describe(run, training.step))
-            if run.push_to_hub and training.step == run.max_train_steps:
-                push(run)
+        if not training.finished_before:
+            training.export_result()
+        if accelerator.is_main_process and run.push_to_hub and training.step == run.max_train_steps:
+            push(run)
         accelerator.wait_for_everyone()
     return TrainResult(
         status="completed" if training.step == run.max_train_steps else "stopped",
@@ -124,8 +122,8 @@ def sample(
     """Validate a saved result again, and return the files written.
 
     `config` may be the run's folder. `prompts`, texts or mappings as in the config, replace every trainer's own.
-    `step` picks an earlier LoRA, and 0
-    the base model. `loras` are files of any dialect to add.
+    `step` picks an earlier LoRA, and 0 the base model. `loras` are files of any dialect to add. The processors are
+    those that the result was trained with, unless an override names `attn_config`.
     """
     moved = Path(config).absolute() if isinstance(config, str | os.PathLike) and Path(config).is_dir() else None
     run = load_config(moved / "config.yaml" if moved else config, overrides)
@@ -137,6 +135,9 @@ def sample(
         raise CheckpointError(
             f"{saved} holds no result. " + (f"Choose a step from: {steps}." if steps else "Train first.")
         )
+    recorded.adopt_adapters(run, None if step == 0 else saved)
+    if not any("attn_config" in override.partition("=")[0] for override in overrides):
+        recorded.adopt_processors(run, None if step == 0 else saved, list(loras))
     run.frozen_adapters += [FrozenAdapterConfig(path=path, use="validation") for path in loras]
     for trainer_config in run.trainers:
         trainer_config.validation_prompts = list(prompts) or trainer_config.validation_prompts
@@ -154,9 +155,9 @@ def sample(
         assembly.encode()
         assembly.load(plan_blocks(assembly))
         step = 0 if step == 0 else load_export(assembly, saved)
-        gallery = Gallery(
-            Path(output_dir) if output_dir else unused(folder / "samples"), Trackers(assembly.accelerator)
-        )
+        root = Path(output_dir or folder / "samples")
+        taken = output_dir is None or any((root / trainer.name / f"step-{step}").exists() for trainer in trainers)
+        gallery = Gallery(unused(root) if taken else root, Trackers(assembly.accelerator))
         for trainer in trainers:
             trainer.gallery = gallery
             with evaluating(trainer):

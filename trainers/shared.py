@@ -52,6 +52,12 @@ class SharedModules(dict[str, Any]):
             self[name] = loader()
         return self[name]
 
+    def frozen_tensors(self) -> set[torch.Tensor]:
+        """Those of the modules with nothing to train. A trainer that holds such a module does not save it."""
+        modules = (module for module in self.values() if isinstance(module, torch.nn.Module))
+        frozen = (module for module in modules if not any(weight.requires_grad for weight in module.parameters()))
+        return {tensor for module in frozen for tensor in (*module.parameters(), *module.buffers())}
+
     @property
     def geometry(self) -> Geometry:
         return self.model.geometry

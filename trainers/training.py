@@ -15,8 +15,10 @@ from h3core.reporting.report import write_report
 from h3core.reporting.trackers import Trackers
 from h3core.trainers import checkpoints, output, validation
 from h3core.trainers.assembly import Assembly
-from h3core.trainers.export import export
+from h3core.trainers.basic import BasicTrainer
+from h3core.trainers.export import describe, export
 from h3core.trainers.gallery import Gallery
+from h3core.trainers.model_card import write_model_card
 from h3core.trainers.optimization import Optimization
 from h3core.trainers.parallel import gather, together
 
@@ -50,6 +52,8 @@ class Training:
         )
         if checkpoint:
             self._resume(checkpoint)
+        # Then the config may differ from the one that was trained, and must not change the result.
+        self.finished_before = gather(self.step == self.config.max_train_steps and output.has_result(self.config))[0]
         if self.writes:
             self._start_reporting()
 
@@ -59,11 +63,18 @@ class Training:
         self.validated = min(gather(read_json(self.folder / VALIDATED) or 0)[0], self.step)
         for trainer in self.trainers:
             trainer.steps_taken, trainer.samples_seen = checkpoint.state["trainers"][trainer.name]
+            if new := set(held_out_files(trainer)) - set(checkpoint.state["held_out"][trainer.name]):
+                logger.warning(
+                    "Trainer '%s' now holds out %s, which it did not before. If that was trained on, the held-out "
+                    "losses look better than they are.",
+                    trainer.name,
+                    min(new),
+                )
         logger.info("Resuming from %s.", checkpoint.folder)
 
     def _start_reporting(self) -> None:
         config, first_new = self.config, self.step + 1 if self.step else 0
-        run = {"id": output.begin(config, self.step == config.max_train_steps), "config": to_plain(config)}
+        run = {"id": output.begin(config, self.finished_before), "config": to_plain(config)}
         self.trackers = Trackers(self.assembly.accelerator)
         self.trackers.start(config.report_to, config.tracker_project_name, self.folder, first_new, run)
         gallery = Gallery(self.folder / "validation", self.trackers)
@@ -129,12 +140,20 @@ class Training:
             "step": self.step,
             "dropped": self.dropped,
             "trainers": places,
+            "held_out": {trainer.name: held_out_files(trainer) for trainer in self.trainers},
             "identity": output.identity(self.config),
         }
         root, extra = self.folder / "checkpoints", self.assembly.extra_state()
         self.checkpoint = checkpoints.save(root, state, self.optimization, extra, self.processes)
         if self.writes:
             checkpoints.prune(root, self.step, self.config.checkpoints_total_limit)
+
+    def export_result(self) -> None:
+        self.export(self.folder)
+        self.report()
+        if self.writes:
+            write_model_card(self.config, self.folder, describe(self.config, self.step))
+            output.note_result(self.config, self.step)
 
     def export(self, folder: Path) -> None:
         """The EMA, if there is one. Sharded weights come whole from this step's checkpoint."""
@@ -149,3 +168,7 @@ class Training:
             return self.checkpoint.read(f"{'ema' if averaged else 'weights'}/{name}")
 
         together(lambda: export(self.assembly, read, folder, self.step) if self.writes else None)
+
+
+def held_out_files(trainer: BasicTrainer) -> list[str]:
+    return sorted({item.file for item in trainer.survey.held_out})

@@ -19,15 +19,17 @@ GRID_CLIPS = 8
 
 @contextmanager
 def evaluating(trainer: BasicTrainer) -> Iterator[None]:
+    """Afterwards each module has the mode it had: a frozen teacher stays without dropout."""
     modules = (trainer, trainer.transformer)
+    modes = {part: part.training for module in modules for part in module.modules()}
     try:
         for module in modules:
             module.eval()
         with trainer.transformer.activate(trainer.active_in["validation"]):
             yield
     finally:
-        for module in modules:
-            module.train()
+        for part, mode in modes.items():
+            part.training = mode
 
 
 @contextmanager

@@ -38,6 +38,11 @@ def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         return {name: file.get_tensor(name).clone() for name in list(file.keys())}, file.metadata() or {}
 
 
+def read_metadata(path: Path) -> dict[str, str]:
+    with open_tensors(path) as file:
+        return file.metadata() or {}
+
+
 def write_tensors(
     path: Path,
     tensors: Tensors,

@@ -16,7 +16,7 @@ from h3core.custom_modules.parallel.sharding import is_shardable
 from h3core.device import GIB, own_randomness
 from h3core.errors import ConfigError
 from h3core.trainers.assembly import Assembly
-from h3core.trainers.audio_video import AudioVideoTrainer
+from h3core.trainers.audio_video import AudioVideoTrainer, has_own_step
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.frozen_base import needing_copies
 from h3core.trainers.objectives import GuidanceLoss
@@ -43,6 +43,7 @@ def plan_run(
         config = replace(
             config, offload_activations=config.offload_activations is True, stream_blocks=config.stream_blocks is True
         )
+    # A subclass's code is not run on fake samples: it may count them, or hold more passes than can be foreseen.
     if (
         config.keep == "auto"
         and assembly.trains
@@ -101,14 +102,6 @@ def plan_blocks(assembly: Assembly) -> list[BlockPlan]:
         raise ConfigError("memory", str(chosen))
     logger.info("%s", chosen)
     return chosen.blocks
-
-
-def has_own_step(trainer: BasicTrainer) -> bool:
-    """A subclass's code is not run on fake samples: it may count them, or hold more passes than can be foreseen."""
-    return any(
-        getattr(type(trainer), name, None) is not getattr(AudioVideoTrainer, name)
-        for name in ("forward_step", "predict")
-    )
 
 
 def job_of(trainer: BasicTrainer, model: ConfigurableH3Transformer, text_rows: int, trains: bool) -> demand.Job:
