@@ -58,14 +58,15 @@ def write_sound(path, sound, codec, rate=44100):
 
 def write_video(
     path, frames, fps=24, codec="libx264", *, times=None, start=0.0, pix_fmt="yuv420p", source_format="rgb24",
-    sound=None, audio_codec="aac", rate=48000, sound_start=0.0, gap=None, prepare=None, options=None, **tags,
+    sound=None, audio_codec="aac", rate=48000, sound_start=0.0, gap=None, prepare=None, options=None, coding=None,
+    **tags,
 ):  # fmt: skip
     path.parent.mkdir(parents=True, exist_ok=True)
     quiet = {"libx265": {"x265-params": "log-level=none:pools=1"}, "libsvtav1": {"preset": "12"}}.get(
         codec, {"g": "30"}
     )
     with av.open(str(path), "w", options=options or {}) as container:
-        video = container.add_stream(codec, rate=Fraction(fps), options=quiet)
+        video = container.add_stream(codec, rate=Fraction(fps), options=quiet | (coding or {}))
         first = av.VideoFrame.from_ndarray(frames[0], source_format)
         video.height, video.width, video.pix_fmt = first.height, first.width, pix_fmt
         tick = Fraction(1, 1000) if times is not None else 1 / Fraction(fps)

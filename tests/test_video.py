@@ -12,7 +12,7 @@ from PIL import Image, ImageCms, ImageOps
 
 from h3core import DataError
 from h3core.media import video
-from tests.footage import frame_numbers, numbered_frames, read, read_all, write_video
+from tests.footage import beep, frame_numbers, numbered_frames, onset, read, read_all, write_video
 from tests.support import SHARED, needs_shared
 
 CONTAINERS = [
@@ -207,6 +207,33 @@ def test_the_largest_stream_is_taken_and_cover_art_is_not(tmp_path):
                 container.mux(stream.encode(frame))
             container.mux(stream.encode(None))
     assert frame_numbers(read(tmp_path / "a.mp4").frames) == [0, 1, 2, 3, 4]
+
+
+OPEN_GOP = {"x264-params": "open-gop=1:keyint=12:scenecut=0:b-adapt=0:bframes=3"}
+B_FRAMES = {"g": "12", "bf": "2", "sc_threshold": "1000000000"}
+
+
+@pytest.mark.parametrize(
+    ("suffix", "codec", "coding", "audio_codec"),
+    [
+        ("avi", "mpeg4", B_FRAMES, "pcm_s16le"),
+        ("avi", "libx264", OPEN_GOP, "pcm_s16le"),
+        ("mp4", "libx264", OPEN_GOP, "aac"),
+        ("mkv", "libx264", OPEN_GOP, "ac3"),
+        ("ts", "mpeg2video", B_FRAMES, "mp2"),
+        ("mpg", "mpeg2video", B_FRAMES, "mp2"),
+        ("vob", "mpeg2video", B_FRAMES, "ac3"),
+    ],
+)
+def test_a_cut_from_anywhere_has_its_own_frames_and_sound(tmp_path, suffix, codec, coding, audio_codec):
+    """A decoder that starts at such a key frame drops the frames that lean on the one before."""
+    sound = {"sound": beep(3, 4), "audio_codec": audio_codec}
+    path = write_video(tmp_path / f"a.{suffix}", numbered_frames(96), codec=codec, coding=coding, **sound)
+    heard = onset(read(path, num_frames=90).sound)
+    for first in range(54, 66):
+        clip = read(path, entry={"start": first / 24}, num_frames=22)
+        assert frame_numbers(clip.frames) == list(range(first, first + 22))
+        assert first / 24 + onset(clip.sound) == pytest.approx(heard, abs=0.005)
 
 
 def test_only_the_part_used_is_decoded(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ import numpy as np
 from av.container import InputContainer
 
 from h3core.errors import DataError
-from h3core.media.container import best_audio, open_media
+from h3core.media.container import best_audio, can_seek, open_media
 
 PRE_ROLL = 1.0  # seconds decoded before the start, for codecs that need earlier packets
 MAX_DRIFT = 0.008  # a timestamp further from the running count marks a gap; containers round to 1 ms
@@ -47,8 +47,7 @@ def read_sound(path: Path, start: float, num_samples: int, rate: int, *, separat
                 return None
             first = float((stream.start_time or 0) * stream.time_base)
             begin = start + first if separate else start
-            # Seeking in MP3 and raw AAC estimates the position from the bit rate.
-            seeks = begin - pre_roll > first and container.format.name not in ("mp3", "aac")
+            seeks = begin - pre_roll > first and can_seek(container)
             if seeks:
                 container.seek(int((begin - pre_roll) / stream.time_base), stream=stream)
             stretches = collect(timed_sound(container, stream, what), begin - 0.1, begin + num_samples / rate + 0.1)

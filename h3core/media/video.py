@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,8 +18,10 @@ from h3core.errors import DataError
 from h3core.geometry import FPS
 from h3core.media.clip import Cut
 from h3core.media.colour import to_rgb
-from h3core.media.container import best_video, check_frame_size, open_media
+from h3core.media.container import best_video, can_seek, check_frame_size, open_media
 from h3core.media.framing import Framing, Orientation
+
+LOOK_AHEAD = 24  # packets: more than any run of B-frames
 
 
 @dataclass(frozen=True)
@@ -60,13 +63,29 @@ def packet_stamp(container: InputContainer, packet: av.Packet) -> int | None:
     return packet.dts if packet.pts is None or container.format.name == "avi" else packet.pts
 
 
-def timed_frames(container: InputContainer, stream: av.VideoStream) -> Iterator[tuple[float, av.VideoFrame]]:
-    """Frames from the container's position on, with their times in seconds."""
+def seek(container: InputContainer, stream: av.VideoStream, stamp: int) -> int:
+    """Returns how many frames an AVI loses there: B-frames that are shown before the key frame, but stored after."""
+    container.seek(stamp, stream=stream)
+    if container.format.name != "avi":  # elsewhere each frame has its own time
+        return 0
+    packets = list(itertools.islice((packet for packet in container.demux(stream) if packet.size), LOOK_AHEAD))
+    frames = sum(len(stream.decode(packet)) for packet in (*packets, None))
+    container.seek(stamp, stream=stream)
+    return max(0, len(packets) - frames)
+
+
+def timed_frames(
+    container: InputContainer, stream: av.VideoStream, lost: int = 0
+) -> Iterator[tuple[float, av.VideoFrame]]:
+    """Frames from the container's position on, with their times in seconds. The first `lost` times have none."""
     tick, in_order = float(stream.time_base or 0), container.format.name == "avi"
     pending: list[int] = []
     for packet in container.demux(stream):
         if packet.size and not packet.is_discard and (stamp := packet_stamp(container, packet)) is not None:
-            heapq.heappush(pending, stamp)
+            if lost:
+                lost -= 1
+            else:
+                heapq.heappush(pending, stamp)
         for frame in packet.decode():
             earliest = heapq.heappop(pending) if pending else None
             stamp = earliest if in_order or frame.pts is None else frame.pts
@@ -90,19 +109,18 @@ def read_frames(path: Path, picture: Picture, cut: Cut) -> np.ndarray:
     for margin in (0.0, 2.0, 20.0, math.inf):
         with open_media(path) as container:
             stream = best_video(container)
-            seeks = cut.start - margin > 0
+            seeks, lost = cut.start - margin > 0 and can_seek(container), 0
             if seeks and stream.time_base:
-                container.seek(int((picture.origin + cut.start - margin) / stream.time_base), stream=stream)
-            if (frames := pick_frames(container, stream, times, picture, cut, seeks)) is not None:
+                lost = seek(container, stream, int((picture.origin + cut.start - margin) / stream.time_base))
+            if (frames := pick_frames(timed_frames(container, stream, lost), times, picture, cut, seeks)) is not None:
                 return frames
     raise DataError("it has no frame that can be decoded; export it again")
 
 
 def pick_frames(
-    container: InputContainer, stream: av.VideoStream, times: list[float], picture: Picture, cut: Cut, sought: bool
+    source: Iterator[tuple[float, av.VideoFrame]], times: list[float], picture: Picture, cut: Cut, sought: bool
 ) -> np.ndarray | None:
-    """The frame on show at each time, or None if the container's position is past the first."""
-    source = timed_frames(container, stream)
+    """The frame on show at each time, or None if a seek went past the first."""
     shown_at, shown = next(source, (0.0, None))
     if shown is None or (sought and shown_at > times[0]):
         return None
