@@ -338,6 +338,37 @@ def test_merging(config, tmp_path, name):
     assert [load_file(merged)[f"blocks.{index}.mlp.fc1.weight"].element_size() for index in (0, 1)] == [4, 1]
 
 
+def test_a_merged_or_sampled_loras_order_can_be_given(config, tmp_path):
+    tensors = {key.removeprefix("diffusion_model."): t for key, t in load_file(example("lora_comfyui")).items()}
+    for name, ending in (("plain", ".weight"), ("named", ".default.weight")):  # named as DiffSynth does, yet stacked
+        save_file({key.replace(".weight", ending): t for key, t in tensors.items()}, tmp_path / f"{name}.safetensors")
+    merged, sampled = [], []
+    for index, (name, qkv) in enumerate([("plain", None), ("named", "stacked"), ("named", None)]):
+        lora, path = tmp_path / f"{name}.safetensors", tmp_path / f"{index}.safetensors"
+        options = ["--merge", lora, *["--lora-qkv", qkv] * bool(qkv)]
+        assert convert(example("model_stacked"), path, "--to", "comfyui", *options) == 0
+        merged.append(path.read_bytes())
+        files = sample(config("model_stacked"), prompts=["red"], step=0, loras=[str(lora)], lora_qkv=qkv)
+        sampled.append(files[0].read_bytes())
+    assert merged[0] == merged[1] != merged[2]
+    assert sampled[0] == sampled[1] != sampled[2]
+
+
+@pytest.mark.parametrize(
+    ("layer", "value", "message"),
+    [
+        ("unet.down_blocks.0.attentions.0.to_q", 1, "H3 does not have"),
+        ("transformer.transformer_blocks.7.attn.to_out", 1, "to_out.0"),
+        ("transformer.transformer_blocks.7.attn.to_q", torch.nan, "not finite"),
+    ],
+)
+def test_a_foreign_or_diverged_lora_is_not_converted(tmp_path, capsys, layer, value, message):
+    source, target = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
+    save_file({f"{layer}.lora_{side}.weight": value * torch.ones(2, 2) for side in "AB"}, source)
+    assert convert(source, target, "--to", "comfyui") == 1
+    assert (message in capsys.readouterr().err, target.exists()) == (True, False)
+
+
 def test_convert_refuses(tmp_path, capsys):
     source = shutil.copy(example("lora_kohya"), tmp_path / "a.safetensors")
     assert convert(source, source, "--to", "comfyui") == 2

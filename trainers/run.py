@@ -27,6 +27,7 @@ from h3core.trainers.parallel import start_accelerator, together
 from h3core.trainers.planning.jobs import plan_blocks
 from h3core.trainers.training import Training
 from h3core.trainers.validation import evaluating
+from h3core.weights.native import Qkv
 
 
 @dataclass(frozen=True)
@@ -117,13 +118,14 @@ def sample(
     prompts: Sequence[str | Mapping[str, Any]] = (),
     step: int | None = None,
     loras: Sequence[str] = (),
+    lora_qkv: Qkv | None = None,
     output_dir: str | os.PathLike[str] | None = None,
 ) -> list[Path]:
     """Validate a saved result again, and return the files written.
 
     `config` may be the run's folder. `prompts`, texts or mappings as in the config, replace every trainer's own.
-    `step` picks an earlier LoRA, and 0 the base model. `loras` are files of any dialect to add. The processors are
-    those that the result was trained with, unless an override names `attn_config`.
+    `step` picks an earlier LoRA, and 0 the base model. `loras` are files of any dialect to add, in `lora_qkv` order.
+    The processors are those that the result was trained with, unless an override names `attn_config`.
     """
     moved = Path(config).absolute() if isinstance(config, str | os.PathLike) and Path(config).is_dir() else None
     run = load_config(moved / "config.yaml" if moved else config, overrides)
@@ -138,7 +140,7 @@ def sample(
     recorded.adopt_adapters(run, None if step == 0 else saved)
     if not any("attn_config" in override.partition("=")[0] for override in overrides):
         recorded.adopt_processors(run, None if step == 0 else saved, list(loras))
-    run.frozen_adapters += [FrozenAdapterConfig(path=path, use="validation") for path in loras]
+    run.frozen_adapters += [FrozenAdapterConfig(path=path, use="validation", qkv=lora_qkv) for path in loras]
     for trainer_config in run.trainers:
         trainer_config.validation_prompts = list(prompts) or trainer_config.validation_prompts
     run = load_config(run)

@@ -10,6 +10,7 @@ from h3core.weights.hub import locate
 
 
 def run(args: argparse.Namespace) -> int:
-    convert(locate(args.source), Path(args.destination), args.to, args.qkv, [locate(name) for name in args.merge])
+    merge = [locate(name) for name in args.merge]
+    convert(locate(args.source), Path(args.destination), args.to, args.qkv, merge, args.lora_qkv)
     print(f"Wrote {args.destination}.")
     return 0

@@ -70,6 +70,8 @@ def build_parser() -> argparse.ArgumentParser:
     convert.add_argument("--to", required=True, choices=["diffusers", "comfyui"])
     convert.add_argument("--qkv", choices=["stacked", "interleaved"], help="the source's order, if not its usual one")
     convert.add_argument("--merge", action="append", default=[], metavar="LORA", help="bake it into the transformer")
+    for command in (sample, convert):
+        command.add_argument("--lora-qkv", choices=["stacked", "interleaved"], help="those LoRAs' order, if not usual")
 
     verify = add("verify", "Check h3core against a checkpoint on this machine, and print a report.", None)
     verify.add_argument("model", metavar="MODEL", help="a hub id, a folder, or mini")

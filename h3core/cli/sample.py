@@ -21,7 +21,15 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("--strength", "has no effect without --edit.")
     prompts = [{"prompt": prompt, **files} if files else prompt for prompt in args.prompt]
     print(
-        *sample(source, overrides, prompts=prompts, step=args.step, loras=args.lora, output_dir=args.output),
+        *sample(
+            source,
+            overrides,
+            prompts=prompts,
+            step=args.step,
+            loras=args.lora,
+            lora_qkv=args.lora_qkv,
+            output_dir=args.output,
+        ),
         sep="\n",
     )
     return 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, Literal
 import torch
 from diffusers import MiniMaxH3Transformer3DModel
 
-from h3core.errors import CheckpointError, ConfigError
+from h3core.errors import CheckpointError, ConfigError, suggest
 from h3core.files import atomic
 from h3core.weights import codes, native
 from h3core.weights.lora_dialects import check_fits, lora_file_in, read_lora
@@ -28,8 +29,13 @@ def convert(
     to: Literal["diffusers", "comfyui"],
     qkv: native.Qkv | None = None,
     merge: Sequence[Path] = (),
+    lora_qkv: native.Qkv | None = None,
 ) -> None:
-    """`qkv` is the source's order; ComfyUI's form is always stacked. Nothing that exists is overwritten."""
+    """`qkv` is the source's order and `lora_qkv` the merged LoRAs'. Nothing that exists is overwritten."""
+    if (destination := destination.resolve()) == Path.cwd().resolve():
+        raise ConfigError("", "The destination is the current folder. Name a new folder or file in it.")
+    if lora_qkv and not merge:
+        raise ConfigError("--lora-qkv", "goes with --merge. The source's own order is --qkv.")
     if destination.is_file() or (destination.is_dir() and any(destination.iterdir())):
         raise ConfigError("", f"{destination} exists already. Choose another destination.")
     file = lora_file_in(source)
@@ -41,7 +47,9 @@ def convert(
     if is_lora and merge:
         raise ConfigError("--merge", f"{source} is a LoRA. Give the transformer as the source, and the LoRA here.")
     if is_lora:
-        (write_diffusers_lora if to == "diffusers" else write_comfyui_lora)(destination, *read_lora(source, qkv))
+        lora, about = read_lora(source, qkv)
+        check_names(lora, source)
+        (write_diffusers_lora if to == "diffusers" else write_comfyui_lora)(destination, lora, about)
         return
     model = open_source(source, qkv)
     with torch.device("meta"):
@@ -54,7 +62,7 @@ def convert(
     expected = {name for name in stock.state_dict() if model.time_table is None or not name.startswith("time_embedder")}
     if odd := expected ^ model.forms.keys():
         raise CheckpointError(f"{source} is no whole MiniMax H3 transformer: {min(odd)} is missing or unknown.")
-    loras = [read_lora(path, head_dim=stock.config.attention_head_dim)[0] for path in merge]
+    loras = [read_lora(path, lora_qkv, stock.config.attention_head_dim)[0] for path in merge]
     for path, lora in zip(merge, loras, strict=True):
         check_fits(lora, {name.removesuffix(".weight"): form.shape for name, form in model.forms.items()}, path)
     if not is_folder:
@@ -65,6 +73,16 @@ def convert(
     with atomic(destination) as folder:
         write_shards(folder, model.forms, partial(merged, model, loras))
         stock.save_config(folder)
+
+
+def check_names(lora: Lora, path: Path) -> None:
+    """With no model at hand, against the layers that H3 has at any size."""
+    with torch.device("meta"):
+        model = MiniMaxH3Transformer3DModel(num_layers=1, num_refiner_layers=1)
+    layers = {name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    for name in lora:
+        if (first := re.sub(r"blocks\.\d+\.", "blocks.0.", name)) not in layers:
+            raise CheckpointError(f"{path} adapts {name}, which H3 does not have. {suggest(first, layers)}")
 
 
 def merged(model: DiffusersSource, loras: Sequence[Lora], name: str) -> torch.Tensor:

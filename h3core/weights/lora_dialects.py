@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import re
 from collections.abc import Mapping
@@ -19,6 +20,8 @@ from h3core.files import read_json
 from h3core.weights import native
 from h3core.weights.lora_file import LORA_FILE, PREFIX, Lora, Pair
 from h3core.weights.shards import read_tensors
+
+logger = logging.getLogger(__name__)
 
 PEFT_FILE = "adapter_model.safetensors"
 WRAPPER = re.compile(r"^(base_model\.model\.|model\.|pipe\.dit\.|diffusion_model\.|transformer\.|transformer_ref\.)+")
@@ -49,6 +52,8 @@ def read_lora(
         shared_alpha = None if any("alpha" in parts for parts in layers.values()) else metadata.get("alpha")
         lora = {name: pair_of(name, parts, config, shared_alpha) for name, parts in layers.items()}
         if any(map(is_native, lora)):
+            if named_adapter and qkv is None:
+                logger.info("%s is taken as interleaved. If it was trained on a ComfyUI file, say stacked.", file)
             lora = from_native(lora, qkv or ("interleaved" if named_adapter else "stacked"), head_dim)
         about = json.loads(metadata.get("h3core", "{}"))
     except ValueError as error:
@@ -65,10 +70,12 @@ def group_by_layer(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, dict[
     for key, tensor in tensors.items():
         if (match := KEY.fullmatch(WRAPPER.sub("", key))) is None:
             raise ValueError(f"{key} is no plain LoRA key. DoRA, LoKr and full differences are not supported.")
+        if not (tensor := tensor.float()).isfinite().all():
+            raise ValueError(f"{key} holds values that are not finite. Its training diverged; take an earlier step.")
         parts = layers.setdefault(match["layer"], {})
         if SIDES[match["side"]] in parts:
             raise ValueError(f"{key} adapts its layer a second time. Keep one adapter and one partition in a file.")
-        parts[SIDES[match["side"]]], named = tensor.float(), named or bool(match["adapter"])
+        parts[SIDES[match["side"]]], named = tensor, named or bool(match["adapter"])
     if not layers:
         raise ValueError("it is empty.")
     return layers, named
