@@ -143,6 +143,7 @@ def test_running_a_finished_run_again_loses_nothing(make_config):
     folder = train(make_config({"trigger_word": "x", "attn_config": {"attention": "frames"}}, ema_decay=0.5)).output_dir
     files = [*folder.glob("[!.]*.*"), *folder.glob("attn_configs/*")]
     before = [file.read_bytes() for file in files]
+    (folder / "lora_comfyui.safetensors").unlink()  # moved to ComfyUI
     assert train(make_config(), ["optimizer.learning_rate=0.5"]).status == "completed"
     shutil.rmtree(folder / "checkpoints")
     with pytest.raises(ConfigError, match="no checkpoint to resume"):

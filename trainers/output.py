@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from filelock import FileLock, Timeout
 from h3core.config.schema import to_plain
 from h3core.config.text import to_yaml
 from h3core.errors import ConfigError
-from h3core.files import PARTIAL, read_json, remove, write_json, write_text
+from h3core.files import PARTIAL, atomic, read_json, remove, write_json, write_text
 from h3core.trainers.checkpoints import CONFIGURED, Checkpoint
 from h3core.trainers.config import RunConfig
 from h3core.trainers.export import lora_path
@@ -89,13 +90,18 @@ def note_result(config: RunConfig, step: int) -> None:
     write_json(path, read_json(path) | {"result": step})
 
 
-def has_result(config: RunConfig) -> bool:
-    """Whether the export of the last step was written, and is still there."""
-    folder = Path(config.output_dir)
-    paths = [lora_path(folder, name) for name in config.adapters_in_use()]
-    paths = [*paths, *(path.with_name(COMFYUI_FILE) for path in paths)] or [folder / config.partition]
-    noted = (read_json(folder / RUN_MARKER) or {}).get("result")
-    return noted == config.max_train_steps and all(path.exists() for path in paths)
+def recover_result(config: RunConfig) -> bool:
+    """Whether the last step's export is there. LoRA files that were taken away come back from that step's copies."""
+    folder, step = Path(config.output_dir), config.max_train_steps
+    if (read_json(folder / RUN_MARKER) or {}).get("result") != step:
+        return False
+    places = [lora_path(Path(), name) for name in config.adapters_in_use()]
+    places += [place.with_name(COMFYUI_FILE) for place in places]
+    for place in places:
+        if not (folder / place).exists() and (copy := folder / "loras" / f"step-{step}" / place).is_file():
+            with atomic(folder / place) as partial:
+                shutil.copyfile(copy, partial)
+    return any((folder / place).exists() for place in places or [Path(config.partition)])
 
 
 def identity(config: RunConfig) -> dict[str, Any]:

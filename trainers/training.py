@@ -53,7 +53,8 @@ class Training:
         if checkpoint:
             self._resume(checkpoint)
         # Then the config may differ from the one that was trained, and must not change the result.
-        self.finished_before = gather(self.step == self.config.max_train_steps and output.has_result(self.config))[0]
+        at_end = self.writes and self.step == self.config.max_train_steps
+        self.finished_before = together(lambda: at_end and output.recover_result(self.config))[0]
         if self.writes:
             self._start_reporting()
 
