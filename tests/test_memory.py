@@ -1,6 +1,7 @@
 """Every way to hold less gives the stock model's gradients, and really holds or computes less."""
 
 import itertools
+from collections import Counter
 
 import peft
 import pytest
@@ -200,6 +201,14 @@ def test_streaming_holds_one_block_and_fetches_the_next(folder):
 def test_pinned_pieces_waste_under_a_mebibyte(total):
     assert sum(piece_sizes(total)) == total
     assert sum(2 ** (size - 1).bit_length() for size in piece_sizes(total)) - total < 2**20
+
+
+@given(st.lists(st.integers(1, 2**30), min_size=1))
+def test_tensors_of_any_sizes_share_their_pinned_pieces(totals):
+    pool = Counter()
+    for total in totals:
+        pool |= Counter(size for size in piece_sizes(total) if size >= 2**20)
+    assert sum(pool.elements()) < max(totals) + 2**24
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from h3core import ConfigError, ProcessorError, TrainingError, sample, train
 from h3core.weights.shards import Shards
 from tests.extensions import Recording
-from tests.support import assemble, read_metrics
+from tests.support import assemble, read_metrics, run_python
 
 RECORDING = {"trainer_name": "tests.extensions:Recording"}
 SGD = {"name": "torch.optim:SGD", "learning_rate": 1.0, "weight_decay": 0, "max_grad_norm": 0}
@@ -308,3 +308,9 @@ def test_a_runs_own_pictures_never_become_its_data(make_config, clips, tmp_path)
     sample(config, output_dir=tmp_path / "data")
     files = [item.file for item in assemble(config).trainers[0].survey.train]
     assert files == ["alice/blue.mp4", "alice/mute.mp4", "alice/red.mp4"]
+
+
+def test_without_cuda_a_run_takes_the_cpu_and_not_apples_gpu():
+    code = "import accelerate.state as s; s.is_mps_available = lambda: True\n"
+    code += "from h3core.trainers.parallel import start_accelerator; print(start_accelerator().device)"
+    assert run_python("-c", code, env={"CUDA_VISIBLE_DEVICES": ""}).stdout.strip() == "cpu"

@@ -6,10 +6,13 @@ import wave
 
 import av
 import pytest
+import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from h3core import CheckpointError, sample, train
+from h3core.weights.components import load_audio_vae
+from h3core.weights.pretrained import Pretrained
 from tests.support import read_metrics
 
 
@@ -87,3 +90,8 @@ def test_sample_plays_a_full_fine_tune_with_new_prompts_and_keeps_earlier_sample
 def test_sample_names_the_steps_there_are(make_config):
     with pytest.raises(CheckpointError, match="Choose a step from: 2"):
         sample(train(make_config()).output_dir, prompts=["red"], step=7)
+
+
+def test_the_audio_vae_holds_no_tensor_that_would_stay_on_the_gpu(checkpoint):
+    vae = load_audio_vae(Pretrained(str(checkpoint)))
+    assert not any(torch.is_tensor(value) for module in vae.modules() for value in vars(module).values())

@@ -94,10 +94,11 @@ class Processes:
 
 def start_accelerator() -> Accelerator:
     """No model is ever `prepare`d: that would autocast H3's float32 modules."""
+    # Left alone, accelerate would take Apple's GPU, which lacks the float64 that positions and folding need.
     on_cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
     several = int(os.environ.get("WORLD_SIZE", "1")) > 1
     handlers = [InitProcessGroupKwargs(timeout=WAIT, backend="gloo" if on_cpu else "nccl")] if several else []
-    accelerator = Accelerator(cpu=on_cpu and several, kwargs_handlers=handlers)
+    accelerator = Accelerator(cpu=on_cpu, kwargs_handlers=handlers)
     if accelerator.distributed_type not in (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU):
         kind = accelerator.distributed_type.value
         raise ConfigError(

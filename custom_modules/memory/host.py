@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-SMALLEST_PIECE = 2**20  # bytes
+SMALLEST_PIECE, LARGEST_PIECE = 2**20, 2**24  # bytes
 
 
 @cache
@@ -18,8 +18,13 @@ def side_stream(device: torch.device) -> Any:
 
 
 def piece_sizes(total: int) -> list[int]:
-    """Powers of two and a small rest: torch rounds each pinned allocation up to one, which would waste up to half."""
-    sizes = [2**bit for bit in reversed(range(total.bit_length())) if total >> bit & 1 and 2**bit >= SMALLEST_PIECE]
+    """Powers of two and a small rest: torch rounds each pinned allocation up to one, which would waste up to half.
+
+    It also pools them by size, so most are equal: then a long clip reuses what a short one had.
+    """
+    count, left = divmod(total, LARGEST_PIECE)
+    sizes = [LARGEST_PIECE] * count
+    sizes += [2**bit for bit in reversed(range(left.bit_length())) if left >> bit & 1 and 2**bit >= SMALLEST_PIECE]
     return [*sizes, rest] if (rest := total - sum(sizes)) else sizes
 
 

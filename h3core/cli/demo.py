@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import shlex
 import shutil
 from pathlib import Path
@@ -31,6 +32,7 @@ def run(args: argparse.Namespace) -> int:
         write_text(config, HEADER + to_yaml(settings(folder)))
     print(f"Teaching the miniature H3 a new word: a {world.CONCEPT_NAME} is {CONCEPT}.", flush=True)
     example = draw_clips(folder / "clips", CLIPS, num_frames=FRAMES)[0]
+    os.environ.setdefault("ACCELERATE_USE_CPU", "true")  # so that it gives everyone the same
     result = train(config)
 
     rows = {f"One of {CLIPS} training clips. A {world.CONCEPT_NAME} is {CONCEPT}.": scorer.load_clip(example)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import logging
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from h3core.trainers.parallel import start_accelerator
 from h3core.trainers.planning.jobs import plan_run
 from h3core.trainers.planning.planner import Plan
 from h3core.weights.pretrained import RELEASED, Released, dimensions_of
+
+logger = logging.getLogger(__name__)
 
 # The job without a config: a rank-32 LoRA with the plain flow loss.
 USUAL_JOB: dict[str, Any] = {
@@ -48,6 +51,8 @@ def make(args: argparse.Namespace) -> Plan:
     for_gpu = config.memory.budget_gib is not None or args.config is None
     if for_gpu and config.memory.budget_gib is None and not torch.cuda.is_available():
         raise ConfigError("--budget-gib", "is needed, since there is no GPU here to measure.")
+    if not (for_gpu or torch.cuda.is_available()):
+        logger.info("There is no GPU here, so this plan is for the CPU. Give --budget-gib to plan for a GPU.")
     if for_gpu and config.mixed_precision == "auto":
         config.mixed_precision = "bf16"
     model = dimensions_of(config.pretrained_model_name_or_path, config.partition) if args.config else Released()

@@ -33,7 +33,11 @@ def load_vae(model: Pretrained, dtype: torch.dtype = torch.float32) -> Any:
 
 
 def load_audio_vae(model: Pretrained) -> Any:
-    return load_model(diffusers.AutoencoderKLMiniMaxH3Audio, model, "audio_vae", dtype=torch.float32)
+    """With its weight norms applied once: each would leave a tensor on the GPU that `to("cpu")` does not see."""
+    vae = load_model(diffusers.AutoencoderKLMiniMaxH3Audio, model, "audio_vae", dtype=torch.float32)
+    for layer in [layer for layer in vae.modules() if hasattr(layer, "weight_g")]:
+        torch.nn.utils.remove_weight_norm(layer)
+    return vae.requires_grad_(False)
 
 
 def load_scheduler(model: Pretrained, component: str) -> Any:
