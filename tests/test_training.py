@@ -3,14 +3,16 @@
 import shutil
 import threading
 
+import accelerate
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from h3core import ConfigError, ProcessorError, TrainingError, sample, train
+from h3core.trainers.parallel import start_accelerator
 from h3core.weights.shards import Shards
 from tests.extensions import Recording
-from tests.support import assemble, read_metrics, run_python
+from tests.support import assemble, read_metrics
 
 RECORDING = {"trainer_name": "tests.extensions:Recording"}
 SGD = {"name": "torch.optim:SGD", "learning_rate": 1.0, "weight_decay": 0, "max_grad_norm": 0}
@@ -310,7 +312,9 @@ def test_a_runs_own_pictures_never_become_its_data(make_config, clips, tmp_path)
     assert files == ["alice/blue.mp4", "alice/mute.mp4", "alice/red.mp4"]
 
 
-def test_without_cuda_a_run_takes_the_cpu_and_not_apples_gpu():
-    code = "import accelerate.state as s; s.is_mps_available = lambda: True\n"
-    code += "from h3core.trainers.parallel import start_accelerator; print(start_accelerator().device)"
-    assert run_python("-c", code, env={"CUDA_VISIBLE_DEVICES": ""}).stdout.strip() == "cpu"
+def test_without_cuda_a_run_takes_the_cpu_and_not_apples_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(accelerate.state, "get_torch_accelerator_backend", lambda: ("mps", 1))
+    for state in (accelerate.state.PartialState, accelerate.state.AcceleratorState):
+        monkeypatch.setattr(state, "_shared_state", {})
+    assert start_accelerator().device.type == "cpu"
