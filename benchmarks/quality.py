@@ -147,7 +147,10 @@ TABLES: dict[str, dict[str, Callable[[Path, int], Figures]]] = {
         "plain": partial(learn, trainer={"guidance_loss_scale": 1}),
         "guidance loss, live": partial(learn, trainer={"guidance_loss_source": "live"}),
         "guidance loss, base": partial(learn, trainer={"guidance_loss_source": "base"}),
-        "live, with a class dataset": partial(learn, trainer={}, prior=True),
+        **{
+            f"class dataset, scale {scale}": partial(learn, trainer={"guidance_loss_scale": scale}, prior=True)
+            for scale in (4, 2, 1)
+        },
     },
     "silent": {
         "no anchor": partial(learn, trainer={"audio_anchor_weight": 0}, sound=False),
