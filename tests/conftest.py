@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 
@@ -35,6 +36,19 @@ def private_caches(tmp_path_factory):
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         os.environ[name] = str(tmp_path_factory.mktemp("wandb"))
     datasets.config.HF_DATASETS_CACHE = tmp_path_factory.mktemp("datasets")
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path_factory, monkeypatch):
+    """No test finds what an earlier one encoded."""
+    monkeypatch.setenv("H3CORE_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """A run collects garbage whenever it frees a model, and would walk all the imported libraries each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

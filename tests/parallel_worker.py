@@ -1,5 +1,6 @@
 """Run under torchrun: trains each config of a JSON list in turn, and notes what each process really held."""
 
+import gc
 import json
 import os
 import sys
@@ -42,4 +43,5 @@ class Mortal(AudioVideoTrainer):
 
 if __name__ == "__main__":
     for config in json.loads(Path(sys.argv[1]).read_text()):
+        gc.freeze()  # as in conftest
         train(config)

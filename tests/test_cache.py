@@ -222,7 +222,8 @@ def write_foreign(folder, *captions, text_dim=40):
 def test_foreign_parquet_trains_with_no_encoder(make_config, work, tmp_path):
     rows = write_foreign(tmp_path / "latents", "one", "two").to_pylist()
     Recording.seen.clear()
-    train(make_config({"trainer_name": "tests.extensions:Recording", "dataset_name": tmp_path / "latents"}))
+    trainer = {"trainer_name": "tests.extensions:Recording", "dataset_name": tmp_path / "latents"}
+    train(make_config(trainer | {"guidance_loss_scale": 1}))  # which needs no blank prompt
     assert work() == []
     for row, (_, _, batch) in zip(rows, sorted(Recording.seen, key=lambda seen: seen[2].file), strict=True):
         tensors = {"vae_latent": batch.video, "audio_latent": batch.audio, "text_embedding": batch.text.embeds}
