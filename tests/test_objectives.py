@@ -100,6 +100,13 @@ def test_a_class_dataset_is_weighted_and_marked(make_config):
     assert line["loss"] == pytest.approx(line["audio_video_0/loss"] + 0.25 * line["regularisation/people/loss"])
 
 
+@pytest.mark.parametrize(("scale", "prior", "warned"), [(4, "base", True), (2, "base", False), (4, None, False)])
+def test_a_high_scale_beside_a_class_dataset_is_warned_of(make_config, caplog, scale, prior, warned):
+    train(make_config({"prior_preservation": prior}, {"guidance_loss_scale": scale}, max_train_steps=1))
+    assert ("trainers.1.guidance_loss_scale is 4 beside" in caplog.text) == warned
+    assert "trainers.0.guidance_loss_scale" not in caplog.text
+
+
 def test_foreign_parquet_gets_its_blank_prompt(make_config, tmp_path):
     preprocess(make_config(), fastvideo_dir=tmp_path / "rows")
     config = make_config({"dataset_name": tmp_path / "rows"}, cache_dir=tmp_path / "fresh")

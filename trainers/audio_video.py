@@ -216,6 +216,21 @@ def has_own_step(trainer: BasicTrainer) -> bool:
     )
 
 
+def warn_of_overshoot(trainers: Sequence[BasicTrainer]) -> None:
+    """Where the base holds the blank prompt in place, the guidance loss multiplies all that is new by its scale."""
+    own = [trainer for trainer in trainers if isinstance(trainer, AudioVideoTrainer)]
+    if not any(trainer.cfg.prior_preservation == "base" for trainer in own):
+        return
+    for trainer in own:
+        if not trainer.cfg.prior_preservation and (scale := trainer.cfg.guidance_loss_scale) > 2:
+            trainer.logger.warning(
+                "trainers.%d.guidance_loss_scale is %g beside a class dataset, which can exaggerate the concept. "
+                "Try 2 or 1.",
+                trainer.index,
+                scale,
+            )
+
+
 def start_of_edit(pipeline: Sampler, edit: Edit, source: Sample, seed: int, steps: int) -> dict[str, Any]:
     """The arguments with which `denoise` resamples the clip."""
     options: dict[str, Any] = {"strength": edit.strength, "passes": edit.passes, "conditions": source.conditions}

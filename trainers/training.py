@@ -15,6 +15,7 @@ from h3core.reporting.report import write_report
 from h3core.reporting.trackers import Trackers
 from h3core.trainers import checkpoints, output, validation
 from h3core.trainers.assembly import Assembly
+from h3core.trainers.audio_video import warn_of_overshoot
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.export import describe, export
 from h3core.trainers.gallery import Gallery
@@ -82,6 +83,7 @@ class Training:
         self.metrics.rewind(first_new)
         gallery.metrics.rewind(self.validated + 1)
         logger.info("%s", self.summary())
+        warn_of_overshoot(self.trainers)
         for trainer in self.trainers:
             trainer.gallery = gallery
             if self.step == 0:
