@@ -1,0 +1,154 @@
+"""Training from ComfyUI's and MiniMax's transformer files."""
+
+import logging
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from h3core import CheckpointError, ConfigError, load_config, train
+from h3core.custom_modules.memory.quantization import QuantizedLinear
+from h3core.trainers.assembly import Assembly
+from h3core.trainers.parallel import start_accelerator
+from h3core.trainers.planning.jobs import plan_run
+from h3core.weights.shards import read_tensors, write_shards
+from tests.formats.support import EXAMPLES, FAST, MODELS, assembled, assert_same, example, expected, outputs
+from tests.support import needs_shared, read_metrics
+
+pytestmark = needs_shared
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_model_reproduces_its_outputs_and_trains(config, name, tmp_path):
+    model = assembled(config(name))
+    assert_same(outputs(model), expected(name))
+    quantised = [layer.weight.element_size() for layer in model.modules() if isinstance(layer, QuantizedLinear)]
+    assert quantised == [1] * (12 if "int8" in name or "fp8" in name else 0)
+
+    trainer = {
+        "max_train_samples": 1,
+        "health_samples": None,
+        "holdout_fraction": 0.3,
+        "attn_config": {"mlp": "chunked"},
+    }
+    away = {"stream_blocks": True, "offload_activations": True, "budget_gib": 1}
+    plain, streamed = (
+        train(config(name, trainer, memory=m, output_dir=tmp_path / n, **FAST))
+        for n, m in (("a", {"keep": "all"}), ("b", away))
+    )
+    before, after = (line["audio_video/held_out_video_loss"] for line in read_metrics(plain.output_dir / "validation"))
+    assert after < before
+    torch.testing.assert_close(load_file(plain.loras["default"]), load_file(streamed.loras["default"]))
+
+
+def test_a_pruned_files_float16_never_reaches_the_blocks_and_the_plan_counts_its_bytes(config):
+    assembly = Assembly(load_config(config("model_pruned_int8_convrot", mixed_precision="bf16")), start_accelerator())
+    plan_run(assembly)
+    assembly.load()
+    planned, real = (
+        {n: (w.shape, w.dtype) for n, w in m.named_parameters()} for m in (assembly.stand_in, assembly.transformer)
+    )
+    assert planned == real
+    assert {dtype for _, dtype in real.values()} == {torch.float32, torch.bfloat16, torch.int8}
+    assert real["transformer_blocks.0.adaln_proj.linear.weight"][1] == torch.float32
+    torch.testing.assert_close(outputs(assembly.transformer), expected("model_pruned_int8_convrot"), atol=0.1, rtol=0)
+
+
+def test_minimaxs_own_shards_are_interleaved(config, tmp_path):
+    write_shards(tmp_path / "shards", load_file(example("model_interleaved")), stem="model", max_bytes=400_000)
+    assert_same(outputs(assembled(config(tmp_path / "shards"))), expected("model_interleaved"))
+
+
+@pytest.mark.parametrize("fold", [False, True])
+def test_an_unpruned_file_with_quantised_adaln(config, tmp_path, fold):
+    tensors = load_file(example("model_stacked"))
+    dense = dict(tensors)
+    for layer in ("blocks.0.adaln_proj.linear", "blocks.1.attn.qkv_proj"):
+        scale = tensors[f"{layer}.weight"].abs().amax(1, keepdim=True) / 127
+        codes = (tensors[f"{layer}.weight"] / scale).round()
+        description = torch.tensor(
+            list(b'{"format": "int8_tensorwise", "params": {"convrot": false}}'), dtype=torch.uint8
+        )
+        tensors |= {
+            f"{layer}.weight": codes.char(),
+            f"{layer}.weight_scale": scale,
+            f"{layer}.comfy_quant": description,
+        }
+        dense[f"{layer}.weight"] = codes * scale
+    save_file(tensors, tmp_path / "int8.safetensors")
+    save_file(dense, tmp_path / "dense.safetensors")
+    actual = outputs(assembled(config(tmp_path / "int8.safetensors", memory={"fold_adaln": fold})))
+    assert_same(actual, outputs(assembled(config(tmp_path / "dense.safetensors"))))
+
+
+def test_bad_model_files_are_named(config, tmp_path):
+    tensors = load_file(example("model_pruned_fp8"))
+    unknown = {"blocks.1.mlp.fc2.comfy_quant": torch.tensor(list(b'{"format": "nvfp4"}'), dtype=torch.uint8)}
+    save_file(tensors | unknown, tmp_path / "unknown.safetensors")
+    save_file({k: v for k, v in tensors.items() if "comfy_quant" not in k}, tmp_path / "bare.safetensors")
+    save_file({k: v for k, v in tensors.items() if k != "blocks.1.norm2.weight"}, tmp_path / "partial.safetensors")
+    save_file({"double_blocks.0.weight": torch.ones(2)}, tmp_path / "foreign.safetensors")
+    (tmp_path / "cut.safetensors").write_bytes(example("model_stacked").read_bytes()[:-100])
+    shutil.copy(example("lora_kohya"), tmp_path / "lora.safetensors")
+    reasons = {
+        "unknown": "nvfp4",
+        "bare": "without a .comfy_quant",
+        "partial": "lacks.*norm2",
+        "foreign": "no whole",
+        "cut": "cut short",
+        "lora": "is a LoRA",
+    }
+    for name, reason in reasons.items():
+        with pytest.raises(CheckpointError, match=rf"{name}\.safetensors.*{reason}"):
+            Assembly(load_config(config(tmp_path / f"{name}.safetensors")), start_accelerator())
+
+
+def test_a_file_must_fit_the_encoders_and_a_pruned_one_takes_only_a_lora(config, checkpoint):
+    with pytest.raises(ConfigError, match=r"transformer_path.*text_dim is 32.*give 40"):
+        train(config(pretrained_model_name_or_path=checkpoint))
+    with pytest.raises(ConfigError, match="cannot become a stock model"):
+        train(config("model_pruned", lora=None))
+
+
+def test_a_run_from_the_hub_fetches_only_what_it_needs(config, base, tmp_path, monkeypatch, caplog):
+    remote = {"org/h3": tmp_path / "remote", "comfy/files": EXAMPLES}
+    shutil.copytree(base, remote["org/h3"])
+    shutil.copytree(EXAMPLES / "diffusers", remote["org/h3"] / "transformer")
+    encoder = remote["org/h3"] / "text_encoder"
+    tensors, _ = read_tensors(encoder / "model.safetensors")
+    (encoder / "model.safetensors").unlink()
+    late = sorted(tensors, key=lambda name: "layers.50." in name or "visual" in name)
+    write_shards(encoder, {name: tensors[name] for name in late}, stem="model", max_bytes=50_000)
+    fetched = set()
+
+    def snapshot_download(repo, allow_patterns, revision=None, dry_run=False):
+        names = [file.relative_to(remote[repo]).as_posix() for file in remote[repo].rglob("*.*")]
+        names = list(huggingface_hub.utils.filter_repo_objects(names, allow_patterns=allow_patterns))
+        if dry_run:
+            return [SimpleNamespace(file_size=10**9, will_download=name not in fetched) for name in names]
+        for name in set(names) - fetched:
+            (tmp_path / "local" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(remote[repo] / name, tmp_path / "local" / name)
+        fetched.update(names)
+        return tmp_path / "local"
+
+    def list_repo_tree(self, repo, folder):
+        return [huggingface_hub.RepoFile(path=f.name, size=1, oid=f.name) for f in (remote[repo] / folder).iterdir()]
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repo, file: remote[repo] / file)
+    monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_tree", list_repo_tree)
+    with caplog.at_level(logging.INFO, "h3core"):
+        train(config(pretrained_model_name_or_path="org/h3", transformer_path="comfy/files/model_pruned.safetensors"))
+    assert {name.split("/")[0] for name in fetched} == {
+        "model_pruned.safetensors",
+        "vae",
+        "audio_vae",
+        "text_encoder",
+        "tokenizer",
+    }
+    assert 1 < sum(name.startswith("text_encoder/model-") for name in fetched) < len(list(encoder.glob("model-*")))
+    assert "Downloading model_pruned.safetensors from comfy/files: 1.00 GB" in caplog.text
