@@ -32,7 +32,6 @@ def pytest_runtest_setup(item):
 def private_caches(tmp_path_factory):
     import datasets
 
-    os.environ["H3CORE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         os.environ[name] = str(tmp_path_factory.mktemp("wandb"))
     datasets.config.HF_DATASETS_CACHE = tmp_path_factory.mktemp("datasets")

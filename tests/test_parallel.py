@@ -68,7 +68,7 @@ def torchrun(tmp_path, processes, configs):
         "--nproc-per-node",
         processes,
     ]
-    env = {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": "", "H3CORE_CACHE": str(tmp_path / "cache")}
+    env = {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
     done = run_python(*command, "-m", "tests.parallel_worker", tmp_path / "configs.json", env=env)
     return [done.returncode], done.stderr[-8000:]
 
