@@ -8,7 +8,7 @@ from pathlib import Path
 
 import av
 import numpy as np
-from av.video.reformatter import ColorRange, Colorspace
+from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from PIL import Image
 
 from h3core.files import atomic
@@ -40,10 +40,12 @@ def write_mp4(path: Path, clip: Clip, *, lossless: bool = False) -> None:
             sound = av.AudioFrame.from_ndarray(np.ascontiguousarray(clip.sound, np.float32), "fltp", "stereo")
             sound.sample_rate, sound.pts = clip.sample_rate, 0
             container.mux([*audio.encode(sound), *audio.encode(None)])
+        reformatter = VideoReformatter()  # `frame.reformat` shares one, which hangs after a fork
         for index, pixels in enumerate(clip.frames):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
             if not lossless:
-                frame = frame.reformat(
+                frame = reformatter.reformat(
+                    frame,
                     format="yuv420p",
                     dst_colorspace=Colorspace.ITU709,
                     dst_color_range=ColorRange.MPEG,
