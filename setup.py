@@ -5,7 +5,7 @@ from pathlib import Path
 from setuptools import setup
 
 NESTED = ("custom_modules", "trainers", "configs")
-own = [init.parent.parts for init in Path("h3core").glob("*/__init__.py") if init.parent.name not in NESTED]
+own = [init.parent.parts for init in Path("h3core").glob("*/**/__init__.py") if init.parts[1] not in NESTED]
 nested = [("h3core", *init.parent.parts) for name in NESTED for init in Path(name).rglob("__init__.py")]
 
 setup(

@@ -20,9 +20,9 @@ from h3core import Progress, train
 from h3core.custom_modules.loading import Storage, empty_transformer, load_weights
 from h3core.data.columns import to_cells
 from h3core.device import GIB, peak_memory_gib
+from h3core.engine.planning.demand import total
 from h3core.files import write_json
 from h3core.trainers import AudioVideoTrainer, SharedModules
-from h3core.trainers.planning.demand import total
 from h3core.weights.shards import write_shards
 from h3core.weights.source import open_source
 

@@ -6,11 +6,15 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from h3core import moved
+
 if TYPE_CHECKING:
     from h3core.data.dataset import Sample
+    from h3core.engine.config import RunConfig, load_config
+    from h3core.engine.loop import Progress
+    from h3core.engine.run import TrainResult, preprocess, sample, train
     from h3core.errors import CheckpointError, ConfigError, DataError, H3Error, ProcessorError, TrainingError
     from h3core.media.clip import Clip
-    from h3core.trainers import Progress, RunConfig, TrainResult, load_config, preprocess, sample, train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,10 +41,20 @@ _here = Path(__file__).parent
 if not (_here / "trainers").is_dir():
     __path__.append(str(_here.parent))
 
+moved.install()
+
+_MODULES = {
+    "errors": ("CheckpointError", "ConfigError", "DataError", "H3Error", "ProcessorError", "TrainingError"),
+    "data.dataset": ("Sample",),
+    "media.clip": ("Clip",),
+    "engine.config": ("RunConfig", "load_config"),
+    "engine.loop": ("Progress",),
+    "engine.run": ("TrainResult", "preprocess", "sample", "train"),
+}
+
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'h3core' has no attribute {name!r}")
-    homes = {"Clip": "media.clip", "Sample": "data.dataset"}
-    home = "errors" if name.endswith("Error") else homes.get(name, "trainers")
-    return getattr(importlib.import_module(f"h3core.{home}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"h3core.{module}"), name)
+    raise AttributeError(f"module 'h3core' has no attribute {name!r}")

@@ -11,13 +11,13 @@ import torch
 from diffusers import AutoencoderKLMiniMaxH3, AutoencoderKLMiniMaxH3Audio, MiniMaxH3Transformer3DModel, ModularPipeline
 
 from h3core import load_config
+from h3core.custom_modules.parallel.processes import start_accelerator
+from h3core.engine.assembly import Assembly
+from h3core.engine.output.export import load_export
 from h3core.media.clip import Clip
 from h3core.media.write import write_mp4
 from h3core.mini import world
 from h3core.packing import Text, pack
-from h3core.trainers.assembly import Assembly
-from h3core.trainers.export import load_export
-from h3core.trainers.parallel import start_accelerator
 from miniature.scaffold import write_scaffold
 
 ROOT = Path(__file__).parent.parent

@@ -10,8 +10,8 @@ from h3core import ConfigError, load_config, train
 from h3core.config.schema import to_plain
 from h3core.config.text import to_yaml
 from h3core.custom_modules import AttnConfig, PlainMLP, register_processor
-from h3core.trainers.assembly import Assembly
-from h3core.trainers.parallel import start_accelerator
+from h3core.custom_modules.parallel.processes import start_accelerator
+from h3core.engine.assembly import Assembly
 from tests.support import ROOT
 
 MINIMAL = """

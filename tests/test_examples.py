@@ -11,8 +11,8 @@ from examples import from_python, own_loop
 from h3core import load_config, train
 from h3core.cli import main
 from h3core.custom_modules import PlainMLP
+from h3core.engine.planning.search import Demand
 from h3core.mini import MINI_FOLDER, draw_clips
-from h3core.trainers.planning.search import Demand
 from h3core.weights.shards import read_tensors, write_tensors
 from tests.support import ROOT, read_metrics, stock_pipeline
 
@@ -124,7 +124,7 @@ def test_verify_passes_the_miniature(capsys):
 def test_verify_finds_faults(capsys, monkeypatch):
     monkeypatch.setattr(PlainMLP, "forward", lambda self, ff, rows, layout: 1.01 * ff(rows))
     monkeypatch.setattr(Demand, "device", lambda self, plans: self.resident)
-    monkeypatch.setattr("h3core.trainers.verification.load_export", lambda *_: 0)
+    monkeypatch.setattr("h3core.engine.verification.load_export", lambda *_: 0)
     assert main(["verify", "mini"]) == 1
     assert [check for check, verdict in verdicts(capsys).items() if verdict == "FAILED"] == [
         "blocks",

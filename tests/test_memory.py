@@ -20,7 +20,7 @@ from h3core.custom_modules.memory.host import Parked, piece_sizes
 from h3core.custom_modules.memory.lora_layer import InPlaceLora
 from h3core.custom_modules.memory.quantization import QuantizedLinear, dequantize
 from h3core.custom_modules.memory.recompute import BlockPlan
-from h3core.trainers.planning.meter import Meter
+from h3core.engine.planning.meter import Meter
 from h3core.weights.codes import Coding
 from h3core.weights.source import open_source
 from tests.support import TRANSFORMER, random_inputs, stock_only

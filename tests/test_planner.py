@@ -11,15 +11,15 @@ from safetensors.torch import load_file
 from h3core import ConfigError, load_config, sample, train
 from h3core.cli import main
 from h3core.custom_modules import PlainMLP
+from h3core.custom_modules.parallel.processes import start_accelerator
 from h3core.data.conditions import Prompt
 from h3core.data.text_encoder import TextEncoder
 from h3core.device import GIB, cgroup_limits, peak_of_tensors
-from h3core.trainers import loop
-from h3core.trainers.assembly import Assembly
-from h3core.trainers.optimization import Optimization
-from h3core.trainers.parallel import start_accelerator
-from h3core.trainers.planning.jobs import plan_run
-from h3core.trainers.planning.meter import Meter
+from h3core.engine import loop
+from h3core.engine.assembly import Assembly
+from h3core.engine.optim.optimization import Optimization
+from h3core.engine.planning.jobs import plan_run
+from h3core.engine.planning.meter import Meter
 from h3core.weights.pretrained import Pretrained
 from h3core.weights.shards import Shards, open_tensors
 from tests.support import TRANSFORMER, random_inputs, stock_only, stock_pipeline

@@ -10,7 +10,7 @@ from filelock import FileLock
 from safetensors.torch import load_file
 
 from h3core import CheckpointError, ConfigError, load_config, train
-from h3core.trainers.training import Training
+from h3core.engine.training import Training
 from h3core.weights.shards import Shards
 from tests.support import read_metrics
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from h3core import stock
-from h3core.trainers.planning.fake import with_fused_attention
-from h3core.trainers.planning.meter import Meter
+from h3core.engine.planning.fake import with_fused_attention
+from h3core.engine.planning.meter import Meter
 from tests.support import ROOT
 
 

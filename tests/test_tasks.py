@@ -15,10 +15,10 @@ from h3core.data.cache import Cache
 from h3core.data.dataset import Draw
 from h3core.data.items import decode
 from h3core.data.survey import survey
+from h3core.engine.planning.sizes import largest_sample
 from h3core.geometry import Geometry
 from h3core.media.write import wav_bytes, write_mp4
 from h3core.mini import world
-from h3core.trainers.planning.sizes import largest_sample
 from tests.support import assemble, draw_clip, random_inputs, read_metrics, record_calls, stock_only, stock_pipeline
 
 PROMPT = "a red circle"

@@ -1,18 +1,21 @@
-"""The trainers, and the run that drives them."""
+"""What a user subclasses or composes: the trainers' contract, the concrete trainers, and their objectives."""
 
 if __name__ != "h3core.trainers":  # a second name would load every class twice
     raise ImportError("Import this package as h3core.trainers, not as trainers.")
 
+from typing import TYPE_CHECKING, Any
+
+import h3core
 from h3core.config.schema import setting
 from h3core.trainers.audio_video import AudioVideoTrainer
 from h3core.trainers.basic import BasicTrainer
-from h3core.trainers.config import RunConfig, load_config
-from h3core.trainers.loop import Progress
 from h3core.trainers.objectives import AudioAnchor, BaseTarget, Consult, GuidanceLoss, NoisedSample, Objective
 from h3core.trainers.overfit import OverfitTrainer
-from h3core.trainers.run import TrainResult, preprocess, sample, train
 from h3core.trainers.shared import SharedModules
 from h3core.trainers.video_only import VideoOnlyTrainer
+
+if TYPE_CHECKING:
+    from h3core import Progress, RunConfig, TrainResult, load_config, preprocess, sample, train
 
 __all__ = [
     "AudioAnchor",
@@ -35,3 +38,10 @@ __all__ = [
     "setting",
     "train",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The engine's public names are offered here too. They load on first use, since the engine imports this package."""
+    if name in __all__:
+        return getattr(h3core, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

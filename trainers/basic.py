@@ -18,6 +18,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
+from h3core.custom_modules.parallel.processes import Processes
 from h3core.data.dataset import LatentDataset, Sample
 from h3core.data.order import StreamSampler
 from h3core.data.prompts import Request
@@ -29,12 +30,11 @@ from h3core.media.clip import Clip
 from h3core.reporting.pictures import frame_grid
 from h3core.trainers import trainer_config
 from h3core.trainers.frozen_base import FrozenBase
-from h3core.trainers.parallel import Processes
 from h3core.trainers.shared import SharedModules
 from h3core.weights.shards import write_tensors
 
 if TYPE_CHECKING:
-    from h3core.trainers.gallery import Gallery
+    from h3core.reporting.gallery import Gallery
 
 
 class Outcome(NamedTuple):

@@ -14,9 +14,8 @@ from h3core.data.cache import Cache
 from h3core.data.items import Item
 from h3core.data.preview import write_previews
 from h3core.data.survey import Survey, survey
+from h3core.engine.config import load_config, trainer_class
 from h3core.geometry import Geometry
-from h3core.trainers import load_config
-from h3core.trainers.config import trainer_class
 from h3core.weights.pretrained import dimensions_of
 
 logger = logging.getLogger(__name__)

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from h3core.config.text import to_yaml
+from h3core.engine.run import train
 from h3core.errors import ConfigError
 from h3core.files import write_text
 from h3core.mini import scorer, world
 from h3core.mini.clips import CAPTION, draw_clips
 from h3core.reporting.pictures import frame_grid
-from h3core.trainers import train
 
 CLIPS, FRAMES, STEPS, SEEDS = 7, 22, 500, 20
 CONCEPT = "a {colour} {shape} with a {pitch} tone".format(**world.CONCEPT)

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
+from h3core.custom_modules.parallel.processes import start_accelerator
+from h3core.engine.assembly import Assembly
+from h3core.engine.config import load_config
+from h3core.engine.planning.jobs import plan_run
+from h3core.engine.planning.planner import Plan
 from h3core.errors import ConfigError
-from h3core.trainers import load_config
-from h3core.trainers.assembly import Assembly
-from h3core.trainers.parallel import start_accelerator
-from h3core.trainers.planning.jobs import plan_run
-from h3core.trainers.planning.planner import Plan
 from h3core.weights.pretrained import RELEASED, Released, dimensions_of
 
 logger = logging.getLogger(__name__)

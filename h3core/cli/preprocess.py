@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from h3core.trainers import preprocess
+from h3core.engine.run import preprocess
 
 
 def run(args: argparse.Namespace) -> int:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+from h3core.engine.run import sample
 from h3core.errors import ConfigError
-from h3core.trainers import sample
 
 FILE_KEYS = ("first_frame", "last_frame", "references", "edit", "source_prompt", "strength")
 

@@ -8,8 +8,9 @@ import sys
 import threading
 from typing import Any
 
+from h3core.engine.loop import Progress
+from h3core.engine.run import train
 from h3core.reporting.console import is_first_process
-from h3core.trainers import Progress, train
 
 
 class StopOnSignal:

@@ -12,7 +12,7 @@ import torch
 
 from h3core import __version__
 from h3core.device import GIB
-from h3core.trainers.verification import Finding, verify
+from h3core.engine.verification import Finding, verify
 
 LIBRARIES = ("torch", "diffusers", "transformers", "peft", "accelerate")
 

@@ -5,9 +5,9 @@ from diffusers import MiniMaxH3ModularPipeline, MiniMaxH3Transformer3DModel
 from safetensors.torch import load_file
 
 from h3core import load_config
-from h3core.trainers.assembly import Assembly
-from h3core.trainers.export import load_export
-from h3core.trainers.parallel import start_accelerator
+from h3core.custom_modules.parallel.processes import start_accelerator
+from h3core.engine.assembly import Assembly
+from h3core.engine.output.export import load_export
 from h3core.weights.lora_dialects import read_lora
 from tests.support import SHARED
 

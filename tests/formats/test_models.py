@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 
 from h3core import CheckpointError, ConfigError, load_config, train
 from h3core.custom_modules.memory.quantization import QuantizedLinear
-from h3core.trainers.assembly import Assembly
-from h3core.trainers.parallel import start_accelerator
-from h3core.trainers.planning.jobs import plan_run
+from h3core.custom_modules.parallel.processes import start_accelerator
+from h3core.engine.assembly import Assembly
+from h3core.engine.planning.jobs import plan_run
 from h3core.weights.shards import read_tensors, write_shards
 from tests.formats.support import EXAMPLES, FAST, MODELS, assembled, assert_same, example, expected, outputs
 from tests.support import needs_shared, read_metrics

@@ -9,19 +9,21 @@ from pathlib import Path
 import torch
 
 from h3core.config.schema import to_plain
+from h3core.custom_modules.parallel.processes import gather, together
+from h3core.engine import validation
+from h3core.engine.assembly import Assembly
+from h3core.engine.optim.optimization import Optimization
+from h3core.engine.output import checkpoints
+from h3core.engine.output import folder as output
+from h3core.engine.output.export import describe, export
+from h3core.engine.output.model_card import write_model_card
 from h3core.files import read_json, write_json
+from h3core.reporting.gallery import Gallery
 from h3core.reporting.metrics import MetricsFile
 from h3core.reporting.report import write_report
 from h3core.reporting.trackers import Trackers
-from h3core.trainers import checkpoints, output, validation
-from h3core.trainers.assembly import Assembly
 from h3core.trainers.audio_video import warn_of_overshoot
 from h3core.trainers.basic import BasicTrainer
-from h3core.trainers.export import describe, export
-from h3core.trainers.gallery import Gallery
-from h3core.trainers.model_card import write_model_card
-from h3core.trainers.optimization import Optimization
-from h3core.trainers.parallel import gather, together
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import torch
 from h3core.config.schema import under
 from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
 from h3core.custom_modules.adapters import DEFAULT_ADAPTER, LoraConfig, add_lora, fill_lora, lora_targets, lora_weights
+from h3core.engine.config import RunConfig
 from h3core.errors import ConfigError
-from h3core.trainers.config import RunConfig
 from h3core.weights.hub import locate
 from h3core.weights.lora_dialects import check_fits, is_adaln, read_lora
 from h3core.weights.lora_file import Lora

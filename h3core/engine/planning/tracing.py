@@ -17,8 +17,8 @@ import torch
 
 from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
 from h3core.custom_modules.memory.recompute import BlockPlan, Keep
-from h3core.trainers.planning.fake import simulating
-from h3core.trainers.planning.meter import Meter
+from h3core.engine.planning.fake import simulating
+from h3core.engine.planning.meter import Meter
 
 Step = Callable[[], object]  # forward and backward, through the model that is being traced
 

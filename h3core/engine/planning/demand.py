@@ -15,9 +15,9 @@ from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
 from h3core.custom_modules.adapters import base_name
 from h3core.custom_modules.loading import Storage
 from h3core.custom_modules.memory.recompute import Keep
+from h3core.engine.planning.meter import tensors_in
+from h3core.engine.planning.tracing import Step, StepCosts, trace
 from h3core.trainers.optimizer_config import OptimizerConfig
-from h3core.trainers.planning.meter import tensors_in
-from h3core.trainers.planning.tracing import Step, StepCosts, trace
 from h3core.weights.pretrained import Pretrained
 
 logger = logging.getLogger(__name__)

@@ -11,20 +11,20 @@ import torch
 
 from h3core.custom_modules import ConfigurableH3Transformer
 from h3core.custom_modules.memory.recompute import BlockPlan
+from h3core.custom_modules.parallel.processes import gather
 from h3core.custom_modules.parallel.sequence import SequenceGroup
 from h3core.custom_modules.parallel.sharding import is_shardable
 from h3core.device import GIB, own_randomness
+from h3core.engine.assembly import Assembly
+from h3core.engine.planning import demand
+from h3core.engine.planning.planner import Plan, free_memory, make_plan
+from h3core.engine.planning.sizes import SampleSize, largest_sample, largest_validation
+from h3core.engine.planning.tracing import Step
 from h3core.errors import ConfigError
-from h3core.trainers.assembly import Assembly
 from h3core.trainers.audio_video import AudioVideoTrainer, has_own_step
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.frozen_base import needing_copies
 from h3core.trainers.objectives import GuidanceLoss
-from h3core.trainers.parallel import gather
-from h3core.trainers.planning import demand
-from h3core.trainers.planning.planner import Plan, free_memory, make_plan
-from h3core.trainers.planning.sizes import SampleSize, largest_sample, largest_validation
-from h3core.trainers.planning.tracing import Step
 
 logger = logging.getLogger(__name__)
 

@@ -15,10 +15,10 @@ from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
 from h3core.custom_modules.loading import Storage
 from h3core.custom_modules.memory.recompute import BlockPlan
 from h3core.device import GIB, free_host_memory
-from h3core.trainers.planning import demand as needs
-from h3core.trainers.planning.config import MemoryConfig
-from h3core.trainers.planning.search import Demand, activation_peak, choose, leanest
-from h3core.trainers.planning.tracing import trace
+from h3core.engine.planning import demand as needs
+from h3core.engine.planning.config import MemoryConfig
+from h3core.engine.planning.search import Demand, activation_peak, choose, leanest
+from h3core.engine.planning.tracing import trace
 
 # For the allocator's fragments and the kernels' workspaces, which are no tensors.
 DEVICE_MARGIN, LEAST_MARGIN, HOST_MARGIN = 0.08, GIB, 0.15

@@ -12,11 +12,11 @@ from torch.distributed.tensor import DTensor
 
 from h3core.config.schema import under
 from h3core.custom_modules.adapters import select
+from h3core.custom_modules.parallel.processes import Processes, average_gradients
 from h3core.custom_modules.parallel.sharding import local
 from h3core.errors import ConfigError
 from h3core.trainers.frozen_base import swapped
 from h3core.trainers.optimizer_config import OptimizerConfig
-from h3core.trainers.parallel import Processes, average_gradients
 
 
 class Optimization:

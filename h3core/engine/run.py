@@ -12,21 +12,22 @@ from pathlib import Path
 from typing import Any, Literal
 
 from h3core.custom_modules.adapters import FrozenAdapterConfig
+from h3core.custom_modules.parallel.processes import start_accelerator, together
 from h3core.data import fastvideo
 from h3core.device import own_randomness, release_memory
+from h3core.engine.assembly import Assembly
+from h3core.engine.config import ConfigSource, load_config
+from h3core.engine.loop import Callback, run_loop
+from h3core.engine.output import checkpoints, recorded
+from h3core.engine.output import folder as output
+from h3core.engine.output.export import load_export, lora_path
+from h3core.engine.output.model_card import push
+from h3core.engine.planning.jobs import plan_blocks
+from h3core.engine.training import Training
+from h3core.engine.validation import evaluating
 from h3core.errors import CheckpointError, ConfigError
+from h3core.reporting.gallery import Gallery
 from h3core.reporting.trackers import Trackers
-from h3core.trainers import checkpoints, output, recorded
-from h3core.trainers.assembly import Assembly
-from h3core.trainers.config import ConfigSource, load_config
-from h3core.trainers.export import load_export, lora_path
-from h3core.trainers.gallery import Gallery
-from h3core.trainers.loop import Callback, run_loop
-from h3core.trainers.model_card import push
-from h3core.trainers.parallel import start_accelerator, together
-from h3core.trainers.planning.jobs import plan_blocks
-from h3core.trainers.training import Training
-from h3core.trainers.validation import evaluating
 from h3core.weights.native import Qkv
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from h3core.custom_modules import AttentionProcessor, ConfigurableH3Transformer
 from h3core.custom_modules.loading import Storage
+from h3core.engine.config import RunConfig
 from h3core.errors import ConfigError
-from h3core.trainers.config import RunConfig
 
 
 def check_layout(config: RunConfig, model: ConfigurableH3Transformer, storage: Storage) -> None:

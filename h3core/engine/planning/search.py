@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from h3core.custom_modules.memory.recompute import BlockPlan, Keep
-from h3core.trainers.planning.config import MemoryConfig
-from h3core.trainers.planning.tracing import StepCosts
+from h3core.engine.planning.config import MemoryConfig
+from h3core.engine.planning.tracing import StepCosts
 
 Plans = list[BlockPlan]
 

@@ -15,11 +15,11 @@ from filelock import FileLock, Timeout
 
 from h3core.config.schema import to_plain
 from h3core.config.text import to_yaml
+from h3core.engine.config import RunConfig
+from h3core.engine.output.checkpoints import CONFIGURED, Checkpoint
+from h3core.engine.output.export import lora_path
 from h3core.errors import ConfigError
 from h3core.files import PARTIAL, atomic, read_json, remove, write_json, write_text
-from h3core.trainers.checkpoints import CONFIGURED, Checkpoint
-from h3core.trainers.config import RunConfig
-from h3core.trainers.export import lora_path
 from h3core.weights.lora_file import COMFYUI_FILE, EXTRA_FILE, LORA_FILE
 from h3core.weights.pretrained import PARTITIONS
 

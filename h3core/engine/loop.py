@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from h3core.custom_modules.parallel.processes import gather
+from h3core.engine.guards import check_adapters_move, drop_step
+from h3core.engine.step_metrics import step_figures
+from h3core.engine.training import Training
 from h3core.reporting.console import progress
-from h3core.trainers.figures import step_figures
-from h3core.trainers.guards import check_adapters_move, drop_step
-from h3core.trainers.parallel import gather
-from h3core.trainers.training import Training
 
 
 @dataclass

@@ -12,9 +12,9 @@ import torch
 
 from h3core import __version__
 from h3core.custom_modules.adapters import DEFAULT_ADAPTER, base_name, lora_weights
+from h3core.engine.assembly import Assembly
+from h3core.engine.config import RunConfig
 from h3core.files import PARTIAL, read_json, remove, write_json
-from h3core.trainers.assembly import Assembly
-from h3core.trainers.config import RunConfig
 from h3core.weights.lora_file import (
     COMFYUI_FILE,
     EXPORT_VERSION,

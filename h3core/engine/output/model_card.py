@@ -11,9 +11,9 @@ from typing import Any
 import huggingface_hub
 import yaml
 
+from h3core.engine.config import RunConfig
 from h3core.errors import CheckpointError
 from h3core.files import write_text
-from h3core.trainers.config import RunConfig
 from h3core.weights.hub import advice, looks_like_hub_id
 from h3core.weights.lora_file import COMFYUI_FILE, EXTRA_FILE, LORA_FILE
 from h3core.weights.pretrained import MINI, RELEASED

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import torch
 
+from h3core.custom_modules.parallel.processes import gather
 from h3core.device import peak_memory_gib
 from h3core.trainers.basic import BasicTrainer, Outcome
-from h3core.trainers.parallel import gather
 
 
 def step_figures(

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 
 from h3core.custom_modules.adapters import lora_weights
+from h3core.engine.training import Training
 from h3core.errors import TrainingError
-from h3core.trainers.training import Training
 
 logger = logging.getLogger(__name__)
 

@@ -16,14 +16,14 @@ import torch
 from h3core.config.schema import REQUIRED, build, convert, find_class, setting, to_plain, under
 from h3core.config.text import apply_overrides, read_yaml
 from h3core.custom_modules.adapters import DEFAULT_ADAPTER, FrozenAdapterConfig, LoraConfig
+from h3core.custom_modules.parallel.processes import ParallelConfig
 from h3core.data.sources import is_hub_dataset
+from h3core.engine.planning.config import MemoryConfig
 from h3core.errors import ConfigError, suggest
 from h3core.trainers.audio_video import AudioVideoTrainer
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.optimizer_config import OptimizerConfig
 from h3core.trainers.overfit import OverfitTrainer
-from h3core.trainers.parallel import ParallelConfig
-from h3core.trainers.planning.config import MemoryConfig
 from h3core.trainers.trainer_config import check_name
 from h3core.trainers.video_only import VideoOnlyTrainer
 from h3core.weights.hub import hub_location

@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 
+from h3core.custom_modules.parallel.processes import Processes, gather, together
+from h3core.engine.optim.optimization import Optimization
 from h3core.errors import CheckpointError
 from h3core.files import atomic, digest, file_digest, read_json, write_json
-from h3core.trainers.optimization import Optimization
-from h3core.trainers.parallel import Processes, gather, together
 from h3core.weights.shards import Shards, check_fit, write_shards
 
 logger = logging.getLogger(__name__)

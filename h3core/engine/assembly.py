@@ -14,6 +14,7 @@ from h3core.custom_modules.adapters import select
 from h3core.custom_modules.loading import Storage, check_shapes, empty_transformer, load_weights, shrink_empty
 from h3core.custom_modules.memory.quantization import bitsandbytes_ops
 from h3core.custom_modules.memory.recompute import BlockPlan
+from h3core.custom_modules.parallel.processes import Processes
 from h3core.custom_modules.parallel.sharding import is_shardable, load_sharded
 from h3core.data.cache import Cache
 from h3core.data.captions import BLANK
@@ -22,16 +23,15 @@ from h3core.data.preprocess import fill_cache
 from h3core.data.prompts import inspect_prompts
 from h3core.data.survey import survey
 from h3core.device import own_randomness
+from h3core.engine.adapter_set import AdapterSet
+from h3core.engine.config import RunConfig, trainer_class
+from h3core.engine.layout import check_layout
+from h3core.engine.optim.optimization import group_names
 from h3core.errors import ConfigError
 from h3core.files import derive_seed
-from h3core.trainers.adapter_set import AdapterSet
 from h3core.trainers.audio_video import has_own_step
 from h3core.trainers.basic import BasicTrainer
-from h3core.trainers.config import RunConfig, trainer_class
 from h3core.trainers.frozen_base import FrozenBase
-from h3core.trainers.layout import check_layout
-from h3core.trainers.optimization import group_names
-from h3core.trainers.parallel import Processes
 from h3core.trainers.shared import SharedModules
 from h3core.weights.hub import locate
 from h3core.weights.pretrained import Pretrained

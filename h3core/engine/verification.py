@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import torch
 
 from h3core.custom_modules.comparison import compare_blocks
+from h3core.custom_modules.parallel.processes import start_accelerator
 from h3core.device import GIB, own_randomness, peak_of_tensors, release_memory
+from h3core.engine.assembly import Assembly
+from h3core.engine.config import RunConfig, load_config
+from h3core.engine.loop import train_step
+from h3core.engine.output.export import load_export, lora_path
+from h3core.engine.planning.jobs import plan_run
+from h3core.engine.training import Training
 from h3core.mini import draw_clips
 from h3core.reporting.console import progress
-from h3core.trainers.assembly import Assembly
-from h3core.trainers.config import RunConfig, load_config
-from h3core.trainers.export import load_export, lora_path
-from h3core.trainers.loop import train_step
-from h3core.trainers.parallel import start_accelerator
-from h3core.trainers.planning.jobs import plan_run
-from h3core.trainers.training import Training
 from h3core.weights.lora_dialects import read_lora
 from h3core.weights.lora_file import COMFYUI_FILE
 from h3core.weights.pretrained import Pretrained

@@ -1,0 +1,1 @@
+"""Optimizers, and the float32 copies that they step."""

@@ -1,0 +1,60 @@
+"""Keep a released module's import path working after the module has moved."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.abc
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+MOVED = {
+    "trainers.adapter_set": "engine.adapter_set",
+    "trainers.assembly": "engine.assembly",
+    "trainers.checkpoints": "engine.output.checkpoints",
+    "trainers.config": "engine.config",
+    "trainers.export": "engine.output.export",
+    "trainers.figures": "engine.step_metrics",
+    "trainers.gallery": "reporting.gallery",
+    "trainers.guards": "engine.guards",
+    "trainers.layout": "engine.layout",
+    "trainers.loop": "engine.loop",
+    "trainers.model_card": "engine.output.model_card",
+    "trainers.optimization": "engine.optim.optimization",
+    "trainers.output": "engine.output.folder",
+    "trainers.parallel": "custom_modules.parallel.processes",
+    "trainers.planning": "engine.planning",
+    "trainers.planning.config": "engine.planning.config",
+    "trainers.planning.demand": "engine.planning.demand",
+    "trainers.planning.fake": "engine.planning.fake",
+    "trainers.planning.jobs": "engine.planning.jobs",
+    "trainers.planning.meter": "engine.planning.meter",
+    "trainers.planning.planner": "engine.planning.planner",
+    "trainers.planning.search": "engine.planning.search",
+    "trainers.planning.sizes": "engine.planning.sizes",
+    "trainers.planning.tracing": "engine.planning.tracing",
+    "trainers.recorded": "engine.output.recorded",
+    "trainers.run": "engine.run",
+    "trainers.training": "engine.training",
+    "trainers.validation": "engine.validation",
+    "trainers.verification": "engine.verification",
+}
+
+
+class MovedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Answers an import of an old path with the module at the new one, so that each class exists once."""
+
+    def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        package, _, name = fullname.partition(".")
+        if package != "h3core" or name not in MOVED:
+            return None
+        return ModuleSpec(fullname, self, loader_state=f"h3core.{MOVED[name]}")
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__
+        sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)
+
+
+def install() -> None:
+    # First, or the usual finder would load a moved package's modules a second time under their old names.
+    sys.meta_path.insert(0, MovedModules())
