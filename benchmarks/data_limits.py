@@ -19,10 +19,10 @@ from PIL import Image
 
 from benchmarks.processes import in_fresh_process
 from h3core import preprocess, train
-from h3core.data.cache import Cache
+from h3core.data.cache.store import Cache
 from h3core.data.config import DataConfig
 from h3core.data.items import decode
-from h3core.data.survey import survey
+from h3core.data.scan.survey import survey
 from h3core.device import GIB, peak_memory_gib
 from h3core.geometry import Geometry
 

@@ -18,7 +18,7 @@ from benchmarks.processes import in_fresh_process
 from benchmarks.step import CPU_MODEL, TEXT_ROWS
 from h3core import Progress, train
 from h3core.custom_modules.loading import Storage, empty_transformer, load_weights
-from h3core.data.columns import to_cells
+from h3core.data.cache.columns import to_cells
 from h3core.device import GIB, peak_memory_gib
 from h3core.engine.planning.demand import total
 from h3core.files import write_json

@@ -9,6 +9,22 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MOVED = {
+    "data.captions": "data.scan.captions",
+    "data.columns": "data.cache.columns",
+    "data.companions": "data.sources.companions",
+    "data.entries": "data.sources.entries",
+    "data.fastvideo": "data.sources.fastvideo",
+    "data.folder": "data.sources.folder",
+    "data.hub": "data.sources.hub",
+    "data.keys": "data.cache.keys",
+    "data.manifest": "data.sources.manifest",
+    "data.preprocess": "data.encoders.fill",
+    "data.preview": "data.scan.preview",
+    "data.prompts": "data.scan.prompts",
+    "data.shaping": "data.scan.shaping",
+    "data.survey": "data.scan.survey",
+    "data.text_encoder": "data.encoders.text",
+    "data.vision": "data.encoders.vision",
     "trainers.adapter_set": "engine.adapter_set",
     "trainers.assembly": "engine.assembly",
     "trainers.checkpoints": "engine.output.checkpoints",

@@ -6,9 +6,9 @@ import av
 import numpy as np
 
 from h3core.data.config import DataConfig
-from h3core.data.entries import Entry
 from h3core.data.items import decode
-from h3core.data.shaping import Shaping, shape
+from h3core.data.scan.shaping import Shaping, shape
+from h3core.data.sources.entries import Entry
 from h3core.geometry import Geometry
 
 

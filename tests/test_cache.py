@@ -16,10 +16,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from h3core import DataError, preprocess, train
-from h3core.data import encoders
-from h3core.data import preprocess as filling
-from h3core.data.cache import Cache
-from h3core.data.text_encoder import TextEncoder
+from h3core.data.cache.store import Cache
+from h3core.data.encoders import fill as filling
+from h3core.data.encoders import vaes as encoders
+from h3core.data.encoders.text import TextEncoder
 from tests.extensions import Recording
 from tests.support import draw_clip, read_metrics
 

@@ -17,12 +17,12 @@ from PIL import Image
 
 from h3core import ConfigError, DataError
 from h3core.cli import main
-from h3core.data import manifest
-from h3core.data.cache import Cache
+from h3core.data.cache.store import Cache
 from h3core.data.config import DataConfig
 from h3core.data.items import decode
 from h3core.data.order import StreamSampler
-from h3core.data.survey import survey
+from h3core.data.scan.survey import survey
+from h3core.data.sources import manifest
 from h3core.geometry import Geometry
 from tests.footage import beep, frame_numbers, numbered_frames, onset, write_sound, write_video
 

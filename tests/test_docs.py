@@ -8,7 +8,7 @@ import yaml
 
 from h3core.cli.main import build_parser
 from h3core.custom_modules import AttnConfig
-from h3core.data.prompts import read_prompts
+from h3core.data.scan.prompts import read_prompts
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -13,7 +13,7 @@ from h3core.cli import main
 from h3core.custom_modules import PlainMLP
 from h3core.custom_modules.parallel.processes import start_accelerator
 from h3core.data.conditions import Prompt
-from h3core.data.text_encoder import TextEncoder
+from h3core.data.encoders.text import TextEncoder
 from h3core.device import GIB, cgroup_limits, peak_of_tensors
 from h3core.engine import loop
 from h3core.engine.assembly import Assembly

@@ -11,10 +11,10 @@ from PIL import Image
 
 from h3core import Clip, ConfigError, DataError, load_config, preprocess, sample, train
 from h3core.cli import main
-from h3core.data.cache import Cache
+from h3core.data.cache.store import Cache
 from h3core.data.dataset import Draw
 from h3core.data.items import decode
-from h3core.data.survey import survey
+from h3core.data.scan.survey import survey
 from h3core.engine.planning.sizes import largest_sample
 from h3core.geometry import Geometry
 from h3core.media.write import wav_bytes, write_mp4

@@ -12,11 +12,11 @@ import torch
 
 from h3core.config.schema import setting
 from h3core.custom_modules import ConfigurableH3Transformer
-from h3core.data.captions import BLANK
 from h3core.data.conditions import Source
 from h3core.data.dataset import LatentDataset, Sample
-from h3core.data.prompts import Edit
-from h3core.data.survey import Skipped, Survey
+from h3core.data.scan.captions import BLANK
+from h3core.data.scan.prompts import Edit
+from h3core.data.scan.survey import Skipped, Survey
 from h3core.flow import add_noise, shift_sigma
 from h3core.media.clip import Clip
 from h3core.packing import Text, audio_to_rows, condition_rows, pack, video_to_rows

@@ -21,8 +21,8 @@ from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
 from h3core.custom_modules.parallel.processes import Processes
 from h3core.data.dataset import LatentDataset, Sample
 from h3core.data.order import StreamSampler
-from h3core.data.prompts import Request
-from h3core.data.survey import Survey
+from h3core.data.scan.prompts import Request
+from h3core.data.scan.survey import Survey
 from h3core.device import own_randomness, peak_memory_gib, seed_globally
 from h3core.errors import TrainingError
 from h3core.files import derive_seed, write_json

@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from h3core.data.captions import BLANK
 from h3core.data.dataset import Sample
+from h3core.data.scan.captions import BLANK
 from h3core.flow import Noised
 
 Prediction = tuple[torch.Tensor, torch.Tensor]  # the video's and the audio's velocity, each (1, rows, channels)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from h3core.config.schema import setting
-from h3core.data.captions import captions_of
 from h3core.data.items import Item
-from h3core.data.manifest import read_manifest
-from h3core.data.survey import Survey
+from h3core.data.scan.captions import captions_of
+from h3core.data.scan.survey import Survey
+from h3core.data.sources.manifest import read_manifest
 from h3core.errors import ConfigError, DataError, suggest
 from h3core.media.clip import Clip
 from h3core.sampling import Latents, Sampler

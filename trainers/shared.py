@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from h3core.data.cache import Cache
+from h3core.data.cache.keys import Keys
+from h3core.data.cache.store import Cache
 from h3core.data.conditions import Source
 from h3core.data.dataset import read_conditions, read_text
-from h3core.data.keys import Keys
 from h3core.device import release_memory
 from h3core.errors import DataError
 from h3core.geometry import Geometry

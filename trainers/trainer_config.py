@@ -9,7 +9,7 @@ from typing import Any
 from h3core.config.schema import REQUIRED, setting, under
 from h3core.custom_modules import AttnConfig
 from h3core.data.config import DataConfig
-from h3core.data.prompts import ValidationPrompt, read_prompts
+from h3core.data.scan.prompts import ValidationPrompt, read_prompts
 from h3core.errors import ConfigError
 from h3core.geometry import Geometry, parse_resolution
 

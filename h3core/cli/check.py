@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from h3core.config.schema import under
-from h3core.data.cache import Cache
+from h3core.data.cache.store import Cache
 from h3core.data.items import Item
-from h3core.data.preview import write_previews
-from h3core.data.survey import Survey, survey
+from h3core.data.scan.preview import write_previews
+from h3core.data.scan.survey import Survey, survey
 from h3core.engine.config import load_config, trainer_class
 from h3core.geometry import Geometry
 from h3core.weights.pretrained import dimensions_of

@@ -1,1 +1,1 @@
-"""From a dataset to cached latents: entries, items, encoders, the cache, samples."""
+"""From a dataset to samples: `sources`, `scan`, `encoders` and `cache`, and the records that pass between them."""

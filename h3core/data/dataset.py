@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import torch
 
-from h3core.data.cache import Cache
-from h3core.data.captions import BLANK
+from h3core.data.cache.keys import Keys
+from h3core.data.cache.store import Cache
 from h3core.data.items import Item
-from h3core.data.keys import Keys
+from h3core.data.scan.captions import BLANK
 from h3core.packing import Condition, Kind, Text
 
 __all__ = ["LatentDataset", "Sample"]

@@ -16,12 +16,12 @@ from h3core.custom_modules.memory.quantization import bitsandbytes_ops
 from h3core.custom_modules.memory.recompute import BlockPlan
 from h3core.custom_modules.parallel.processes import Processes
 from h3core.custom_modules.parallel.sharding import is_shardable, load_sharded
-from h3core.data.cache import Cache
-from h3core.data.captions import BLANK
+from h3core.data.cache.store import Cache
 from h3core.data.conditions import Prompt
-from h3core.data.preprocess import fill_cache
-from h3core.data.prompts import inspect_prompts
-from h3core.data.survey import survey
+from h3core.data.encoders.fill import fill_cache
+from h3core.data.scan.captions import BLANK
+from h3core.data.scan.prompts import inspect_prompts
+from h3core.data.scan.survey import survey
 from h3core.device import own_randomness
 from h3core.engine.adapter_set import AdapterSet
 from h3core.engine.config import RunConfig, trainer_class

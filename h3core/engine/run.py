@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from h3core.custom_modules.adapters import FrozenAdapterConfig
 from h3core.custom_modules.parallel.processes import start_accelerator, together
-from h3core.data import fastvideo
+from h3core.data.sources import fastvideo
 from h3core.device import own_randomness, release_memory
 from h3core.engine.assembly import Assembly
 from h3core.engine.config import ConfigSource, load_config

@@ -15,13 +15,14 @@ import numpy as np
 import torch
 from filelock import FileLock, Timeout
 
-from h3core.data import encoders, fastvideo
-from h3core.data.cache import Cache
+from h3core.data.cache.keys import Keys
+from h3core.data.cache.store import Cache
 from h3core.data.conditions import Prompt, Source, condition_frames, condition_sound
+from h3core.data.encoders import vaes as encoders
+from h3core.data.encoders.text import TextEncoder
 from h3core.data.items import Item, decode_frames, decode_sound
-from h3core.data.keys import Keys
 from h3core.data.masks import mask_weights
-from h3core.data.text_encoder import TextEncoder
+from h3core.data.sources import fastvideo
 from h3core.device import release_memory
 from h3core.errors import DataError
 from h3core.files import derive_seed

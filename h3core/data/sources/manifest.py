@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from h3core.data.config import DataConfig
-from h3core.data.entries import COLUMNS, Entry, RowReader, is_blank, plain_name
+from h3core.data.sources.entries import COLUMNS, Entry, RowReader, is_blank, plain_name
 from h3core.errors import DataError
 from h3core.files import read_text
 

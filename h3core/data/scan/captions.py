@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from h3core.data.config import DataConfig
-from h3core.data.entries import Entry
-from h3core.data.folder import beside
+from h3core.data.sources.entries import Entry
+from h3core.data.sources.folder import beside
 from h3core.errors import DataError
 from h3core.files import read_text
 

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from h3core.config.schema import REQUIRED, build, convert, parsed, setting, to_plain, under
 from h3core.data import conditions
-from h3core.data.cache import Cache
-from h3core.data.captions import BLANK, captions_of
+from h3core.data.cache.store import Cache
 from h3core.data.conditions import Prompt, Source
 from h3core.data.config import DataConfig
-from h3core.data.entries import Entry
-from h3core.data.folder import sound_beside
 from h3core.data.items import Item
-from h3core.data.shaping import Shaping, shape
+from h3core.data.scan.captions import BLANK, captions_of
+from h3core.data.scan.shaping import Shaping, shape
+from h3core.data.sources.entries import Entry
+from h3core.data.sources.folder import sound_beside
 from h3core.errors import ConfigError, DataError
 from h3core.geometry import Geometry
 from h3core.media.container import is_sound

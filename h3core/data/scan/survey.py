@@ -11,15 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import NamedTuple
 
-from h3core.data.cache import Cache
-from h3core.data.captions import captions_of
-from h3core.data.companions import with_companions
+from h3core.data.cache.store import Cache
 from h3core.data.config import DataConfig
-from h3core.data.entries import Entry
-from h3core.data.folder import sound_beside
 from h3core.data.items import Item
-from h3core.data.shaping import Shaping, shape
-from h3core.data.sources import is_hub_dataset, list_contents
+from h3core.data.scan.captions import captions_of
+from h3core.data.scan.shaping import Shaping, shape
+from h3core.data.sources.companions import with_companions
+from h3core.data.sources.entries import Entry
+from h3core.data.sources.folder import sound_beside
+from h3core.data.sources.listing import is_hub_dataset, list_contents
 from h3core.errors import ConfigError, DataError
 from h3core.files import digest, file_stamp
 from h3core.geometry import Geometry

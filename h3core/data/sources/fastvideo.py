@@ -13,12 +13,12 @@ import pyarrow.parquet as pq
 import torch
 from diffusers.modular_pipelines.minimax_h3.modular_pipeline import MINIMAX_H3_TEXT_TAG
 
-from h3core.data.cache import Cache
-from h3core.data.columns import from_cells, tensor_fields, to_cells
-from h3core.data.entries import Entry
-from h3core.data.folder import walk
+from h3core.data.cache.columns import from_cells, tensor_fields, to_cells
+from h3core.data.cache.keys import Keys
+from h3core.data.cache.store import Cache
 from h3core.data.items import Item
-from h3core.data.keys import Keys
+from h3core.data.sources.entries import Entry
+from h3core.data.sources.folder import walk
 from h3core.errors import DataError
 from h3core.files import atomic, digest
 from h3core.geometry import FPS, Geometry

@@ -11,9 +11,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from h3core.data.config import DataConfig
-from h3core.data.entries import Entry
-from h3core.data.folder import walk
 from h3core.data.items import Item
+from h3core.data.sources.entries import Entry
+from h3core.data.sources.folder import walk
 from h3core.errors import ConfigError, DataError
 from h3core.media.container import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
 

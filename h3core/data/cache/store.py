@@ -14,7 +14,7 @@ import torch
 from filelock import FileLock
 from platformdirs import user_cache_dir
 
-from h3core.data.columns import from_cells, tensor_fields, to_cells
+from h3core.data.cache.columns import from_cells, tensor_fields, to_cells
 from h3core.errors import DataError
 from h3core.files import atomic, digest, file_digest, file_stamp, read_json, write_json
 

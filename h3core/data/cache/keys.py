@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from h3core.data.cache import Cache
+from h3core.data.cache.store import Cache
 from h3core.data.conditions import Source
 from h3core.data.items import Item
 from h3core.errors import CheckpointError

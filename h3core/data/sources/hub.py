@@ -11,8 +11,8 @@ import datasets
 from datasets.download.streaming_download_manager import xopen
 
 from h3core.data.config import DataConfig
-from h3core.data.entries import Entry, RowReader
-from h3core.data.manifest import MAX_MANIFEST_ROWS, locate
+from h3core.data.sources.entries import Entry, RowReader
+from h3core.data.sources.manifest import MAX_MANIFEST_ROWS, locate
 from h3core.errors import DataError
 from h3core.files import atomic
 

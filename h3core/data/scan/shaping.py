@@ -10,9 +10,9 @@ import numpy as np
 
 from h3core.data import conditions
 from h3core.data.config import DataConfig
-from h3core.data.entries import Entry
 from h3core.data.items import Item, decode_frames, decode_sound
 from h3core.data.masks import mask_for
+from h3core.data.sources.entries import Entry
 from h3core.errors import DataError
 from h3core.files import digest, file_digest
 from h3core.geometry import FPS, Geometry

@@ -6,13 +6,13 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from h3core.data import fastvideo
-from h3core.data.cache import Cache
+from h3core.data.cache.store import Cache
 from h3core.data.config import DataConfig
-from h3core.data.entries import COLUMNS, Entry, plain_name
-from h3core.data.folder import walk
 from h3core.data.items import Item
-from h3core.data.manifest import MANIFEST_SUFFIXES, read_manifest
+from h3core.data.sources import fastvideo
+from h3core.data.sources.entries import COLUMNS, Entry, plain_name
+from h3core.data.sources.folder import walk
+from h3core.data.sources.manifest import MANIFEST_SUFFIXES, read_manifest
 from h3core.errors import DataError
 from h3core.files import atomic, digest
 from h3core.geometry import Geometry
@@ -92,7 +92,7 @@ def lists_media(file: Path, config: DataConfig) -> bool:
 
 
 def from_datasets(name: str, config: DataConfig, geometry: Geometry, cache: Cache) -> Sequence[Entry | Item]:
-    from h3core.data import hub  # imports `datasets`, which takes a second
+    from h3core.data.sources import hub  # imports `datasets`, which takes a second
 
     dataset = hub.load(name, config)
     if "vae_latent_bytes" not in dataset.column_names:

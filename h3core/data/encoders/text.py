@@ -10,7 +10,7 @@ import torch
 from diffusers.modular_pipelines.minimax_h3.modular_pipeline import MINIMAX_H3_TEXT_TAG
 
 from h3core.data.conditions import Prompt
-from h3core.data.vision import Presented, Vision
+from h3core.data.encoders.vision import Presented, Vision
 from h3core.errors import CheckpointError
 from h3core.weights.pretrained import Pretrained
 from h3core.weights.shards import Shards

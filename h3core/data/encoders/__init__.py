@@ -1,0 +1,1 @@
+"""Encode items and prompts into the cache, one encoder at a time."""

@@ -1,0 +1,1 @@
+"""Inspect entries and cut them into items, without any weights."""

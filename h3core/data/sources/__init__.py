@@ -1,0 +1,1 @@
+"""List a dataset: folders, manifests, hub datasets and Parquet latents, as entries."""
