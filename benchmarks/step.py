@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from h3core import stock
 from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
-from h3core.custom_modules.adapters import DEFAULT_ADAPTER, PROJECTIONS, LoraConfig, add_lora, lora_targets
+from h3core.custom_modules.lora.adapters import DEFAULT_ADAPTER, PROJECTIONS, LoraConfig, add_lora, lora_targets
 from h3core.geometry import Geometry
 from h3core.packing import Text, pack
 

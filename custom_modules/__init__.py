@@ -4,7 +4,7 @@ if __name__ != "h3core.custom_modules":  # a second name would load every class 
     raise ImportError("Import this package as h3core.custom_modules, not as custom_modules.")
 
 from h3core.custom_modules.attn_config import AttnConfig, BlockOverride, ProcessorSpec, register_processor
-from h3core.custom_modules.exactness import check_processors
+from h3core.custom_modules.checks.exactness import check_processors
 from h3core.custom_modules.processors.attention import AttentionProcessor, DenseAttention
 from h3core.custom_modules.processors.frames import FrameAttention
 from h3core.custom_modules.processors.mlp import ChunkedMLP, MLPProcessor, PlainMLP

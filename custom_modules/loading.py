@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from h3core import stock
-from h3core.custom_modules.adapters import PROJECTIONS
+from h3core.custom_modules.lora.adapters import PROJECTIONS
 from h3core.custom_modules.memory.folding import TABLE_ROWS, USUAL_WIDTH, FoldedAdaLN, FoldedNormOut, TimeBasis
 from h3core.custom_modules.memory.quantization import QuantizedLinear, Scheme
 from h3core.custom_modules.transformer import ConfigurableH3Transformer

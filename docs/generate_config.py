@@ -9,7 +9,7 @@ from typing import Any
 
 from h3core.config.schema import to_plain
 from h3core.custom_modules import AttnConfig, BlockOverride
-from h3core.custom_modules.adapters import FrozenAdapterConfig, LoraConfig
+from h3core.custom_modules.lora.adapters import FrozenAdapterConfig, LoraConfig
 from h3core.custom_modules.parallel.processes import ParallelConfig
 from h3core.data.scan.prompts import ValidationPrompt
 from h3core.engine.planning.config import MemoryConfig

@@ -9,6 +9,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MOVED = {
+    "custom_modules.adapters": "custom_modules.lora.adapters",
+    "custom_modules.comparison": "custom_modules.checks.comparison",
+    "custom_modules.exactness": "custom_modules.checks.exactness",
+    "custom_modules.memory.lora_layer": "custom_modules.lora.layer",
     "data.captions": "data.scan.captions",
     "data.columns": "data.cache.columns",
     "data.companions": "data.sources.companions",

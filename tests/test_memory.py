@@ -13,11 +13,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from h3core import CheckpointError
 from h3core.custom_modules import AttentionProcessor, AttnConfig, FrameAttention
-from h3core.custom_modules.adapters import PROJECTIONS, LoraConfig, add_lora, lora_targets, lora_weights
 from h3core.custom_modules.loading import Storage, empty_transformer, load_weights
+from h3core.custom_modules.lora.adapters import PROJECTIONS, LoraConfig, add_lora, lora_targets, lora_weights
+from h3core.custom_modules.lora.layer import InPlaceLora
 from h3core.custom_modules.memory.folding import TimeBasis
 from h3core.custom_modules.memory.host import Parked, piece_sizes
-from h3core.custom_modules.memory.lora_layer import InPlaceLora
 from h3core.custom_modules.memory.quantization import QuantizedLinear, dequantize
 from h3core.custom_modules.memory.recompute import BlockPlan
 from h3core.engine.planning.meter import Meter

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from h3core import ConfigError, ProcessorError
 from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer, PackedLayout, check_processors
-from h3core.custom_modules.adapters import PROJECTIONS, LoraConfig, add_lora, lora_targets, lora_weights
 from h3core.custom_modules.loading import empty_transformer, load_weights
+from h3core.custom_modules.lora.adapters import PROJECTIONS, LoraConfig, add_lora, lora_targets, lora_weights
 from h3core.weights.source import open_source
 from tests.support import SHARED, TRANSFORMER, needs_shared, random_inputs, stock_only
 

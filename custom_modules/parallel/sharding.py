@@ -9,7 +9,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from h3core.custom_modules.adapters import base_name
+from h3core.custom_modules.lora.adapters import base_name
 
 if TYPE_CHECKING:
     from h3core.custom_modules.loading import Storage

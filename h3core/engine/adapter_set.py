@@ -9,7 +9,14 @@ import torch
 
 from h3core.config.schema import under
 from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
-from h3core.custom_modules.adapters import DEFAULT_ADAPTER, LoraConfig, add_lora, fill_lora, lora_targets, lora_weights
+from h3core.custom_modules.lora.adapters import (
+    DEFAULT_ADAPTER,
+    LoraConfig,
+    add_lora,
+    fill_lora,
+    lora_targets,
+    lora_weights,
+)
 from h3core.engine.config import RunConfig
 from h3core.errors import ConfigError
 from h3core.weights.hub import locate

@@ -10,8 +10,8 @@ from accelerate import Accelerator
 
 from h3core.config.schema import under
 from h3core.custom_modules import ConfigurableH3Transformer, check_processors
-from h3core.custom_modules.adapters import select
 from h3core.custom_modules.loading import Storage, check_shapes, empty_transformer, load_weights, shrink_empty
+from h3core.custom_modules.lora.adapters import select
 from h3core.custom_modules.memory.quantization import bitsandbytes_ops
 from h3core.custom_modules.memory.recompute import BlockPlan
 from h3core.custom_modules.parallel.processes import Processes

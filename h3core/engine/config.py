@@ -15,7 +15,7 @@ import torch
 
 from h3core.config.schema import REQUIRED, build, convert, find_class, setting, to_plain, under
 from h3core.config.text import apply_overrides, read_yaml
-from h3core.custom_modules.adapters import DEFAULT_ADAPTER, FrozenAdapterConfig, LoraConfig
+from h3core.custom_modules.lora.adapters import DEFAULT_ADAPTER, FrozenAdapterConfig, LoraConfig
 from h3core.custom_modules.parallel.processes import ParallelConfig
 from h3core.data.sources.listing import is_hub_dataset
 from h3core.engine.planning.config import MemoryConfig

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from h3core.custom_modules.adapters import lora_weights
+from h3core.custom_modules.lora.adapters import lora_weights
 from h3core.engine.training import Training
 from h3core.errors import TrainingError
 

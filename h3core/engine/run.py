@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from h3core.custom_modules.adapters import FrozenAdapterConfig
+from h3core.custom_modules.lora.adapters import FrozenAdapterConfig
 from h3core.custom_modules.parallel.processes import start_accelerator, together
 from h3core.data.sources import fastvideo
 from h3core.device import own_randomness, release_memory

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from h3core.custom_modules.comparison import compare_blocks
+from h3core.custom_modules.checks.comparison import compare_blocks
 from h3core.custom_modules.parallel.processes import start_accelerator
 from h3core.device import GIB, own_randomness, peak_of_tensors, release_memory
 from h3core.engine.assembly import Assembly

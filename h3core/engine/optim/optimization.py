@@ -11,7 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from h3core.config.schema import under
-from h3core.custom_modules.adapters import select
+from h3core.custom_modules.lora.adapters import select
 from h3core.custom_modules.parallel.processes import Processes, average_gradients
 from h3core.custom_modules.parallel.sharding import local
 from h3core.errors import ConfigError

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from h3core import __version__
-from h3core.custom_modules.adapters import DEFAULT_ADAPTER, base_name, lora_weights
+from h3core.custom_modules.lora.adapters import DEFAULT_ADAPTER, base_name, lora_weights
 from h3core.engine.assembly import Assembly
 from h3core.engine.config import RunConfig
 from h3core.files import PARTIAL, read_json, remove, write_json

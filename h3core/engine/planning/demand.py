@@ -12,8 +12,8 @@ import diffusers
 import torch
 
 from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
-from h3core.custom_modules.adapters import base_name
 from h3core.custom_modules.loading import Storage
+from h3core.custom_modules.lora.adapters import base_name
 from h3core.custom_modules.memory.recompute import Keep
 from h3core.engine.planning.meter import tensors_in
 from h3core.engine.planning.tracing import Step, StepCosts, trace

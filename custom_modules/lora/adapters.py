@@ -15,7 +15,7 @@ import torch
 from h3core import stock
 from h3core.config.schema import REQUIRED, setting, under
 from h3core.custom_modules.attn_config import check_blocks, parse_blocks
-from h3core.custom_modules.memory.lora_layer import InPlaceLora
+from h3core.custom_modules.lora.layer import InPlaceLora
 from h3core.custom_modules.transformer import ConfigurableH3Transformer
 from h3core.errors import ConfigError, suggest
 from h3core.files import derive_seed

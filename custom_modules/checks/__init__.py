@@ -1,0 +1,1 @@
+"""Compare processors and blocks with the stock ones."""
