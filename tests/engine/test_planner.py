@@ -140,7 +140,7 @@ class NeedsValues(PlainMLP):
 
 def test_a_processor_that_cannot_be_traced_keeps_inputs(make_config, caplog):
     with caplog.at_level(logging.INFO, "h3core"):
-        train(make_config({"attn_config": {"mlp": "tests.test_planner:NeedsValues"}}, memory={}))
+        train(make_config({"attn_config": {"mlp": "tests.engine.test_planner:NeedsValues"}}, memory={}))
     assert "cannot be traced" in caplog.text
     assert "keep inputs in 2 blocks" in caplog.text
 

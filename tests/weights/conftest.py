@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from miniature.scaffold import write_scaffold
-from tests.formats.support import example
+from tests.weights.support import example
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from h3core import sample
 from h3core.cli import main
-from tests.formats.support import (
+from tests.support import needs_shared
+from tests.weights.support import (
     EXAMPLES,
     LORAS,
     assembled,
@@ -20,7 +21,6 @@ from tests.formats.support import (
     outputs,
     stock_with,
 )
-from tests.support import needs_shared
 
 pytestmark = needs_shared
 

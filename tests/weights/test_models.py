@@ -15,8 +15,8 @@ from h3core.custom_modules.parallel.processes import start_accelerator
 from h3core.engine.assembly import Assembly
 from h3core.engine.planning.jobs import plan_run
 from h3core.weights.shards import read_tensors, write_shards
-from tests.formats.support import EXAMPLES, FAST, MODELS, assembled, assert_same, example, expected, outputs
 from tests.support import needs_shared, read_metrics
+from tests.weights.support import EXAMPLES, FAST, MODELS, assembled, assert_same, example, expected, outputs
 
 pytestmark = needs_shared
 

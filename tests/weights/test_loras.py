@@ -7,8 +7,8 @@ from diffusers import MiniMaxH3Transformer3DModel
 from safetensors.torch import load_file, save_file
 
 from h3core import CheckpointError, sample, train
-from tests.formats.support import EXAMPLES, LORAS, assembled, assert_same, changes, example, expected, outputs
 from tests.support import needs_shared, read_metrics
+from tests.weights.support import EXAMPLES, LORAS, assembled, assert_same, changes, example, expected, outputs
 
 pytestmark = needs_shared
 

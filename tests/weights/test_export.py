@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from h3core import train
 from h3core.weights.shards import read_tensors
-from tests.formats.support import (
+from tests.support import needs_shared
+from tests.weights.support import (
     FAST,
     assembled,
     assert_same,
@@ -19,7 +20,6 @@ from tests.formats.support import (
     outputs,
     stock_with,
 )
-from tests.support import needs_shared
 
 pytestmark = needs_shared
 

@@ -23,8 +23,8 @@ from h3core.custom_modules.memory.recompute import BlockPlan
 from h3core.engine.planning.meter import Meter
 from h3core.weights.codes import Coding
 from h3core.weights.source import open_source
+from tests.custom_modules.test_transformer import CHUNKED, outputs_and_gradients, twins
 from tests.support import TRANSFORMER, random_inputs, stock_only
-from tests.test_transformer import CHUNKED, outputs_and_gradients, twins
 
 CONFIG = TRANSFORMER | {"num_layers": 4}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -299,7 +299,7 @@ class Masked(AttentionProcessor):
 def test_frame_attention_equals_a_masked_one(monkeypatch, options, rule, keep):
     monkeypatch.setattr(Masked, "rule", rule)
     (_, oracle), (_, model), inputs = twins(), twins(), random_inputs(frames=7, dtype=torch.float64)
-    oracle.set_attn_config(AttnConfig(attention="tests.test_memory:Masked"))
+    oracle.set_attn_config(AttnConfig(attention="tests.custom_modules.test_memory:Masked"))
     model.set_attn_config(AttnConfig(attention={"type": "frames", **options}))
     model.set_keep(keep)
     torch.testing.assert_close(outputs_and_gradients(model, inputs), outputs_and_gradients(oracle, inputs))
