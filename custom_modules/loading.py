@@ -132,14 +132,14 @@ def load_weights(
 
 def check_shapes(empty: Mapping[str, torch.Tensor], source: DiffusersSource) -> None:
     for problem, names in (
-        ("lacks", empty.keys() - source.forms),
-        ("has the unknown tensor", source.forms.keys() - empty),
+        ("lacks", empty.keys() - source.meta_tensors),
+        ("has the unknown tensor", source.meta_tensors.keys() - empty),
     ):
         if names:
             raise CheckpointError(f"{source.path} {problem} {min(names)}. It must be a whole MiniMax H3 transformer.")
     for name, like in empty.items():
-        if source.forms[name].shape != like.shape:
-            shapes = f"{list(source.forms[name].shape)}, but the model's dimensions say {list(like.shape)}"
+        if source.meta_tensors[name].shape != like.shape:
+            shapes = f"{list(source.meta_tensors[name].shape)}, but the model's dimensions say {list(like.shape)}"
             raise CheckpointError(f"{name} in {source.path} is {shapes}. Download it again.")
 
 

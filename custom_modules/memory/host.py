@@ -34,7 +34,7 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().as_strided((span,), (1,)).view(torch.uint8)
 
 
-class Parked:
+class HostTensor:
     """A copy of a tensor on the host, which can be brought to `device` any number of times.
 
     The host never waits. The device's own stream waits for a copy in `settle`, and only then is the copy's device

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from h3core.custom_modules.memory.host import Parked
+from h3core.custom_modules.memory.host import HostTensor
 from h3core.custom_modules.memory.replay import KeptAttention, is_attention, keep_on_device, recomputing
 
 Keep = Literal["inputs", "attention", "all"]
@@ -35,12 +35,12 @@ class Offload:
 
     def __init__(self, earlier: Offload | None) -> None:
         self.earlier = earlier
-        self.parked: list[Parked] = []
+        self.parked: list[HostTensor] = []
 
     def keep(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         if tensor.numel() <= SMALL:
             return keep_on_device(tensor)
-        self.parked.append(parked := Parked(tensor, tensor.device))
+        self.parked.append(parked := HostTensor(tensor, tensor.device))
         return parked.take
 
     def settle(self) -> None:

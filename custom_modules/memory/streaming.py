@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import torch
 
-from h3core.custom_modules.memory.host import Parked
+from h3core.custom_modules.memory.host import HostTensor
 
 
 class Streamed(NamedTuple):
     owner: torch.nn.Module
     name: str
     placeholder: torch.nn.Parameter  # on `meta`, while the weight is away
-    parked: Parked
+    parked: HostTensor
 
 
 class Streamer:
@@ -29,7 +29,7 @@ class Streamer:
         tensor = owner.get_parameter(name)
         placeholder = torch.nn.Parameter(torch.empty_like(tensor, device="meta"), requires_grad=False)
         owner.register_parameter(name, placeholder)
-        self.blocks[index].append(Streamed(owner, name, placeholder, parked := Parked(tensor, device)))
+        self.blocks[index].append(Streamed(owner, name, placeholder, parked := HostTensor(tensor, device)))
         parked.settle()
 
     def enter(self, index: int, backward: bool) -> None:

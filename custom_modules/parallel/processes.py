@@ -122,7 +122,7 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def together(work: Callable[[], T]) -> list[T]:
+def run_on_all_ranks(work: Callable[[], T]) -> list[T]:
     """Every process's result of some work on files. If it fails on one, it fails on all."""
     outcome: Any
     try:

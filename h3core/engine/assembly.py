@@ -183,7 +183,7 @@ class Assembly:
         self.source = self.source or open_source(self.model.weights_folder(self.config.partition))
         self.transformer.block_plans = plans
         mesh = self.processes.weights_mesh
-        later = {name for name in self.source.forms if mesh and is_shardable(name, self.storage)}
+        later = {name for name in self.source.meta_tensors if mesh and is_shardable(name, self.storage)}
         load_weights(self.transformer, self.source, self.device, self.storage, later)
         self._make_trainable(self.transformer)
         if mesh:

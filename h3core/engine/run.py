@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from h3core.custom_modules.lora.adapters import FrozenAdapterConfig
-from h3core.custom_modules.parallel.processes import start_accelerator, together
+from h3core.custom_modules.parallel.processes import run_on_all_ranks, start_accelerator
 from h3core.data.sources import fastvideo
 from h3core.device import own_randomness, release_memory
 from h3core.engine.assembly import Assembly
@@ -66,7 +66,7 @@ def train(
         assembly.spread()
         assembly.check_processors()
         assembly.survey_data()
-        together(lambda: stack.enter_context(output.owning(run)) if accelerator.is_main_process else None)
+        run_on_all_ranks(lambda: stack.enter_context(output.owning(run)) if accelerator.is_main_process else None)
         if checkpoint := checkpoints.newest_whole(folder / "checkpoints", assembly.processes):
             output.check_continues(run, checkpoint)
         else:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from h3core.config.schema import to_plain
-from h3core.custom_modules.parallel.processes import gather, together
+from h3core.custom_modules.parallel.processes import gather, run_on_all_ranks
 from h3core.engine import validation
 from h3core.engine.assembly import Assembly
 from h3core.engine.optim.optimization import Optimization
@@ -57,7 +57,7 @@ class Training:
             self._resume(checkpoint)
         # Then the config may differ from the one that was trained, and must not change the result.
         at_end = self.writes and self.step == self.config.max_train_steps
-        self.finished_before = together(lambda: at_end and output.recover_result(self.config))[0]
+        self.finished_before = run_on_all_ranks(lambda: at_end and output.recover_result(self.config))[0]
         if self.writes:
             self._start_reporting()
 
@@ -172,7 +172,7 @@ class Training:
             averaged = optimization.averages and f"ema/{name}" in self.checkpoint.parts[0]
             return self.checkpoint.read(f"{'ema' if averaged else 'weights'}/{name}")
 
-        together(lambda: export(self.assembly, read, folder, self.step) if self.writes else None)
+        run_on_all_ranks(lambda: export(self.assembly, read, folder, self.step) if self.writes else None)
 
 
 def held_out_files(trainer: BasicTrainer) -> list[str]:

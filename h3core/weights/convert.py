@@ -60,18 +60,18 @@ def convert(
             "Start from an unpruned file."
         )
     expected = {name for name in stock.state_dict() if model.time_table is None or not name.startswith("time_embedder")}
-    if odd := expected ^ model.forms.keys():
+    if odd := expected ^ model.meta_tensors.keys():
         raise CheckpointError(f"{source} is no whole MiniMax H3 transformer: {min(odd)} is missing or unknown.")
     loras = [read_lora(path, lora_qkv, stock.config.attention_head_dim)[0] for path in merge]
     for path, lora in zip(merge, loras, strict=True):
-        check_fits(lora, {name.removesuffix(".weight"): form.shape for name, form in model.forms.items()}, path)
+        check_fits(lora, {name.removesuffix(".weight"): form.shape for name, form in model.meta_tensors.items()}, path)
     if not is_folder:
         write_single_file(destination, model, loras, stock)
         return
     if destination.is_dir():
         destination.rmdir()
     with atomic(destination) as folder:
-        write_shards(folder, model.forms, partial(merged, model, loras))
+        write_shards(folder, model.meta_tensors, partial(merged, model, loras))
         stock.save_config(folder)
 
 
@@ -94,11 +94,11 @@ def merged(model: DiffusersSource, loras: Sequence[Lora], name: str) -> torch.Te
 
 def write_single_file(path: Path, model: DiffusersSource, loras: Sequence[Lora], stock: Any) -> None:
     """Quantised layers stay so, except those that a LoRA changes: rounding them again would lose most of it."""
-    forms: dict[str, torch.Tensor] = {}
+    meta_tensors: dict[str, torch.Tensor] = {}
     loaders: dict[str, Callable[[], torch.Tensor]] = {}
 
     def add(key: str, value: torch.Tensor, load: Callable[[], torch.Tensor] | None = None) -> None:
-        forms[key], loaders[key] = value, load or (lambda: value)
+        meta_tensors[key], loaders[key] = value, load or (lambda: value)
 
     def joined(key: str, part: Callable[[str], torch.Tensor]) -> torch.Tensor:
         return native.join_rows([part(name) for name in native.diffusers_names(key)], key)
@@ -107,8 +107,8 @@ def write_single_file(path: Path, model: DiffusersSource, loras: Sequence[Lora],
         return joined(key, lambda name: model.codes(name)[0]).view(dtype)
 
     widened = 0
-    for key, names in native.by_native_name(model.forms).items():
-        form, coding = joined(key, model.forms.__getitem__), model.codings.get(names[0])
+    for key, names in native.by_native_name(model.meta_tensors).items():
+        form, coding = joined(key, model.meta_tensors.__getitem__), model.codings.get(names[0])
         if coding is None or any(name.removesuffix(".weight") in lora for name in names for lora in loras):
             add(key, form, partial(joined, key, partial(merged, model, loras)))
             widened += coding is not None
@@ -122,4 +122,4 @@ def write_single_file(path: Path, model: DiffusersSource, loras: Sequence[Lora],
         add(TIME_TABLE, model.time_table)
     if widened:
         logger.info("%d quantised layers take the LoRA, and are written unquantised.", widened)
-    write_tensors(path, forms, load=lambda key: loaders[key]())
+    write_tensors(path, meta_tensors, load=lambda key: loaders[key]())

@@ -123,7 +123,7 @@ class Shards(Mapping[str, torch.Tensor]):
             names = set(indexed_files(index).values()) if index.exists() else {f"{stem}.safetensors"}
             files = [folder / name for name in sorted(names)]
         self.files: dict[str, Path] = {}
-        self.forms: dict[str, torch.Tensor] = {}  # on `meta`
+        self.meta_tensors: dict[str, torch.Tensor] = {}  # on `meta`
         for path in files:
             with open_tensors(path) as file:
                 for key in list(file.keys()):
@@ -131,7 +131,9 @@ class Shards(Mapping[str, torch.Tensor]):
                     if part.get_dtype() not in DTYPES:
                         raise CheckpointError(f"{path} holds {key} as {part.get_dtype()}, which cannot be read.")
                     self.files[key] = path
-                    self.forms[key] = torch.empty(part.get_shape(), dtype=DTYPES[part.get_dtype()], device="meta")
+                    self.meta_tensors[key] = torch.empty(
+                        part.get_shape(), dtype=DTYPES[part.get_dtype()], device="meta"
+                    )
 
     def __getitem__(self, name: str) -> torch.Tensor:
         with open_tensors(self.files[name]) as file:

@@ -21,12 +21,12 @@ WRAPPERS = ("model.diffusion_model.", "diffusion_model.", "")
 
 
 class DiffusersSource:
-    """`forms` has every weight's shape and dtype, and `weight` gives its value."""
+    """`meta_tensors` has every weight's shape and dtype, and `weight` gives its value."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.shards = path, Shards(path)
         self.config: dict[str, Any] = {k: v for k, v in (read_json(path / "config.json") or {}).items() if k[0] != "_"}
-        self.forms = self.shards.forms
+        self.meta_tensors = self.shards.meta_tensors
         self.codings: dict[str, Coding] = {}  # of the quantised weights
         self.time_table: torch.Tensor | None = None  # of a pruned file
 
@@ -46,9 +46,11 @@ class NativeSource(DiffusersSource):
             kind = "a LoRA" if any("lora" in name for name in shards) else "no whole MiniMax H3 transformer"
             raise CheckpointError(f"{path} is {kind}: it lacks video_patch_proj.weight. For shards, give their folder.")
         self.prefix = prefix
-        stored = {name.removeprefix(prefix): form for name, form in shards.forms.items() if name.startswith(prefix)}
+        stored = {
+            name.removeprefix(prefix): form for name, form in shards.meta_tensors.items() if name.startswith(prefix)
+        }
         self.time_table = self._stored(TIME_TABLE).float().clone() if TIME_TABLE in stored else None
-        self.forms, self.codings = {}, {}
+        self.meta_tensors, self.codings = {}, {}
         # Dequantised weights take the dtype of a projection that is never quantised. A pruned file's float16 is not it.
         dtype = (
             torch.float32
@@ -60,10 +62,10 @@ class NativeSource(DiffusersSource):
                 coding, names = self._coding(key, form), native.diffusers_names(key)
                 for name in names:
                     like = form[: len(form) // len(names)] if form.ndim else form
-                    self.forms[name] = like.to(dtype) if coding else like
+                    self.meta_tensors[name] = like.to(dtype) if coding else like
                     self.codings |= {name: coding} if coding else {}
         try:
-            self.config = dimensions(self.forms, self._stored(ROPE) if ROPE in stored else None)
+            self.config = dimensions(self.meta_tensors, self._stored(ROPE) if ROPE in stored else None)
         except KeyError as error:
             missing = native.native_name(error.args[0])
             raise CheckpointError(f"{path} is no whole MiniMax H3 transformer: it lacks {missing}.") from None
@@ -80,7 +82,7 @@ class NativeSource(DiffusersSource):
             if not has >= {".comfy_quant", ".weight_scale"}:
                 raise ValueError(f"it is {form.dtype} without a .comfy_quant and a .weight_scale")
             coding = Coding.read(self._stored(f"{layer}.comfy_quant"))
-            scales = self.shards.forms[f"{self.prefix}{layer}.weight_scale"].numel()
+            scales = self.shards.meta_tensors[f"{self.prefix}{layer}.weight_scale"].numel()
             if (
                 form.dtype != codes.DTYPES[coding.scheme]
                 or scales not in (1, len(form))
@@ -109,29 +111,29 @@ class NativeSource(DiffusersSource):
         return codes.rotate_groups(weight, codes.rotation_matrix(coding.group)) if coding.group else weight
 
 
-def dimensions(forms: dict[str, torch.Tensor], frequencies: torch.Tensor | None) -> dict[str, Any]:
+def dimensions(meta_tensors: dict[str, torch.Tensor], frequencies: torch.Tensor | None) -> dict[str, Any]:
     """The stock class's config, from the shapes."""
 
     def count(prefix: str) -> int:
         return 1 + max(
-            (int(match[1]) for name in forms if (match := re.match(rf"{prefix}\.(\d+)\.", name))), default=-1
+            (int(match[1]) for name in meta_tensors if (match := re.match(rf"{prefix}\.(\d+)\.", name))), default=-1
         )
 
     block = "transformer_blocks.0"
-    head_dim = len(forms[f"{block}.attn.norm_q.weight"])
+    head_dim = len(meta_tensors[f"{block}.attn.norm_q.weight"])
     config: dict[str, Any] = {
-        "hidden_size": len(forms["proj_in.weight"]),
-        "in_channels": forms["proj_in.weight"].shape[1] // (PATCH[1] * PATCH[2]),
-        "audio_in_channels": forms["audio_proj_in.weight"].shape[1],
-        "text_dim": forms["context_embedder.weight"].shape[1],
+        "hidden_size": len(meta_tensors["proj_in.weight"]),
+        "in_channels": meta_tensors["proj_in.weight"].shape[1] // (PATCH[1] * PATCH[2]),
+        "audio_in_channels": meta_tensors["audio_proj_in.weight"].shape[1],
+        "text_dim": meta_tensors["context_embedder.weight"].shape[1],
         "attention_head_dim": head_dim,
-        "num_attention_heads": len(forms[f"{block}.attn.to_q.weight"]) // head_dim,
-        "ffn_dim": forms[f"{block}.ff.net.2.weight"].shape[1],
-        "time_embed_dim": forms[f"{block}.adaln_proj.linear.weight"].shape[1],
+        "num_attention_heads": len(meta_tensors[f"{block}.attn.to_q.weight"]) // head_dim,
+        "ffn_dim": meta_tensors[f"{block}.ff.net.2.weight"].shape[1],
+        "time_embed_dim": meta_tensors[f"{block}.adaln_proj.linear.weight"].shape[1],
         "num_layers": count("transformer_blocks"),
         "num_refiner_layers": count("token_refiner.refiner_blocks"),
     }
-    if (first := forms.get("time_embedder.linear_1.weight")) is not None:
+    if (first := meta_tensors.get("time_embedder.linear_1.weight")) is not None:
         config |= {"time_embed_hidden_dim": first.shape[0], "freq_dim": first.shape[1]}
     if frequencies is not None and (n := len(frequencies)) > 1:  # frequency i is theta ** (-i / n)
         digits = 5 if frequencies.dtype == torch.float32 else 2

@@ -17,7 +17,7 @@ from h3core.custom_modules.loading import Storage, empty_transformer, load_weigh
 from h3core.custom_modules.lora.adapters import PROJECTIONS, LoraConfig, add_lora, lora_targets, lora_weights
 from h3core.custom_modules.lora.layer import InPlaceLora
 from h3core.custom_modules.memory.folding import TimeBasis
-from h3core.custom_modules.memory.host import Parked, piece_sizes
+from h3core.custom_modules.memory.host import HostTensor, piece_sizes
 from h3core.custom_modules.memory.quantization import QuantizedLinear, dequantize
 from h3core.custom_modules.memory.recompute import BlockPlan
 from h3core.engine.planning.meter import Meter
@@ -214,7 +214,7 @@ def test_tensors_of_any_sizes_share_their_pinned_pieces(totals):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_parked_tensor_comes_back_with_its_strides(device):
     tensor = torch.randn(3, 700, 401, device=device).bfloat16().transpose(0, 1)
-    back = Parked(tensor, tensor.device).take()
+    back = HostTensor(tensor, tensor.device).take()
     assert (back.stride(), torch.equal(back, tensor)) == (tensor.stride(), True)
 
 

@@ -27,7 +27,7 @@ class Presented(NamedTuple):
     additions: tuple[torch.Tensor, ...] = ()  # to those rows, after each of the first layers
 
 
-class Doorstep(torch.nn.Module):
+class TextLayersStub(torch.nn.Module):
     """Stands in for the text layers, and keeps what they would be handed."""
 
     def __init__(self, table: torch.Tensor, dtype: torch.dtype, num_layers: int) -> None:
@@ -60,8 +60,8 @@ class Vision:
                 raise CheckpointError(f"{weights.folder} lacks visual.{key}. Download it again.")
             weight.copy_(weights[stored[key]])
         tower.rotary_emb = type(tower.rotary_emb)(config.vision_config).to(device)  # computed, never loaded
-        self.doorstep = Doorstep(weights[table], dtype, config.text_config.num_hidden_layers)
-        encoder.model.language_model, encoder.lm_head = self.doorstep, None
+        self.text_layers = TextLayersStub(weights[table], dtype, config.text_config.num_hidden_layers)
+        encoder.model.language_model, encoder.lm_head = self.text_layers, None
 
         processor = transformers.Qwen3VLProcessor.from_pretrained(model.folder("processor"))
         parts = {"text_encoder": encoder, "tokenizer": tokenizer, "processor": processor}
@@ -77,7 +77,7 @@ class Vision:
             state = self.keyframes(prompt=prompt.text, keyframes=[reference.image for reference in decoded])
         else:
             state = self.references(prompt=prompt.text, normalized_references=decoded)
-        handed = self.doorstep.handed
+        handed = self.text_layers.handed
         states, positions, rows = (
             t.cpu() for t in (handed.inputs_embeds, handed.position_ids, handed.visual_pos_masks)
         )

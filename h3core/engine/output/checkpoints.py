@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from h3core.custom_modules.parallel.processes import Processes, gather, together
+from h3core.custom_modules.parallel.processes import Processes, gather, run_on_all_ranks
 from h3core.engine.optim.optimization import Optimization
 from h3core.errors import CheckpointError
 from h3core.files import atomic, digest, file_digest, read_json, write_json
@@ -48,7 +48,7 @@ class Checkpoint:
         return [Shards(self.folder, stem_of(part)) for part in range(self.state["parts"])]
 
     def form(self, name: str) -> torch.Tensor:
-        pieces = [part.forms[name] for part in self.parts if name in part]
+        pieces = [part.meta_tensors[name] for part in self.parts if name in part]
         return pieces[0] if len(pieces) == 1 else pieces[0].new_empty(sum(map(len, pieces)), *pieces[0].shape[1:])
 
     def read(self, name: str, shard: int = 0, shards: int = 1) -> torch.Tensor:
@@ -114,7 +114,7 @@ def save(
 
     folder = root / f"step-{state['step']}"
     with ExitStack() as stack:
-        partial = together(lambda: None if rank else stack.enter_context(atomic(folder)))[0]
+        partial = run_on_all_ranks(lambda: None if rank else stack.enter_context(atomic(folder)))[0]
         assert partial
 
         def write_part() -> dict[str, str]:
@@ -127,9 +127,11 @@ def save(
                 folder.rename(next(p for n in range(10**6) if not (p := root / f"damaged-{n}-{folder.name}").exists()))
             stack.close()
 
-        files = {name: sha for part in together(write_part if rank < parts else dict) for name, sha in part.items()}
+        files = {
+            name: sha for part in run_on_all_ranks(write_part if rank < parts else dict) for name, sha in part.items()
+        }
         state = {"format_version": CHECKPOINT_VERSION, **state, "optimizer": packed, "parts": parts, "files": files}
-        together(lambda: None if rank else finish())
+        run_on_all_ranks(lambda: None if rank else finish())
     return Checkpoint(folder, state)
 
 
@@ -157,8 +159,8 @@ def restore(
         return checkpoint.read(key, processes.rank % shards, shards)
 
     stored = checkpoint.parts[0]
-    forms = {key.removeprefix("weights/"): checkpoint.form(key) for key in stored if key.startswith("weights/")}
-    check_fit(checkpoint.folder, forms, {**extra, **optimization.weights})
+    meta_tensors = {key.removeprefix("weights/"): checkpoint.form(key) for key in stored if key.startswith("weights/")}
+    check_fit(checkpoint.folder, meta_tensors, {**extra, **optimization.weights})
     for name, target in {**extra, **optimization.masters}.items():
         target.copy_(read(f"weights/{name}"))
     for name, average in optimization.averages.items():

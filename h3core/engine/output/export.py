@@ -79,12 +79,13 @@ def write_transformer(folder: Path, assembly: Assembly, read: Callable[[str], to
     assert source is not None
     weights = assembly.trained_weights()
     trained = {base_name(name): name for name in weights}
-    forms = {
-        name: form.to(weights[trained[name]].dtype) if name in trained else form for name, form in source.forms.items()
+    meta_tensors = {
+        name: form.to(weights[trained[name]].dtype) if name in trained else form
+        for name, form in source.meta_tensors.items()
     }
     staged = folder.with_name(f".{folder.name}{PARTIAL}")
     remove(staged)
-    write_shards(staged, forms, lambda name: read(trained[name]) if name in trained else source.weight(name))
+    write_shards(staged, meta_tensors, lambda name: read(trained[name]) if name in trained else source.weight(name))
     assembly.transformer.save_config(staged)
     earlier = (read_json(folder / "h3core.json") or {}).get("files", [])
     names = sorted(file.name for file in staged.iterdir())
@@ -109,7 +110,7 @@ def load_export(assembly: Assembly, folder: Path) -> int:
         files[folder / EXTRA_FILE] = extra
     for path, targets in files.items():
         stored = Shards(path.parent, files=[path])
-        check_fit(path, stored.forms, targets)
+        check_fit(path, stored.meta_tensors, targets)
         for name, target in targets.items():  # one at a time: Windows charges for every open mapping of a file in full
             target.detach().copy_(stored[name])
         step = json.loads(read_metadata(path).get("h3core", "{}")).get("step", step)
