@@ -63,6 +63,10 @@ def read_trainers(values: Any) -> list[Any]:
 @dataclass(kw_only=True)
 class RunConfig:
     pretrained_model_name_or_path: str = setting(REQUIRED, "A hub id, a folder, or `mini`.")
+    revision: str | None = setting(None, "The branch, tag or commit of that hub id.")
+    text_encoder_path: str | None = setting(None, "A ComfyUI file to use as the text encoder; here or on the hub.")
+    vae_path: str | None = setting(None, "A ComfyUI file to use as the video VAE; here or on the hub.")
+    audio_vae_path: str | None = setting(None, "A ComfyUI file to use as the audio VAE; here or on the hub.")
     transformer_path: str | None = setting(
         None, "A ComfyUI file, MiniMax's shards or a diffusers folder to use instead; here or on the hub."
     )
@@ -161,7 +165,9 @@ def resolve_paths(config: RunConfig) -> None:
         config.pretrained_model_name_or_path = absolute(model)
     make_absolute(config, "output_dir", "cache_dir")
     adapters = (config.lora, *config.adapters.values(), *config.frozen_adapters)
-    for owner, key in ((config, "transformer_path"), *((adapter, "path") for adapter in adapters if adapter)):
+    weight_files = [(config, f"{part}_path") for part in ("transformer", "text_encoder", "vae", "audio_vae")]
+    weight_files += [(adapter, "path") for adapter in adapters if adapter]
+    for owner, key in weight_files:
         if (path := getattr(owner, key)) is not None and not hub_location(path):
             setattr(owner, key, absolute(path))
     for trainer in config.trainers:
