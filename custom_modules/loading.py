@@ -16,6 +16,7 @@ from h3core.custom_modules.memory.folding import TABLE_ROWS, USUAL_WIDTH, Folded
 from h3core.custom_modules.memory.quantization import QuantizedLinear, Scheme
 from h3core.custom_modules.transformer import ConfigurableH3Transformer
 from h3core.errors import CheckpointError
+from h3core.reporting.console import progress
 from h3core.weights.codes import Coding
 from h3core.weights.source import DiffusersSource
 
@@ -97,37 +98,52 @@ def load_weights(
     Blocks are streamed as `model.block_plans` says. The weights named in `later` stay empty.
     """
     storage = storage or Storage(codings=source.codings)
-    empty, folds = dict(model.named_parameters()), storage.fold_adaln and source.time_table is None
+    empty = dict(model.named_parameters())
+    folds = storage.fold_adaln and source.time_table is None
     check_shapes(empty, source)
-
-    def load(name: str, like: torch.Tensor) -> None:
-        path, _, leaf = name.rpartition(".")
-        owner, coding = model.get_submodule(path), storage.coding(name)
-        streamed = storage.is_movable(name) and model.block_plans and model.block_plans[int(name.split(".")[1])].stream
-        if coding and name in storage.codings:
-            codes, scales = (part.to(device, copy=True) for part in source.codes(name))
-            owner = QuantizedLinear(owner, coding, (codes, scales))
-        elif streamed and not coding:
-            owner.register_parameter(leaf, torch.nn.Parameter(source.weight(name).to(like.dtype), False))
-        else:
-            owner.register_parameter(
-                leaf, torch.nn.Parameter(source.weight(name).to(device, like.dtype, copy=True), False)
-            )
-            owner = QuantizedLinear(owner, coding) if coding else owner
-        model.set_submodule(path, owner)
-        if streamed:
-            model.streamer.add(int(name.split(".")[1]), owner, leaf, device)
 
     if folds:  # first, while there is room for its temporaries
         for name in [name for name in empty if name.startswith("time_embedder")]:
-            load(name, empty.pop(name))
+            load_weight(model, name, source, device, storage)
+            del empty[name]
         fold_adaln(model, source, device)
-    for name, like in empty.items():
-        if not (folds and storage.is_folded(name)) and name not in later:
-            load(name, like)
+    names = [name for name in empty if name not in later and not (folds and storage.is_folded(name))]
+    with progress("Loading the transformer", sum(stored_bytes(source, name) for name in names), in_bytes=True) as bar:
+        for name in names:
+            load_weight(model, name, source, device, storage)
+            bar.update(stored_bytes(source, name))
     model.rope.to(device)
     if model.time_table is not None:
         model.time_table = model.time_table.to(device)
+
+
+def load_weight(
+    model: ConfigurableH3Transformer, name: str, source: DiffusersSource, device: torch.device, storage: Storage
+) -> None:
+    """Fill in one weight. One that is streamed visits the device only if it has to be quantised there."""
+    path, _, leaf = name.rpartition(".")
+    owner, dtype, coding = model.get_submodule(path), model.get_parameter(name).dtype, storage.coding(name)
+    index = int(name.split(".")[1]) if storage.is_movable(name) else None
+    streamed = index is not None and model.block_plans and model.block_plans[index].stream
+    if coding and name in storage.codings:
+        codes, scales = source.codes(name)
+        codes = codes if streamed else codes.to(device, copy=True)
+        owner = QuantizedLinear(owner, coding, (codes, scales.to(device, copy=True)))
+    else:
+        weight = source.weight(name)
+        weight = weight.to(dtype) if streamed and not coding else weight.to(device, dtype, copy=True)
+        owner.register_parameter(leaf, torch.nn.Parameter(weight, requires_grad=False))
+        if coding:
+            owner = QuantizedLinear(owner, coding)
+    model.set_submodule(path, owner)
+    if index is not None and streamed:
+        model.streamer.add(index, owner, leaf, device)
+
+
+def stored_bytes(source: DiffusersSource, name: str) -> int:
+    """What is read for a weight. A quantised one has a byte an element."""
+    like = source.meta_tensors[name]
+    return like.numel() if name in source.codings else like.nbytes
 
 
 def check_shapes(empty: Mapping[str, torch.Tensor], source: DiffusersSource) -> None:
@@ -146,12 +162,14 @@ def check_shapes(empty: Mapping[str, torch.Tensor], source: DiffusersSource) -> 
 def fold_adaln(model: ConfigurableH3Transformer, source: DiffusersSource, device: torch.device) -> None:
     basis = TimeBasis(lambda times: torch.nn.functional.silu(model.time_embedder(model.time_proj(times))), device)
     worst = 0.0
-    for index, block in enumerate(model.transformer_blocks):
-        weight, bias = (
-            source.weight(f"transformer_blocks.{index}.adaln_proj.linear.{leaf}") for leaf in ("weight", "bias")
-        )
-        block.adaln_proj, error = basis.fold(weight, bias, block.norm1.weight.dtype)
-        worst = max(worst, error)
+    with progress("Folding AdaLN", len(model.transformer_blocks)) as bar:
+        for index, block in enumerate(model.transformer_blocks):
+            linear = f"transformer_blocks.{index}.adaln_proj.linear"
+            block.adaln_proj, error = basis.fold(
+                source.weight(f"{linear}.weight"), source.weight(f"{linear}.bias"), block.norm1.weight.dtype
+            )
+            worst = max(worst, error)
+            bar.update()
     width = max(block.adaln_proj.linear.in_features for block in model.transformer_blocks)
     model.time_table = basis.table[:, :width].contiguous()
     logger.info("Folded AdaLN onto %d basis vectors; its largest error is %.2f of bf16's rounding.", width, worst)

@@ -16,10 +16,12 @@ __all__ = [
     "TorchDispatchMode",
     "active_adapters",
     "apply_rotary",
+    "empty_host_cache",
     "flash_attention",
     "mark_dynamic",
     "prepare_attention_backend",
     "set_active_adapters",
+    "set_allocator_settings",
     "stays_float32",
     "unregister",
     "with_lora_layer",
@@ -40,6 +42,16 @@ def flash_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor)
     """torch's fused kernel, whatever the device."""
     output: torch.Tensor = torch.ops.aten._scaled_dot_product_flash_attention(query, key, value)[0]
     return output
+
+
+def set_allocator_settings(settings: str) -> None:
+    """As PYTORCH_ALLOC_CONF, which torch may have read already."""
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def empty_host_cache() -> None:
+    """Unpin the host memory that torch holds and no tensor uses. torch 2.11 has no public name for it."""
+    torch._C._host_emptyCache()
 
 
 def unregister(library: torch.library.Library) -> None:

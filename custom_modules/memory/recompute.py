@@ -35,21 +35,23 @@ class Offload:
 
     def __init__(self, earlier: Offload | None) -> None:
         self.earlier = earlier
-        self.parked: list[HostTensor] = []
+        self.tensors: list[HostTensor] = []
 
     def keep(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         if tensor.numel() <= SMALL:
             return keep_on_device(tensor)
-        self.parked.append(parked := HostTensor(tensor, tensor.device))
-        return parked.take
+        kept = HostTensor(tensor, tensor.device)
+        self.tensors.append(kept)
+        return kept.take
 
     def settle(self) -> None:
-        for parked in self.parked:
-            parked.settle()
+        for kept in self.tensors:
+            kept.settle()
 
     def hand_on(self) -> None:
-        for parked in self.earlier.parked if self.earlier else ():
-            parked.prefetch()
+        if self.earlier:
+            for kept in self.earlier.tensors:
+                kept.prefetch()
         self.earlier = None
 
 

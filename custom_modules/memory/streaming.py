@@ -14,7 +14,7 @@ class Streamed(NamedTuple):
     owner: torch.nn.Module
     name: str
     placeholder: torch.nn.Parameter  # on `meta`, while the weight is away
-    parked: HostTensor
+    on_host: HostTensor
 
 
 class Streamer:
@@ -24,37 +24,51 @@ class Streamer:
         self.blocks: dict[int, list[Streamed]] = defaultdict(list)
         self._current: int | None = None
         self._next: int | None = None
+        self._released = False
 
     def add(self, index: int, owner: torch.nn.Module, name: str, device: torch.device) -> None:
-        tensor = owner.get_parameter(name)
+        """Move a weight of block `index` to the host."""
+        tensor = owner.get_parameter(name).contiguous()  # a view's gaps would be held and copied too
         placeholder = torch.nn.Parameter(torch.empty_like(tensor, device="meta"), requires_grad=False)
         owner.register_parameter(name, placeholder)
-        self.blocks[index].append(Streamed(owner, name, placeholder, parked := HostTensor(tensor, device)))
-        parked.settle()
+        on_host = HostTensor(tensor, device)
+        on_host.settle()
+        self.blocks[index].append(Streamed(owner, name, placeholder, on_host))
+
+    def release(self) -> None:
+        """Drop the streamed weights from the host and the device. The model cannot run afterwards."""
+        self._cancel()
+        self._evict()
+        self._released = self._released or bool(self.blocks)
+        self.blocks.clear()
 
     def enter(self, index: int, backward: bool) -> None:
         """Block `index` is about to run. It stays until another does, since its backward pass may still need it."""
+        if self._released:
+            raise RuntimeError("This transformer's streamed weights were released when its run ended. Load it again.")
         if not self.blocks:
             return
-        ahead = [other for other in self.blocks if (other < index if backward else other > index)]
-        upcoming = (max if backward else min)(ahead, default=None)
+        if backward:
+            upcoming = max((other for other in self.blocks if other < index), default=None)
+        else:
+            upcoming = min((other for other in self.blocks if other > index), default=None)
         if self._next not in (index, upcoming):
             self._cancel()
         if index != self._current:
             self._evict()
             for weight in self.blocks.get(index, ()):
-                weight.owner.register_parameter(weight.name, torch.nn.Parameter(weight.parked.take(), False))
+                weight.owner.register_parameter(weight.name, torch.nn.Parameter(weight.on_host.take(), False))
             self._current = index
         self._next = upcoming
         for weight in self._weights(upcoming):
-            weight.parked.prefetch()
+            weight.on_host.prefetch()
 
     def _weights(self, index: int | None) -> list[Streamed]:
         return [] if index is None else self.blocks.get(index, [])
 
     def _cancel(self) -> None:
         for weight in self._weights(self._next):
-            weight.parked.cancel()
+            weight.on_host.cancel()
         self._next = None
 
     def _evict(self) -> None:

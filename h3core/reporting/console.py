@@ -14,9 +14,21 @@ def is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def progress(title: str, total: int, initial: int = 0) -> Any:
-    interval = 0.2 if sys.stderr and sys.stderr.isatty() else 20  # a log file needs few lines
-    return tqdm(desc=title, total=total, initial=initial, mininterval=interval, disable=not is_first_process())
+def progress(title: str, total: int, initial: int = 0, *, transient: bool = False, in_bytes: bool = False) -> Any:
+    """A tqdm bar. A `transient` one is erased when it ends, and reaches a log file only if it lasts."""
+    on_terminal = bool(sys.stderr) and sys.stderr.isatty()
+    interval = 0.2 if on_terminal else 20  # a log file needs few lines
+    units = {"unit": "B", "unit_scale": True, "unit_divisor": 1024} if in_bytes else {}
+    return tqdm(
+        desc=title,
+        total=total,
+        initial=initial,
+        mininterval=interval,
+        leave=not transient,
+        delay=interval if transient and not on_terminal else 0,
+        disable=not is_first_process(),
+        **units,
+    )
 
 
 class AboveBars(logging.Handler):

@@ -188,7 +188,7 @@ def test_streaming_holds_one_block_and_fetches_the_next(folder):
     def note(*_):
         present = [block.index for block in model.transformer_blocks if not block.attn.to_q.weight.is_meta]
         seen.append(
-            (present, [i for i, weights in model.streamer.blocks.items() if weights[0].parked._fetched is not None])
+            (present, [i for i, weights in model.streamer.blocks.items() if weights[0].on_host._fetched is not None])
         )
 
     for block in model.transformer_blocks:
@@ -212,7 +212,7 @@ def test_tensors_of_any_sizes_share_their_pinned_pieces(totals):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_parked_tensor_comes_back_with_its_strides(device):
+def test_a_host_tensor_comes_back_with_its_strides(device):
     tensor = torch.randn(3, 700, 401, device=device).bfloat16().transpose(0, 1)
     back = HostTensor(tensor, tensor.device).take()
     assert (back.stride(), torch.equal(back, tensor)) == (tensor.stride(), True)
