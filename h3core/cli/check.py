@@ -14,9 +14,9 @@ from h3core.data.cache.store import Cache
 from h3core.data.items import Item
 from h3core.data.scan.preview import write_previews
 from h3core.data.scan.survey import Survey, survey
+from h3core.engine.base_model import open_base, peek_transformer
 from h3core.engine.config import load_config, trainer_class
 from h3core.geometry import Geometry
-from h3core.weights.pretrained import dimensions_of
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,9 @@ KEYS = ("file", "status", "reason", "caption", "num_frames", "height", "width", 
 
 def run(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.overrides)
-    geometry = dimensions_of(config.pretrained_model_name_or_path, config.partition).geometry
+    model = open_base(config, dimensions_only=True)
+    peek_transformer(config, model, required=False)
+    geometry = model.geometry
     cache, surveys = Cache(config.cache_dir), []
     for index, trainer in enumerate(config.trainers):
         if (cls := trainer_class(trainer.trainer_name)).uses_cache:

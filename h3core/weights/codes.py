@@ -31,6 +31,12 @@ class Coding:
             raise ValueError(f"the ConvRot group size {group!r} is no power of 4")
         return cls(FORMATS[fields["format"]], group or 0)
 
+    def fits(self, stored: torch.Tensor, num_scales: int) -> bool:
+        """Whether a stored weight and the number of its scales are as this coding has them."""
+        if stored.dtype != DTYPES[self.scheme] or stored.ndim != 2:
+            return False
+        return num_scales in (1, len(stored)) and stored.shape[1] % (self.group or 1) == 0
+
     def describe(self) -> torch.Tensor:
         name = next(name for name, scheme in FORMATS.items() if scheme == self.scheme)
         rotation = {"convrot": True, "convrot_groupsize": self.group} if self.group else {}

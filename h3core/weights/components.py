@@ -10,6 +10,8 @@ import torch
 from safetensors import SafetensorError
 
 from h3core.errors import CheckpointError
+from h3core.weights.comfyui.files import open_vae_file
+from h3core.weights.comfyui.vaes import Track, fold_weight_norms
 from h3core.weights.pretrained import Pretrained
 
 RELEASED_SHIFTS = {"scheduler": 12.0, "audio_scheduler": 3.0}
@@ -27,16 +29,25 @@ def load_model(cls: Any, model: Pretrained, component: str, **options: Any) -> A
     return loaded.eval().requires_grad_(False)
 
 
-def load_vae(model: Pretrained, dtype: torch.dtype = torch.float32) -> Any:
-    """`dtype` is the decoder's: the stock class keeps its encoder in float32."""
-    return load_model(diffusers.AutoencoderKLMiniMaxH3, model, "vae", dtype=dtype)
+def load_vae(
+    model: Pretrained, dtype: torch.dtype = torch.float32, track: Track = iter, *, decoder: bool = True
+) -> Any:
+    """The video VAE. `dtype` is the decoder's: the stock class keeps its encoder in float32."""
+    if "vae" in model.single_files:
+        return open_vae_file(model, "vae").load(dtype, track, decoder=decoder)
+    (vae,) = (load_model(diffusers.AutoencoderKLMiniMaxH3, model, name, dtype=dtype) for name in track(["vae"]))
+    if not decoder:
+        vae.decoder = None
+    return vae
 
 
-def load_audio_vae(model: Pretrained) -> Any:
-    """With its weight norms applied once: each would leave a tensor on the GPU that `to("cpu")` does not see."""
-    vae = load_model(diffusers.AutoencoderKLMiniMaxH3Audio, model, "audio_vae", dtype=torch.float32)
-    for layer in [layer for layer in vae.modules() if hasattr(layer, "weight_g")]:
-        torch.nn.utils.remove_weight_norm(layer)
+def load_audio_vae(model: Pretrained, track: Track = iter) -> Any:
+    """The audio VAE, its weight norms folded: each would leave a tensor on the GPU that `to("cpu")` does not see."""
+    if "audio_vae" in model.single_files:
+        return open_vae_file(model, "audio_vae").load(torch.float32, track)
+    cls = diffusers.AutoencoderKLMiniMaxH3Audio
+    (vae,) = (load_model(cls, model, name, dtype=torch.float32) for name in track(["audio_vae"]))
+    fold_weight_norms(vae)
     return vae.requires_grad_(False)
 
 

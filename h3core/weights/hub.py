@@ -9,8 +9,8 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
-from urllib.parse import unquote
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
 
 import huggingface_hub
 
@@ -27,15 +27,33 @@ def looks_like_hub_id(name: str) -> bool:
     return match is not None and not Path(match[1]).exists()
 
 
-def hub_location(name: str) -> tuple[str, str | None, str] | None:
-    """The repository, revision and path in `owner/repo/path`, or in a file's address on the hub."""
-    if match := re.fullmatch(
-        r"https://huggingface\.co/([^/]+/[^/]+)/(?:blob|resolve|tree)/([^/]+)/([^?]+)(\?.*)?", name
-    ):
-        return match[1], match[2], unquote(match[3])
-    *repo, path = [*name.split("/", 2), ""][:3]
-    is_hub = looks_like_hub_id("/".join(repo)) and not repo[1].endswith(".safetensors")
-    return ("/".join(repo), None, path) if is_hub else None
+class OutOfReach(ConfigError):
+    """A file is not here, and the hub cannot supply it. Commands that need no weights go on without it."""
+
+
+class HubPath(NamedTuple):
+    repo: str
+    revision: str | None
+    path: str  # of a file or folder in the repository
+
+
+def hub_location(name: str) -> HubPath | None:
+    """The place that `owner/repo/path`, or a file's address on the hub, stands for."""
+    address = re.fullmatch(r"https://huggingface\.co/([^/]+/[^/]+)/(?:blob|resolve|tree)/([^/]+)/([^?]+)(\?.*)?", name)
+    if address:
+        return HubPath(address[1], unquote(address[2]), unquote(address[3]))
+    owner, _, rest = name.partition("/")
+    repo, _, path = rest.partition("/")
+    if not looks_like_hub_id(f"{owner}/{repo}") or repo.endswith(".safetensors"):
+        return None
+    return HubPath(f"{owner}/{repo}", None, path)
+
+
+def hub_address(location: HubPath) -> str:
+    """The inverse of `hub_location`."""
+    if location.revision is None:
+        return f"{location.repo}/{location.path}"
+    return f"https://huggingface.co/{location.repo}/tree/{quote(location.revision, safe='')}/{quote(location.path)}"
 
 
 def fetch(repo: str, patterns: Sequence[str], what: str, revision: str | None = None) -> Path:
@@ -44,7 +62,7 @@ def fetch(repo: str, patterns: Sequence[str], what: str, revision: str | None = 
     with suppress(Exception):  # offline, the files that are here may do
         files = huggingface_hub.snapshot_download(repo, dry_run=True, **options)
         if size := sum(file.file_size for file in files if file.will_download):
-            logger.info("Downloading %s from %s: %.2f GB.", what, repo, size / 1e9)
+            logger.info("Downloading %s from %s: %.2f GiB.", what, repo, size / 2**30)
     try:
         return Path(huggingface_hub.snapshot_download(repo, **options))
     except Exception as error:  # the hub's client raises many kinds, and each means the same here
@@ -62,19 +80,18 @@ def locate(name: str) -> Path:
         return Path(name)
     if location := hub_location(name):
         repo, revision, path = location
-        inside = [glob.escape(f"{path}/".lstrip("/")) + pattern for pattern in SAFE_FILES[:2]]
+        if path.endswith(".safetensors"):
+            patterns = [glob.escape(path)]
+        else:
+            patterns = [glob.escape(f"{path}/".lstrip("/")) + pattern for pattern in ("*.safetensors", "*.json")]
         try:
-            found = (
-                fetch(
-                    repo,
-                    [glob.escape(path)] if path.endswith(".safetensors") else inside,
-                    path or "the files",
-                    revision,
-                )
-                / path
-            )
+            found = fetch(repo, patterns, path or "the files", revision) / path
         except CheckpointError as error:
-            raise ConfigError("", f"{name} is no file here. {error}") from None
+            raise OutOfReach("", f"{name} is no file here. {error}") from None
         if found.exists():
             return found
-    raise ConfigError("", f"{name} does not exist. Give a .safetensors file, a folder, or owner/repo/path on the hub.")
+    raise does_not_exist(name)
+
+
+def does_not_exist(name: str) -> OutOfReach:
+    return OutOfReach("", f"{name} does not exist. Give a .safetensors file, a folder, or owner/repo/path on the hub.")

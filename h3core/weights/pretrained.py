@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,12 +13,14 @@ from typing import Any
 
 from h3core.errors import CheckpointError, ConfigError
 from h3core.geometry import Geometry
-from h3core.weights.hub import SAFE_FILES, advice, fetch, looks_like_hub_id
+from h3core.weights import kinds
+from h3core.weights.hub import SAFE_FILES, advice, fetch, locate, looks_like_hub_id
+from h3core.weights.remote import find_local
 from h3core.weights.shards import indexed_files
 
 logger = logging.getLogger(__name__)
 
-RELEASED = "MiniMaxAI/MiniMax-H3"
+RELEASED = kinds.RELEASED
 MINI = "mini"
 MINI_FOLDER = Path(__file__).parent.parent / "mini" / "checkpoint"
 KEY = "pretrained_model_name_or_path"
@@ -27,11 +29,23 @@ PIPELINE_KEYS = ("canvas_short_edge", "canvas_max_pixels", "reference_image_shor
 
 
 class Pretrained:
-    """Finds a checkpoint's files. From the hub it fetches only the components that are asked for."""
+    """Finds a checkpoint's files. From the hub it fetches only the components that are asked for.
 
-    def __init__(self, name: str, partition: str = "transformer") -> None:
-        self.name, self.partition = name, partition
+    `single_files` names ComfyUI's files, here or on the hub, that give the weights of `text_encoder`, `vae` or
+    `audio_vae`. The checkpoint then gives only that component's config.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        partition: str = "transformer",
+        revision: str | None = None,
+        single_files: Mapping[str, str] | None = None,
+    ) -> None:
+        self.name, self.partition, self.revision = name, partition, revision
+        self.single_files = dict(single_files or {})
         self.local = MINI_FOLDER if name == MINI else Path(name) if Path(name).is_dir() else None
+        kinds.check_base(name, self.local, partition)
         if self.local is None and not looks_like_hub_id(name):
             raise ConfigError(KEY, f"{name} is no folder. Give a checkpoint's folder, a hub id, or '{MINI}'.")
 
@@ -41,22 +55,38 @@ class Pretrained:
         if path is None or not path.is_file():
             return None
         try:
-            return {key: value for key, value in json.loads(path.read_bytes()).items() if not key.startswith("_")}
+            config = json.loads(path.read_bytes())
+            kinds.check_class(self.name, config)
         except (ValueError, AttributeError) as error:
             raise CheckpointError(f"{path} is damaged ({error}). Download it again.") from None
+        return {key: value for key, value in config.items() if not key.startswith("_")}
 
     def _fetch(self, file: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
         try:
-            return Path(hf_hub_download(self.name, file))
+            return Path(hf_hub_download(self.name, file, revision=self.revision))
         except errors.RemoteEntryNotFoundError:
             return None
+        except errors.RevisionNotFoundError:
+            problem = f"{self.name} has no branch, tag or commit {self.revision!r}. Correct it, or remove the key."
+            raise kinds.WrongModel("revision", problem) from None
         except Exception as error:  # the hub's client raises many kinds, and each means the same here
+            if isinstance(error, errors.LocalEntryNotFoundError) and try_to_load_from_cache(
+                self.name, file, revision=self.revision
+            ):
+                return None  # offline, and the hub's cache remembers that there is no such file
             raise ConfigError(KEY, f"{self.name} is no folder, and the hub did not serve it: {advice(error)}") from None
 
+    def single_file(self, component: str) -> Path:
+        """The file that gives this component's weights, downloaded if need be."""
+        try:
+            return locate(self.single_files[component])
+        except ConfigError as error:
+            raise error.under(f"{component}_path") from None
+
     def folder(self, component: str, files: Sequence[str] = SAFE_FILES) -> Path:
-        root = self.local or fetch(self.name, [f"{component}/{file}" for file in files], component)
+        root = self.local or fetch(self.name, [f"{component}/{file}" for file in files], component, self.revision)
         if not (root / component).is_dir():
             raise CheckpointError(f"{self.name} has no {component}/ folder, and this run needs it. Download it.")
         return root / component
@@ -76,6 +106,8 @@ class Pretrained:
         return [folder / name for name in names]
 
     def has_local_weights(self, component: str) -> bool:
+        if component in self.single_files:
+            return find_local(self.single_files[component]) is not None
         return self.local is not None and any((self.local / component).glob("*.safetensors"))
 
     def hub_digests(self, component: str) -> dict[str, str]:
@@ -83,7 +115,8 @@ class Pretrained:
         from huggingface_hub import HfApi, RepoFile
 
         try:
-            files = [file for file in HfApi().list_repo_tree(self.name, component) if isinstance(file, RepoFile)]
+            listed = HfApi().list_repo_tree(self.name, component, revision=self.revision)
+            files = [file for file in listed if isinstance(file, RepoFile)]
         except Exception:  # as in `_fetch`; the caller falls back to what it saw last
             return {}
         return {Path(file.path).name: file.lfs.sha256 if file.lfs else file.blob_id for file in files}
@@ -133,8 +166,8 @@ class Pretrained:
 class Released(Pretrained):
     """The released model's dimensions, which are the stock classes' defaults, without any of its files."""
 
-    def __init__(self) -> None:
-        super().__init__(RELEASED)
+    def __init__(self, partition: str = "transformer") -> None:
+        super().__init__(RELEASED, partition)
 
     def config(self, component: str, file: str = "config.json") -> dict[str, Any] | None:
         return {} if component in PARTITIONS else None
@@ -142,10 +175,18 @@ class Released(Pretrained):
 
 def dimensions_of(name: str, partition: str = "transformer") -> Pretrained:
     """For commands that need no weights: the named model if its configs can be had, or else the released one."""
+    return or_released(lambda: Pretrained(name, partition), partition)
+
+
+def or_released(open_model: Callable[[], Pretrained], partition: str, has_transformer: bool = True) -> Pretrained:
+    """The model if its configs can be had, or else the released one. A model of another kind stays an error."""
     try:
-        model = Pretrained(name, partition)
-        model.transformer_config  # noqa: B018  fetches it
+        model = open_model()
+        if has_transformer or model.config("vae") is None:
+            model.transformer_config  # noqa: B018  fetches it
+    except kinds.WrongModel:
+        raise
     except ConfigError as error:
         logger.warning("%s\nGoing by the released model's dimensions.", error)
-        return Released()
+        return Released(partition)
     return model

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
 from h3core.errors import CheckpointError
-from h3core.files import atomic, write_json
+from h3core.files import atomic, file_stamp, write_json
 
 STEM = "diffusion_pytorch_model"
 MAX_SHARD_BYTES = 5 * 10**9
+MIN_MAPPED_BYTES = 16 * 2**20  # smaller tensors are read, since each mapping holds a file descriptor
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool}
 DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8}
 DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
@@ -25,7 +28,7 @@ Tensors = Mapping[str, torch.Tensor]
 @contextmanager
 def open_tensors(path: Path) -> Iterator[Any]:
     try:
-        file = safe_open(path, "pt")
+        file = safe_open(path, "pt", backend="pread")  # mapping a whole file fails above RAM plus swap
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"{path} is missing, cut short or no safetensors file ({error}).") from None
     with file:
@@ -33,9 +36,9 @@ def open_tensors(path: Path) -> Iterator[Any]:
 
 
 def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """A small file's tensors and metadata. Copies, since Windows cannot replace a file that is still mapped."""
+    """A small file's tensors and metadata."""
     with open_tensors(path) as file:
-        return {name: file.get_tensor(name).clone() for name in list(file.keys())}, file.metadata() or {}
+        return {name: file.get_tensor(name) for name in list(file.keys())}, file.metadata() or {}
 
 
 def read_metadata(path: Path) -> dict[str, str]:
@@ -112,8 +115,40 @@ def check_fit(place: Path, stored: Tensors, wanted: Tensors) -> None:
             raise CheckpointError(f"{place} does not fit this config: {name} is {there} there and {here} here.")
 
 
+class Header(NamedTuple):
+    """What a safetensors file says of itself."""
+
+    entries: dict[str, Any]  # each tensor's dtype, shape and data_offsets
+    metadata: dict[str, str]
+    data_start: int
+
+    @classmethod
+    def parse(cls, text: bytes) -> Header:
+        entries = json.loads(text)
+        metadata = entries.pop("__metadata__", None) or {}
+        return cls(dict(sorted(entries.items())), metadata, 8 + len(text))
+
+
+def read_header(path: Path) -> Header:
+    try:
+        stamp = tuple(file_stamp(path))
+    except OSError as error:
+        raise CheckpointError(f"{path} is missing, cut short or no safetensors file ({error}).") from None
+    return _read_header(path, stamp)
+
+
+@functools.lru_cache(maxsize=32)
+def _read_header(path: Path, stamp: tuple[Any, ...]) -> Header:
+    with open_tensors(path), path.open("rb") as file:  # the library checks the header, but does not give its offsets
+        return Header.parse(file.read(int.from_bytes(file.read(8), "little")))
+
+
 class Shards(Mapping[str, torch.Tensor]):
-    """A folder's tensors by name. Each maps its file alone, so memory is given back when it is dropped."""
+    """A folder's tensors by name.
+
+    A large tensor maps its own bytes alone. So a file may be larger than memory, only the rows that are used are read,
+    and memory is given back when the tensor is dropped.
+    """
 
     def __init__(self, folder: Path, stem: str = STEM, files: Sequence[Path] | None = None) -> None:
         """`files` replace those that the folder's index lists."""
@@ -123,22 +158,34 @@ class Shards(Mapping[str, torch.Tensor]):
             names = set(indexed_files(index).values()) if index.exists() else {f"{stem}.safetensors"}
             files = [folder / name for name in sorted(names)]
         self.files: dict[str, Path] = {}
-        self.meta_tensors: dict[str, torch.Tensor] = {}  # on `meta`
+        self.meta_tensors: dict[str, torch.Tensor] = {}
+        self.metadata: dict[str, str] = {}
         for path in files:
-            with open_tensors(path) as file:
-                for key in list(file.keys()):
-                    part = file.get_slice(key)
-                    if part.get_dtype() not in DTYPES:
-                        raise CheckpointError(f"{path} holds {key} as {part.get_dtype()}, which cannot be read.")
-                    self.files[key] = path
-                    self.meta_tensors[key] = torch.empty(
-                        part.get_shape(), dtype=DTYPES[part.get_dtype()], device="meta"
-                    )
+            header = self._header(path)
+            self.metadata |= header.metadata
+            for name, entry in header.entries.items():
+                if entry["dtype"] not in DTYPES:
+                    raise CheckpointError(f"{path} holds {name} as {entry['dtype']}, which cannot be read.")
+                self.files[name] = path
+                self.meta_tensors[name] = torch.empty(entry["shape"], dtype=DTYPES[entry["dtype"]], device="meta")
+
+    def _header(self, path: Path) -> Header:
+        return read_header(path)
+
+    def _bytes(self, path: Path, start: int, size: int) -> np.ndarray:
+        if size < MIN_MAPPED_BYTES:
+            return np.fromfile(path, np.uint8, count=size, offset=start)
+        return np.memmap(path, np.uint8, mode="c", offset=start, shape=size)
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        with open_tensors(self.files[name]) as file:
-            tensor: torch.Tensor = file.get_tensor(name)
-        return tensor
+        path = self.files[name]
+        header = self._header(path)
+        entry = header.entries[name]
+        start, end = entry["data_offsets"]
+        if start == end:
+            return torch.empty(entry["shape"], dtype=DTYPES[entry["dtype"]], device="cpu")
+        data = self._bytes(path, header.data_start + start, end - start)
+        return torch.from_numpy(data).view(DTYPES[entry["dtype"]]).reshape(entry["shape"])
 
     def __contains__(self, name: object) -> bool:
         return name in self.files
@@ -148,3 +195,17 @@ class Shards(Mapping[str, torch.Tensor]):
 
     def __len__(self) -> int:
         return len(self.files)
+
+
+def open_weights(path: Path) -> Shards:
+    """A file, or the files in a folder: those that its index lists, or else all."""
+    if path.is_file():
+        return Shards(path.parent, files=[path])
+    indexes = sorted(path.glob("*.safetensors.index.json"))
+    if indexes:
+        files = [path / name for name in sorted(set(indexed_files(indexes[0]).values()))]
+    else:
+        files = sorted(path.glob("[!.]*.safetensors"))
+    if not files:
+        raise CheckpointError(f"{path} has no .safetensors file. Give a transformer's file or folder.")
+    return Shards(path, files=files)

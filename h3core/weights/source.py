@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from h3core.errors import CheckpointError
+from h3core.errors import CheckpointError, ConfigError
 from h3core.files import read_json
-from h3core.weights import codes, native
+from h3core.weights import codes, kinds, native
 from h3core.weights.codes import Coding
-from h3core.weights.shards import Shards, indexed_files
+from h3core.weights.remote import peek
+from h3core.weights.shards import Shards, open_weights
 
 TIME_TABLE, ROPE = "adaln_t_table", "rope.inv_freq"
 PATCH = (1, 2, 2)
@@ -23,8 +24,8 @@ WRAPPERS = ("model.diffusion_model.", "diffusion_model.", "")
 class DiffusersSource:
     """`meta_tensors` has every weight's shape and dtype, and `weight` gives its value."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.shards = path, Shards(path)
+    def __init__(self, path: Path, shards: Shards | None = None) -> None:
+        self.path, self.shards = path, shards or Shards(path)
         self.config: dict[str, Any] = {k: v for k, v in (read_json(path / "config.json") or {}).items() if k[0] != "_"}
         self.meta_tensors = self.shards.meta_tensors
         self.codings: dict[str, Coding] = {}  # of the quantised weights
@@ -83,11 +84,7 @@ class NativeSource(DiffusersSource):
                 raise ValueError(f"it is {form.dtype} without a .comfy_quant and a .weight_scale")
             coding = Coding.read(self._stored(f"{layer}.comfy_quant"))
             scales = self.shards.meta_tensors[f"{self.prefix}{layer}.weight_scale"].numel()
-            if (
-                form.dtype != codes.DTYPES[coding.scheme]
-                or scales not in (1, len(form))
-                or form.shape[1] % (coding.group or 1)
-            ):
+            if not coding.fits(form, scales):
                 raise ValueError(f"{form.dtype} {list(form.shape)} with {scales} scales does not fit {coding}")
         except ValueError as error:
             raise CheckpointError(f"{self.path}, {layer}: {error}. Use a bf16, int8 or fp8 file.") from None
@@ -143,21 +140,24 @@ def dimensions(meta_tensors: dict[str, torch.Tensor], frequencies: torch.Tensor 
 
 def open_source(path: Path, qkv: native.Qkv | None = None) -> DiffusersSource:
     """Without `qkv`, a file is taken as stacked, like ComfyUI's, and a folder as MiniMax's interleaved shards."""
-    if path.is_file():
-        return NativeSource(path, Shards(path.parent, files=[path]), qkv or "stacked")
-    index = next(iter(sorted(path.glob("*.safetensors.index.json"))), None)
-    files = (
-        [path / name for name in sorted(set(indexed_files(index).values()))]
-        if index
-        else sorted(path.glob("[!.]*.safetensors"))
-    )
-    if not files:
-        raise CheckpointError(f"{path} has no .safetensors file. Give a transformer's file or folder.")
-    shards = Shards(path, files=files)
+    return source_of(path, open_weights(path), qkv)
+
+
+def peek_source(name: str, qkv: native.Qkv | None = None) -> DiffusersSource:
+    """As `open_source`, here or on the hub. Of a transformer on the hub only headers and tiny tensors are read."""
+    return source_of(*peek(name), qkv)
+
+
+def source_of(path: Path, shards: Shards, qkv: native.Qkv | None) -> DiffusersSource:
+    kind = kinds.identify(shards.meta_tensors, shards.metadata)
+    if kind not in (kinds.TRANSFORMER, kinds.LORA, kinds.UNKNOWN):
+        raise ConfigError("", kinds.misplaced(path, kind, kinds.TRANSFORMER))
+    if not path.is_dir():
+        return NativeSource(path, shards, qkv or "stacked")
     if "proj_in.weight" not in shards:
         return NativeSource(path, shards, qkv or "interleaved")
     if qkv == "interleaved":
         raise CheckpointError(f"{path} is in diffusers' layout, which has no QKV order. Leave that setting out.")
     if read_json(path / "config.json") is None:
         raise CheckpointError(f"{path} has no readable config.json. Download it again.")
-    return DiffusersSource(path)
+    return DiffusersSource(path, shards)

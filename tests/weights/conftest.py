@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from miniature.scaffold import write_scaffold
-from tests.weights.support import example
+from tests.weights.support import copy_configs, example
 
 
 @pytest.fixture(scope="module")
@@ -28,3 +28,8 @@ def config(make_config, base):
         )
 
     return make
+
+
+@pytest.fixture(scope="module")
+def weightless_base(tmp_path_factory):
+    return copy_configs(tmp_path_factory.mktemp("weightless") / "base")

@@ -1,5 +1,7 @@
 """Another implementation's example files, and the outputs that it recorded for them."""
 
+import shutil
+
 import torch
 from diffusers import MiniMaxH3ModularPipeline, MiniMaxH3Transformer3DModel
 from safetensors.torch import load_file
@@ -9,6 +11,7 @@ from h3core.custom_modules.parallel.processes import start_accelerator
 from h3core.engine.assembly import Assembly
 from h3core.engine.output.export import load_export
 from h3core.weights.lora_dialects import read_lora
+from h3core.weights.pretrained import MINI_FOLDER
 from tests.support import SHARED
 
 EXAMPLES = SHARED / "native-format"
@@ -19,6 +22,15 @@ FAST = {"optimizer": {"learning_rate": 0.02}}
 
 def example(name):
     return EXAMPLES / f"{name}.safetensors"
+
+
+def component(name):
+    return SHARED / "comfy-components" / f"{name}.safetensors"
+
+
+def copy_configs(folder):
+    """The miniature without its weights."""
+    return shutil.copytree(MINI_FOLDER, folder, ignore=shutil.ignore_patterns("*.safetensors"))
 
 
 def outputs(model):

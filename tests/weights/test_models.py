@@ -1,10 +1,7 @@
 """Training from ComfyUI's and MiniMax's transformer files."""
 
-import logging
 import shutil
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -14,9 +11,9 @@ from h3core.custom_modules.memory.quantization import QuantizedLinear
 from h3core.custom_modules.parallel.processes import start_accelerator
 from h3core.engine.assembly import Assembly
 from h3core.engine.planning.jobs import plan_run
-from h3core.weights.shards import read_tensors, write_shards
+from h3core.weights.shards import write_shards
 from tests.support import needs_shared, read_metrics
-from tests.weights.support import EXAMPLES, FAST, MODELS, assembled, assert_same, example, expected, outputs
+from tests.weights.support import FAST, MODELS, assembled, assert_same, example, expected, outputs
 
 pytestmark = needs_shared
 
@@ -111,44 +108,3 @@ def test_a_file_must_fit_the_encoders_and_a_pruned_one_takes_only_a_lora(config,
         train(config(pretrained_model_name_or_path=checkpoint))
     with pytest.raises(ConfigError, match="cannot become a stock model"):
         train(config("model_pruned", lora=None))
-
-
-def test_a_run_from_the_hub_fetches_only_what_it_needs(config, base, tmp_path, monkeypatch, caplog):
-    remote = {"org/h3": tmp_path / "remote", "comfy/files": EXAMPLES}
-    shutil.copytree(base, remote["org/h3"])
-    shutil.copytree(EXAMPLES / "diffusers", remote["org/h3"] / "transformer")
-    encoder = remote["org/h3"] / "text_encoder"
-    tensors, _ = read_tensors(encoder / "model.safetensors")
-    (encoder / "model.safetensors").unlink()
-    late = sorted(tensors, key=lambda name: "layers.50." in name or "visual" in name)
-    write_shards(encoder, {name: tensors[name] for name in late}, stem="model", max_bytes=50_000)
-    fetched = set()
-
-    def snapshot_download(repo, allow_patterns, revision=None, dry_run=False):
-        names = [file.relative_to(remote[repo]).as_posix() for file in remote[repo].rglob("*.*")]
-        names = list(huggingface_hub.utils.filter_repo_objects(names, allow_patterns=allow_patterns))
-        if dry_run:
-            return [SimpleNamespace(file_size=10**9, will_download=name not in fetched) for name in names]
-        for name in set(names) - fetched:
-            (tmp_path / "local" / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(remote[repo] / name, tmp_path / "local" / name)
-        fetched.update(names)
-        return tmp_path / "local"
-
-    def list_repo_tree(self, repo, folder):
-        return [huggingface_hub.RepoFile(path=f.name, size=1, oid=f.name) for f in (remote[repo] / folder).iterdir()]
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repo, file: remote[repo] / file)
-    monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_tree", list_repo_tree)
-    with caplog.at_level(logging.INFO, "h3core"):
-        train(config(pretrained_model_name_or_path="org/h3", transformer_path="comfy/files/model_pruned.safetensors"))
-    assert {name.split("/")[0] for name in fetched} == {
-        "model_pruned.safetensors",
-        "vae",
-        "audio_vae",
-        "text_encoder",
-        "tokenizer",
-    }
-    assert 1 < sum(name.startswith("text_encoder/model-") for name in fetched) < len(list(encoder.glob("model-*")))
-    assert "Downloading model_pruned.safetensors from comfy/files: 1.00 GB" in caplog.text

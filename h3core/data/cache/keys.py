@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,8 +11,9 @@ from h3core.data.conditions import Source
 from h3core.data.items import Item
 from h3core.errors import CheckpointError
 from h3core.files import digest
-from h3core.weights.hub import SAFE_FILES
+from h3core.weights.hub import SAFE_FILES, OutOfReach
 from h3core.weights.pretrained import Pretrained
+from h3core.weights.remote import cached_snapshot, list_location
 
 
 class Keys:
@@ -47,18 +49,55 @@ class Keys:
     def fingerprint(self, component: str) -> str:
         """A digest of the component's files. If they are gone or out of reach, the one they last had."""
         if component not in self._fingerprints:
-            key = (self.model.name, component)
             if files := self._digests(component):
-                self.cache.remember("encoders", key, digest(files))
-            known = self.cache.recall("encoders", key)
-            if known is None and self.model.local is None:  # offline, with a copy downloaded by other means
-                known = digest(self._digests_in(self.model.folder(component)))
-            if known is None:
-                raise CheckpointError(f"The files of {self.model.name}/{component} cannot be found. Download them.")
+                self.cache.remember("encoders", self._origin(component), digest(files))
+            known = self.last_fingerprint(component) or self._offline_fingerprint(component)
             self._fingerprints[component] = known
         return self._fingerprints[component]
 
+    def last_fingerprint(self, component: str) -> str | None:
+        """The fingerprint that the component had when this cache last saw its files."""
+        known: str | None = self.cache.recall("encoders", self._origin(component))
+        return known
+
+    def _origin(self, component: str) -> list[str]:
+        model = self.model
+        origin = [model.name, component]
+        if model.revision is not None:
+            origin.append(model.revision)
+        if component in model.single_files:
+            origin.append(model.single_files[component])
+        return origin
+
+    def _offline_fingerprint(self, component: str) -> str:
+        """Of what the hub's cache holds. That may be only some of the text encoder's shards."""
+        model = self.model
+        if component in model.single_files:
+            return digest(self._with_config(component, self.cache.content_digest(model.single_file(component))))
+        if model.local is not None:
+            raise CheckpointError(f"The files of {model.name}/{component} cannot be found. Download them.")
+        snapshot = cached_snapshot(model.name, model.revision)
+        if component == "text_encoder" and snapshot and any((snapshot / component).glob("*.safetensors")):
+            return digest(self._digests_in(snapshot / component))
+        return digest(self._digests_in(model.folder(component)))
+
+    def _single_file_digests(self, component: str) -> dict[str, str]:
+        """The same for a file on the hub and for a copy of it here, whatever that is called."""
+        name = self.model.single_files[component]
+        if os.path.isfile(name):
+            return self._with_config(component, self.cache.content_digest(Path(name)))
+        try:
+            location, files = list_location(name)
+        except OutOfReach:
+            return {}
+        return self._with_config(component, files[location.path].digest)
+
+    def _with_config(self, component: str, weights: str) -> dict[str, str]:
+        return {"weights": weights, "config": digest(self.model.config(component))}
+
     def _digests(self, component: str) -> dict[str, str]:
+        if component in self.model.single_files:
+            return self._single_file_digests(component)
         if self.model.local is None:
             return self.model.hub_digests(component)
         if component not in ("tokenizer", "processor") and not self.model.has_local_weights(component):

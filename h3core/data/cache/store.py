@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +18,7 @@ from platformdirs import user_cache_dir
 from h3core.data.cache.columns import from_cells, tensor_fields, to_cells
 from h3core.errors import DataError
 from h3core.files import atomic, digest, file_digest, file_stamp, read_json, write_json
+from h3core.reporting.console import progress
 
 CACHE_VERSION = 1
 
@@ -79,4 +81,17 @@ class Cache:
         return value
 
     def content_digest(self, path: Path) -> str:
-        return str(self.memoised("digests", file_stamp(path), lambda: file_digest(path)))
+        """A file's SHA-256, computed once for as long as the file stays as it is."""
+        compute = weights_digest if path.suffix == ".safetensors" else file_digest
+        return str(self.memoised("digests", file_stamp(path), lambda: compute(path)))
+
+
+def weights_digest(path: Path) -> str:
+    """As `file_digest`, under a progress bar: tens of gigabytes take minutes."""
+    sha256 = hashlib.sha256()
+    bar = progress(f"Hashing {path.name}", path.stat().st_size, transient=True, in_bytes=True)
+    with bar, path.open("rb") as file:
+        while chunk := file.read(2**20):
+            sha256.update(chunk)
+            bar.update(len(chunk))
+    return sha256.hexdigest()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,16 +10,12 @@ from diffusers.modular_pipelines.minimax_h3.modular_pipeline import MINIMAX_H3_T
 
 from h3core.data.conditions import Prompt
 from h3core.data.encoders.vision import Presented, Vision
-from h3core.errors import CheckpointError
+from h3core.reporting.console import progress
+from h3core.weights.comfyui.files import encoder_config, open_encoder_weights
+from h3core.weights.comfyui.text_encoder import TEXT_LAYER, is_needed
 from h3core.weights.pretrained import Pretrained
-from h3core.weights.shards import Shards
 
-TEXT_LAYER = 50
-
-
-def is_needed(name: str) -> bool:
-    layer = re.search(r"\blayers\.(\d+)\.", name)
-    return "embed_tokens" in name or (layer is not None and int(layer[1]) < TEXT_LAYER)
+__all__ = ["TEXT_LAYER", "TextEncoder", "is_needed"]
 
 
 class TextEncoder:
@@ -29,41 +24,39 @@ class TextEncoder:
     """
 
     def __init__(self, model: Pretrained, device: torch.device, dtype: torch.dtype, vision: bool = False) -> None:
-        from transformers import Qwen2Tokenizer, Qwen3VLConfig, Qwen3VLTextModel
+        from transformers import Qwen2Tokenizer, Qwen3VLTextModel
 
         self.device, self.dtype = device, dtype
         self.tokenizer: Any = Qwen2Tokenizer.from_pretrained(model.folder("tokenizer"))
-        files = model.shards_with("text_encoder", lambda name: is_needed(name) or (vision and "visual." in name))
-        self.weights = Shards(model.folder("text_encoder", ["*.json"]), files=files)
-        config = Qwen3VLConfig.from_pretrained(self.weights.folder).text_config
+        self.weights = open_encoder_weights(model, vision)
+        config = encoder_config(model).text_config
         config.num_hidden_layers = 1
         with torch.device("meta"):
             self.stack = Qwen3VLTextModel(config).eval().requires_grad_(False)
         self.stack.norm, self.stack.rotary_emb = torch.nn.Identity(), type(self.stack.rotary_emb)(config).to(device)
         self.stack.layers[0].to(dtype).to_empty(device=device)
-        table = next((name for name in self.weights if name.endswith("embed_tokens.weight")), "embed_tokens.weight")
-        self.prefix = table.removesuffix("embed_tokens.weight")
-        names = (
-            f"{self.prefix}layers.{i}.{key}" for i in range(TEXT_LAYER) for key in self.stack.layers[0].state_dict()
-        )
-        if missing := next((name for name in (table, *names) if name not in self.weights), None):
-            raise CheckpointError(f"{self.weights.folder} lacks {missing}. Download it again.")
-        self.table = table
-        self.vision = Vision(model, self.weights, table, self.tokenizer, device, dtype) if vision else None
+        self.vision = Vision(model, self.weights, self.tokenizer, device, dtype) if vision else None
 
     def __call__(self, prompts: Sequence[Prompt]) -> list[dict[str, torch.Tensor]]:
-        table = self.weights[self.table]  # mapped; only the rows used are read
-        batch = [self.vision(p) if self.vision and p.conditions else self.present(p.text, table) for p in prompts]
-        for layer in range(TEXT_LAYER):
-            for key, weight in self.stack.layers[0].state_dict().items():
-                weight.copy_(self.weights[f"{self.prefix}layers.{layer}.{key}"])
-            for prompt in batch:  # one by one: padding would change the kernels' rounding
-                prompt.states.copy_(self.run_layer(layer, prompt))
+        batch = [self.present(prompt) for prompt in prompts]
+        self.run_layers(batch)
         return [{"embeds": prompt.states[0], "tags": prompt.tags} for prompt in batch]
 
-    def present(self, text: str, table: torch.Tensor) -> Presented:
-        tokens = self.tokenizer(text, add_special_tokens=False)["input_ids"]
-        return Presented(table[tokens][None].to(self.dtype), torch.full((len(tokens),), MINIMAX_H3_TEXT_TAG))
+    def present(self, prompt: Prompt) -> Presented:
+        """What the first text layer gets."""
+        if self.vision and prompt.conditions:
+            return self.vision(prompt)
+        tokens = torch.tensor(self.tokenizer(prompt.text, add_special_tokens=False)["input_ids"], dtype=torch.long)
+        return Presented(self.weights.embed(tokens)[None].to(self.dtype), torch.full_like(tokens, MINIMAX_H3_TEXT_TAG))
+
+    def run_layers(self, batch: Sequence[Presented]) -> None:
+        """Take each prompt's states through all the layers, in place."""
+        with progress("Text encoder layers", TEXT_LAYER, transient=True) as bar:
+            for layer in range(TEXT_LAYER):
+                self.weights.read_layer(layer, self.stack.layers[0])
+                for prompt in batch:  # one by one: padding would change the kernels' rounding
+                    prompt.states.copy_(self.run_layer(layer, prompt))
+                bar.update()
 
     def run_layer(self, layer: int, prompt: Presented) -> torch.Tensor:
         states: torch.Tensor = self.stack(

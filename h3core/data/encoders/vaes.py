@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
 import numpy as np
 import torch
 from diffusers.modular_pipelines.minimax_h3.encoders import encode_vae_condition
 
-from h3core.weights.components import load_audio_vae, load_vae
+from h3core.reporting.console import progress
+from h3core.weights import components
 from h3core.weights.pretrained import Pretrained
 
 PIXEL_MEAN = (0.485, 0.456, 0.406)  # ImageNet's
@@ -15,10 +20,26 @@ PIXEL_STD = (0.229, 0.224, 0.225)
 Tensors = dict[str, torch.Tensor]
 
 
+def load_vae(model: Pretrained, dtype: torch.dtype = torch.float32, *, decoder: bool = True) -> Any:
+    """The video VAE, loaded under a progress bar."""
+    return components.load_vae(model, dtype, partial(tracked, "Loading the video VAE"), decoder=decoder)
+
+
+def load_audio_vae(model: Pretrained) -> Any:
+    """The audio VAE, loaded under a progress bar."""
+    return components.load_audio_vae(model, partial(tracked, "Loading the audio VAE"))
+
+
+def tracked(title: str, names: Sequence[str]) -> Iterator[str]:
+    with progress(title, len(names), transient=True) as bar:
+        for name in names:
+            yield name
+            bar.update()
+
+
 class VideoEncoder:
     def __init__(self, model: Pretrained, device: torch.device) -> None:
-        self.vae, self.device = load_vae(model), device
-        self.vae.decoder = None  # most of the weights
+        self.vae, self.device = load_vae(model, decoder=False), device  # the decoder is most of the weights
         self.vae.to(device)
 
     def __call__(self, frames: np.ndarray, seed: int) -> list[Tensors]:

@@ -7,14 +7,15 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
+from accelerate import init_empty_weights
 from diffusers.modular_pipelines.minimax_h3 import encoders, references
 from PIL import Image
 
 from h3core.blocks import assemble
 from h3core.data.conditions import Prompt, Source, condition_frames
-from h3core.errors import CheckpointError
+from h3core.weights.comfyui.files import encoder_config
+from h3core.weights.comfyui.text_encoder import EncoderWeights
 from h3core.weights.pretrained import Pretrained
-from h3core.weights.shards import Shards
 
 
 class Presented(NamedTuple):
@@ -30,9 +31,9 @@ class Presented(NamedTuple):
 class TextLayersStub(torch.nn.Module):
     """Stands in for the text layers, and keeps what they would be handed."""
 
-    def __init__(self, table: torch.Tensor, dtype: torch.dtype, num_layers: int) -> None:
+    def __init__(self, weights: EncoderWeights, dtype: torch.dtype, num_layers: int) -> None:
         super().__init__()
-        self.embed_tokens = lambda ids: table[ids.cpu()].to(ids.device, dtype)
+        self.embed_tokens = lambda ids: weights.embed(ids).to(ids.device, dtype)
         self.num_layers, self.handed = num_layers, SimpleNamespace()
 
     def get_input_embeddings(self) -> Any:
@@ -46,24 +47,23 @@ class TextLayersStub(torch.nn.Module):
 
 class Vision:
     def __init__(
-        self, model: Pretrained, weights: Shards, table: str, tokenizer: Any, device: torch.device, dtype: torch.dtype
+        self, model: Pretrained, weights: EncoderWeights, tokenizer: Any, device: torch.device, dtype: torch.dtype
     ) -> None:
         import transformers
 
-        config = transformers.Qwen3VLConfig.from_pretrained(weights.folder)
+        config = encoder_config(model)
         with torch.device("meta"):
             encoder = transformers.Qwen3VLForConditionalGeneration(config).eval().requires_grad_(False)
-        tower = encoder.model.visual.to(dtype).to_empty(device=device)
-        stored = {name.partition("visual.")[2]: name for name in weights if "visual." in name}
-        for key, weight in tower.state_dict().items():
-            if key not in stored:
-                raise CheckpointError(f"{weights.folder} lacks visual.{key}. Download it again.")
-            weight.copy_(weights[stored[key]])
-        tower.rotary_emb = type(tower.rotary_emb)(config.vision_config).to(device)  # computed, never loaded
-        self.text_layers = TextLayersStub(weights[table], dtype, config.text_config.num_hidden_layers)
+        # The rotary frequencies are computed, never loaded, so the tower is built again with real buffers.
+        with init_empty_weights(include_buffers=False):
+            tower = transformers.Qwen3VLVisionModel(encoder.model.visual.config)
+        weights.read_tower(tower, device, dtype)
+        encoder.model.visual = tower.eval().requires_grad_(False)
+        self.text_layers = TextLayersStub(weights, dtype, config.text_config.num_hidden_layers)
         encoder.model.language_model, encoder.lm_head = self.text_layers, None
 
         processor = transformers.Qwen3VLProcessor.from_pretrained(model.folder("processor"))
+        self.encoder = encoder
         parts = {"text_encoder": encoder, "tokenizer": tokenizer, "processor": processor}
         self.keyframes, self.references = (
             assemble(model.geometry, [step], **parts)
@@ -77,12 +77,16 @@ class Vision:
             state = self.keyframes(prompt=prompt.text, keyframes=[reference.image for reference in decoded])
         else:
             state = self.references(prompt=prompt.text, normalized_references=decoded)
+        return self.presented(state.get("text_token_tags"))
+
+    def presented(self, tags: torch.Tensor) -> Presented:
+        """What the last call of `encoder` handed to the text layers."""
         handed = self.text_layers.handed
         states, positions, rows = (
             t.cpu() for t in (handed.inputs_embeds, handed.position_ids, handed.visual_pos_masks)
         )
         additions = tuple(addition.cpu() for addition in handed.deepstack_visual_embeds)
-        return Presented(states, state.get("text_token_tags"), positions, rows, additions)
+        return Presented(states, tags, positions, rows, additions)
 
 
 def as_stock(source: Source) -> Any:
