@@ -39,6 +39,17 @@ def test_the_fused_kernel_can_be_lent_to_meta_tensors_and_taken_back():
     assert flops() == (4 * 2 * 100 * 100 * 8, True)
 
 
+def test_allocator_settings_reach_torchs_parser():
+    with pytest.raises((RuntimeError, ValueError), match="True"):
+        stock.set_allocator_settings("expandable_segments:perhaps")
+    stock.set_allocator_settings("expandable_segments:False")
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
+def test_the_host_cache_has_its_name():
+    assert callable(torch._C._host_emptyCache)
+
+
 def test_adapter_switch():
     config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
     layer, x = peft.inject_adapter_in_model(config, torch.nn.Sequential(torch.nn.Linear(3, 3)), "a")[0], torch.ones(3)
