@@ -3,10 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo quick test lint
 
 demo: $(VENV)/.installed
 	$(BIN)/h3core demo
+
+quick: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n 2 -m quick
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2

@@ -15,7 +15,27 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+# `make quick` runs these and any test marked `quick`, but for those marked `slow`.
+QUICK = (
+    "tests/config/",
+    "tests/custom_modules/",
+    "tests/integration/test_against_pipeline.py",
+    "tests/integration/test_release.py",
+    "tests/test_",
+    "tests/weights/",
+)
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
+    for item in items:  # before `-m` selects
+        if item.nodeid.startswith(QUICK) and not item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.quick)
+    yield
+    start_with_the_longest(items)
+
+
+def start_with_the_longest(items):
     """One of the two longest tests at the head of each worker's half, so that neither is left for last."""
     longest = [item for item in items if "every_layout" in item.name]
     for index, item in enumerate(longest):

@@ -312,6 +312,7 @@ def test_frame_attention_skips_the_work():
     assert meter.flops == 4 * 16 * (19 * 199 + 180 * (19 + 6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keep", "mlp", "storage"),
     [
