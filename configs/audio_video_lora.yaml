@@ -14,7 +14,12 @@ trainers:
     num_frames: 124  # 5.2 s; a shorter clip takes the longest 17n + 5 that fits
     validation_interval: 250
     validation_prompts:
-      - A woman in a kitchen turns to the camera and says <d>Dinner is ready.</d> A pan sizzles.
+      - |-
+        integrated_multimodal_description: [Shot 1] Live-action, a woman in a kitchen turns to the camera. She (S1) says: <d>[English] Dinner is ready.</d>
+
+        overall_soundscape: A pan sizzles.
+
+        non_diegetic_music: N/A
     attn_config:
       attention: {type: dense}
       mlp: {type: chunked, chunk_size: 1024}

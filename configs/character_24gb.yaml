@@ -3,9 +3,13 @@
 # ComfyUI's int8 file as `transformer_path`. `h3core plan --config run.yaml --budget-gib 22` shows what it takes.
 #
 # Caption what should stay changeable (place, clothes, light, other sounds), and leave the face and the voice to the
-# trigger word. Put what is said in <d> tags, word for word. clips/market.txt might read:
-#   [trigger] in a green raincoat stands at a market stall, filmed from the chest up on a grey morning. She looks
-#   into the camera and says <d>These are the first plums of the year.</d> A crowd murmurs behind her.
+# trigger word. Put what is said in <d> tags, word for word, after its language. clips/market.txt might read:
+#   integrated_multimodal_description: [Shot 1] Live-action, [trigger] in a green raincoat stands at a market stall,
+#   filmed from the chest up on a grey morning. She (S1) says: <d>[English] These are the first plums of the year.</d>
+#
+#   overall_soundscape: A crowd murmurs behind her.
+#
+#   non_diegetic_music: N/A
 pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
 output_dir: runs/character
 max_train_steps: 1500
@@ -22,8 +26,18 @@ trainers:
     holdout_fraction: 0.1  # so that the health report can show overfitting
     validation_num_frames: 124
     validation_prompts:
-      - m4ren sits on a train and says <d>We are nearly there.</d> The wheels clatter.
-      - An old man mends a net in a harbour and says <d>Storm is coming.</d>  # he should stay a stranger
+      - |-
+        integrated_multimodal_description: [Shot 1] Live-action, m4ren sits on a train and (S1) says: <d>[English] We are nearly there.</d>
+
+        overall_soundscape: The wheels clatter.
+
+        non_diegetic_music: N/A
+      - |-  # he should stay a stranger
+        integrated_multimodal_description: [Shot 1] Live-action, an old man mends a net in a harbour. He (S1) says: <d>[English] Storm is coming.</d>
+
+        overall_soundscape: Gulls cry.
+
+        non_diegetic_music: N/A
     attn_config:
       mlp: {type: chunked, chunk_size: 1024}
   - trainer_name: video_only

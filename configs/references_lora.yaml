@@ -13,7 +13,8 @@ trainers:
     resolution: [480, 832]
     num_frames: 124
     validation_prompts:
-      - prompt: The person in <Picture 1> waves and says in the voice of <Audio 1> <d>Over here.</d>
+      # The reference task has fields of its own: see skills/h3-prompt-writing in github.com/MiniMax-AI/MiniMax-H3.
+      - prompt: "The person in <Picture 1> waves. She (S1) says in the voice of <Audio 1>: <d>[English] Over here.</d>"
         references: [face.png, voice.wav]
     attn_config:
       mlp: {type: chunked, chunk_size: 1024}

@@ -12,7 +12,12 @@ trainers:
     resolution: [480, 832]
     num_frames: 124
     validation_prompts:
-      - A man on a windy pier says <d>The ferry is late again.</d>
+      - |-
+        integrated_multimodal_description: [Shot 1] Live-action, a man stands on a pier. He (S1) says: <d>[English] The ferry is late again.</d>
+
+        overall_soundscape: Wind gusts over the water.
+
+        non_diegetic_music: N/A
     attn_config:
       mlp: {type: chunked, chunk_size: 1024}
   - trainer_name: video_only

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import math
-import re
+import os
 import shlex
 from importlib.resources import files
 from pathlib import Path
 
-import yaml
-
+from h3core.cli.tailoring.trigger import use_trigger
+from h3core.config.recipe import Recipe
 from h3core.errors import ConfigError, suggest
 
 
@@ -29,22 +28,49 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("--recipe", f"unknown recipe {args.recipe!r}. {suggest(args.recipe, known)}")
     if output.exists():
         raise ConfigError("--output", f"{output} exists. Choose another name.")
-    text = known[args.recipe]
-    if args.dataset is not None:
-        if not Path(args.dataset).exists():
-            raise ConfigError("", f"{args.dataset} does not exist. Give a folder of clips, or a manifest.")
-        text = with_value(text, "dataset_name", args.dataset)
-    if args.model is not None:
-        text = with_value(text, "pretrained_model_name_or_path", args.model)
+    recipe = Recipe(known[args.recipe])
+    notes = tailor(recipe, args)
     output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(text, encoding="utf-8")
+    output.write_text(str(recipe), encoding="utf-8")
+    for note in notes:
+        print(note)
     print(f"Wrote {output}. Read it through and write your own validation prompts; then:")
-    for command in ("check", "train"):
+    for command in ("check", "plan", "train"):
         print(" ", shlex.join(["h3core", command, "--config", str(output)]))
     return 0
 
 
-def with_value(text: str, key: str, value: str) -> str:
-    """Set the first `key`. It is done on the text, since reading the YAML would lose its comments."""
-    quoted = yaml.safe_dump(value, default_style='"', allow_unicode=True, width=math.inf).strip()
-    return re.sub(rf"^( *{key}: )\S+", lambda match: match[1] + quoted, text, count=1, flags=re.MULTILINE)
+def tailor(recipe: Recipe, args: argparse.Namespace) -> list[str]:
+    """Apply the arguments, and return what the user should know. The late imports keep torch out of a plain copy."""
+    notes = []
+    if args.dataset is not None and not Path(args.dataset).exists():
+        raise ConfigError("", f"{args.dataset} does not exist. Give a folder of clips, or a manifest.")
+    if args.model is not None:
+        recipe.run.set("pretrained_model_name_or_path", args.model)
+    if args.trigger is not None:
+        use_trigger(recipe, args.trigger)
+    elif placeholder := recipe.trainers[0].get("trigger_word"):
+        notes.append(f"The trigger word is the recipe's, '{placeholder}'. --trigger sets your own.")
+    if args.comfyui is not None:
+        from h3core.cli.tailoring.comfyui import use_comfyui
+
+        notes += use_comfyui(recipe, args.comfyui)
+    if args.dataset is not None:
+        from h3core.cli.tailoring.dataset import use_dataset
+
+        notes += use_dataset(recipe, args.dataset)
+    if missing := [name for name in files_named(recipe) if not os.path.exists(name)]:
+        notes.append(f"The config names what is not here yet: {', '.join(missing)}. Add it, or give your own.")
+    return notes
+
+
+def files_named(recipe: Recipe) -> list[str]:
+    """The folders of data, and the files of the validation prompts."""
+    names = []
+    for trainer in recipe.trainers:
+        names += [trainer.get("dataset_name"), *trainer.get("reference_dirs", [])]
+        for prompt in trainer.get("validation_prompts", []):
+            if isinstance(prompt, dict):
+                names += [prompt[key] for key in ("first_frame", "last_frame", "edit") if key in prompt]
+                names += prompt.get("references", [])
+    return list(dict.fromkeys(names))

@@ -29,9 +29,11 @@ def build_parser() -> argparse.ArgumentParser:
         return command
 
     init = add("init", "Write a starting config from a recipe.", None)
-    init.add_argument("dataset", nargs="?", metavar="CLIPS", help="a folder of clips, or a manifest")
+    init.add_argument("dataset", nargs="?", metavar="CLIPS", help="a folder of clips and stills, or a manifest")
     init.add_argument("--recipe", default="audio_video_lora", help="default: %(default)s")
     init.add_argument("--model", help="a hub id or a folder, instead of the recipe's")
+    init.add_argument("--comfyui", metavar="DIR", help="ComfyUI's folder: use its H3 files instead of downloading")
+    init.add_argument("--trigger", metavar="WORD", help="the word that calls up what is learnt")
     init.add_argument("--output", metavar="FILE", default="run.yaml", help="default: %(default)s")
     init.add_argument("--list", action="store_true", help="list the recipes, and stop")
     add("train", "Train, or resume the run in output_dir.")

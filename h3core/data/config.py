@@ -22,6 +22,7 @@ class DataConfig:
     video_column: str | None = setting(None, "The column of clips or stills, if its name is not a usual one.")
     caption_column: str | None = setting(None, "The column of captions, if its name is not a usual one.")
     audio_column: str | None = setting(None, "The column of separate sound files, if its name is not a usual one.")
+    media: Literal["all", "clips", "stills"] = setting("all", "Which of its files to take. Sound alone is a clip.")
 
     task: Literal["t2va", "fl2va", "ref2va"] = setting("t2va", "Condition on text, keyframes too, or references too.")
     keyframes: dict[str, float] = setting(

@@ -131,6 +131,11 @@ class Pretrained:
 
     def use_transformer(self, config: dict[str, Any]) -> None:
         """Take another transformer's config in place of the checkpoint's own, if it fits the encoders."""
+        self.check_transformer(config)
+        self.transformer_config = config
+
+    def check_transformer(self, config: dict[str, Any]) -> None:
+        """Raise unless a transformer with this config takes what the encoders give."""
         encoders = {
             "in_channels": (self.config("vae") or {}).get("latent_channels"),
             "audio_in_channels": (self.config("audio_vae") or {}).get("latent_channels"),
@@ -139,7 +144,6 @@ class Pretrained:
         for key, size in encoders.items():
             if size is not None and config.get(key, size) != size:
                 raise ConfigError("", f"its {key} is {config[key]}, but the encoders of {self.name} give {size}.")
-        self.transformer_config = config
 
     @cached_property
     def geometry(self) -> Geometry:

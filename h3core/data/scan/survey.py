@@ -19,7 +19,7 @@ from h3core.data.scan.shaping import Shaping, shape
 from h3core.data.sources.companions import with_companions
 from h3core.data.sources.entries import Entry
 from h3core.data.sources.folder import sound_beside
-from h3core.data.sources.listing import is_hub_dataset, list_contents
+from h3core.data.sources.listing import is_hub_dataset, is_still, list_contents
 from h3core.errors import ConfigError, DataError
 from h3core.files import digest, file_stamp
 from h3core.geometry import Geometry
@@ -47,6 +47,9 @@ class Survey:
 
     def require_usable(self, config: DataConfig) -> None:
         listing = "".join(f"\n  {file}: {reason}" for file, reason in self.skipped)
+        if not self.train and config.media != "all":
+            mend = "Add some, or remove this trainer or its `media` key."
+            raise DataError(f"{config.dataset_name} has no usable {config.media}. {mend}{listing}")
         if not self.train:
             raise DataError(f"{config.dataset_name} has no usable clip or still.{listing}")
         if self.skipped and config.strict:
@@ -104,6 +107,8 @@ def split(items: list[Item], fraction: float, seed: int) -> tuple[list[Item], li
 def survey_source(key: str, config: DataConfig, geometry: Geometry, cache: Cache, skipped: list[Skipped]) -> list[Item]:
     name = getattr(config, key)
     settings = {f.name: getattr(config, f.name) for f in fields(DataConfig) if f.name not in SELECTION_KEYS}
+    if config.media == "all":
+        del settings["media"]  # listings that were stored without this key stay valid
     listing = digest(settings | {"dataset_name": name}, asdict(geometry))
     try:
         contents = list_contents(name, config, geometry, cache)
@@ -120,6 +125,8 @@ def survey_source(key: str, config: DataConfig, geometry: Geometry, cache: Cache
     if not contents and not os.path.exists(name):
         raise ConfigError(key, f"{name} does not exist. Give a folder, a manifest or a hub id.")
 
+    if config.media != "all":
+        contents = [part for part in contents if is_still(part) == (config.media == "stills")]
     items, contents = [], with_companions(contents, config)
     for part, result in zip(contents, inspect_all(contents, config, geometry, cache), strict=True):
         if isinstance(result, str):

@@ -72,6 +72,12 @@ def list_contents(name: str, config: DataConfig, geometry: Geometry, cache: Cach
     return [Entry(file.relative_to(path).as_posix(), file) for file in samples]
 
 
+def is_still(part: Entry | Item) -> bool:
+    if isinstance(part, Item):
+        return part.cut.num_frames == 1
+    return is_image(part.path or Path(part.file))
+
+
 def manifest_in(folder: Path) -> Path | None:
     return next((folder / name for name in FOLDER_MANIFESTS if (folder / name).is_file()), None)
 

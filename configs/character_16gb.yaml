@@ -1,0 +1,49 @@
+# A character and their voice, from speaking clips and photos, on a 16 GB card.
+#
+# Caption what should stay changeable (place, clothes, light, other sounds), and leave the face and the voice to the
+# trigger word. Put what is said in <d> tags, word for word, after its language. clips/market.txt might read:
+#   integrated_multimodal_description: [Shot 1] Live-action, [trigger] in a green raincoat stands at a market stall,
+#   filmed from the chest up on a grey morning. She (S1) says: <d>[English] These are the first plums of the year.</d>
+#
+#   overall_soundscape: A crowd murmurs behind her.
+#
+#   non_diegetic_music: N/A
+pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
+output_dir: runs/character
+max_train_steps: 1500
+checkpointing_steps: 250
+lora: {rank: 16, alpha: 16}
+optimizer: {learning_rate: 1.0e-4, lr_warmup_steps: 50}
+trainers:
+  - trainer_name: audio_video
+    name: speech
+    dataset_name: clips/  # only this person speaking; sound files without a picture teach the voice alone
+    trigger_word: m4ren
+    resolution: [480, 832]
+    num_frames: 73  # 3 s. A caption must hold only the words that are said within them
+    holdout_fraction: 0.1  # so that the health report can show overfitting
+    validation_num_frames: 124
+    validation_prompts:
+      - |-
+        integrated_multimodal_description: [Shot 1] Live-action, m4ren sits on a train and (S1) says: <d>[English] We are nearly there.</d>
+
+        overall_soundscape: The wheels clatter.
+
+        non_diegetic_music: N/A
+      - |-  # he should stay a stranger
+        integrated_multimodal_description: [Shot 1] Live-action, an old man mends a net in a harbour. He (S1) says: <d>[English] Storm is coming.</d>
+
+        overall_soundscape: Gulls cry.
+
+        non_diegetic_music: N/A
+    attn_config:
+      mlp: {type: chunked, chunk_size: 1024}
+  - trainer_name: video_only
+    name: photos
+    dataset_name: photos/
+    trigger_word: m4ren
+    resolution: 768
+    num_frames: 1
+    audio_anchor_weight: 1.0  # photos are silent, and must not change the sound
+    attn_config:
+      mlp: {type: chunked, chunk_size: 1024}

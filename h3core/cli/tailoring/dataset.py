@@ -1,0 +1,96 @@
+"""Fit a recipe's trainers to what one dataset holds: clips, stills or both, few or many, with captions or without."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from h3core.config.recipe import Recipe, Section
+from h3core.data.cache.store import Cache
+from h3core.data.config import DataConfig
+from h3core.data.sources.entries import Entry
+from h3core.data.sources.folder import beside, walk
+from h3core.data.sources.listing import MEDIA_SUFFIXES, is_still, list_contents
+from h3core.geometry import Geometry
+
+
+def use_dataset(recipe: Recipe, dataset: str) -> list[str]:
+    first = recipe.trainers[0]
+    placeholder = first.get("dataset_name")
+    first.edit_prompts("edit", lambda _, clip: dataset if clip == placeholder else clip)
+    first.set("dataset_name", dataset)
+    entries = list_entries(dataset)
+    notes, shares = [], [(first, entries)]
+    for trainer in recipe.trainers[1:]:  # a recipe's second trainer is one of stills
+        own = trainer.get("dataset_name")
+        if not any(map(is_still, entries)) and Path(own).is_dir() and list_entries(own):
+            notes.append(f"The trainer '{trainer.get('name')}' reads {own}, which is here too.")
+        else:
+            shares = share_out(recipe, trainer, dataset, entries, notes)
+    for trainer, share in shares:
+        notes += fit_to_count(trainer, share)
+    return notes + caption_notes(recipe.trainers[0], entries)
+
+
+def list_entries(dataset: str) -> list[Entry]:
+    """The dataset's files. Empty for tables of latents or of media, which would take long to list."""
+    path = Path(dataset)
+    if path.suffix == ".parquet" or (path.is_dir() and next(walk(path, MEDIA_SUFFIXES), None) is None):
+        return []
+    contents = list_contents(dataset, DataConfig(dataset_name=dataset), Geometry(), Cache(None))
+    return [part for part in contents if isinstance(part, Entry) and not part.problem]
+
+
+def share_out(
+    recipe: Recipe, of_stills: Section, dataset: str, entries: list[Entry], notes: list[str]
+) -> list[tuple[Section, list[Entry]]]:
+    """Give the clips to the first trainer and the stills to the second, and remove a trainer that gets nothing."""
+    of_clips = recipe.trainers[0]
+    stills = [entry for entry in entries if is_still(entry)]
+    clips = [entry for entry in entries if not is_still(entry)]
+    if not stills:
+        recipe.trainers.remove(of_stills)
+        notes.append(f"{dataset} has no stills, so the trainer '{of_stills.get('name')}' is left out.")
+        return [(of_clips, clips)]
+    of_stills.set("dataset_name", dataset)
+    if not clips:
+        recipe.trainers.remove(of_clips)
+        take_over(of_stills, of_clips)
+        notes.append(f"{dataset} has no clips, so the trainer '{of_clips.get('name')}' is left out.")
+        return [(of_stills, stills)]
+    for trainer, media, files in ((of_clips, "clips", clips), (of_stills, "stills", stills)):
+        trainer.set("media", media, after="dataset_name")
+        notes.append(f"The trainer '{trainer.get('name')}' gets the {media} in {dataset}: {len(files)}.")
+    return [(of_clips, clips), (of_stills, stills)]
+
+
+def take_over(of_stills: Section, of_clips: Section) -> None:
+    """As the only trainer, that of stills runs at every step, holds files out, and validates with clips."""
+    of_stills.remove("training_step_interval")
+    of_stills.remove("loss_weight")
+    for key in ("resolution", "num_frames"):
+        of_stills.entries[f"validation_{key}"] = f"{of_stills.margin}validation_{key}: {of_clips.get(key)}\n"
+    for key, text in of_clips.entries.items():
+        if key.startswith(("validation_", "holdout_")):
+            of_stills.entries[key] = text
+
+
+def fit_to_count(trainer: Section, entries: list[Entry]) -> list[str]:
+    count = len({entry.file for entry in entries})
+    fraction = trainer.get("holdout_fraction", 0)
+    if fraction and count and fraction * count < 1:
+        trainer.remove("holdout_fraction")
+        return [f"Nothing is held out of fewer than {1 / fraction:.0f} files, so the report cannot show overfitting."]
+    if trainer.get("trainer_name") == "overfit" and count > 1:
+        trainer.set("file_name", entries[0].file, after="dataset_name")
+        return [f"This recipe learns one sample, and file_name picks {entries[0].file}."]
+    return []
+
+
+def caption_notes(trainer: Section, entries: list[Entry]) -> list[str]:
+    bare = [entry.file for entry in entries if not entry.captions and not (entry.path and beside(entry.path, [".txt"]))]
+    if not bare:
+        return []
+    missing = f"Without a .txt caption: {len(bare)} of {len(entries)} files, such as {bare[0]}."
+    if trigger := trainer.get("trigger_word"):
+        return [f"{missing} They are trained on '{trigger}' alone."]
+    return [f"{missing} They cannot be trained until you write one, or set trigger_word (--trigger)."]

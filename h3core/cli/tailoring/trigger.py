@@ -1,0 +1,33 @@
+"""Put the user's trigger word into a recipe's trainers and validation prompts."""
+
+from __future__ import annotations
+
+import re
+
+from h3core.config.recipe import Recipe, Section
+from h3core.errors import ConfigError
+
+
+def use_trigger(recipe: Recipe, trigger: str) -> None:
+    trigger = trigger.strip()
+    if not trigger or not trigger.isprintable():
+        raise ConfigError("--trigger", f"{trigger!r} must be a word or a few, on one line.")
+    for trainer in recipe.trainers:
+        put_in_prompts(trainer, trigger)
+        trainer.set("trigger_word", trigger, after="dataset_name")
+
+
+def put_in_prompts(trainer: Section, trigger: str) -> None:
+    """In place of the recipe's own word, or else into the first prompt. The others show what stays untouched."""
+    placeholder = trainer.get("trigger_word")
+
+    def edit(index: int, prompt: str) -> str:
+        if placeholder:
+            return prompt.replace(placeholder, trigger)
+        if index > 0:
+            return prompt
+        opening = re.search(r"\[Shot 1\] [^,]*, ", prompt)  # in H3's format the field's name and the style come first
+        position = opening.end() if opening else len(prompt) - len(prompt.lstrip())
+        return f"{prompt[:position]}{trigger}, {prompt[position:]}"
+
+    trainer.edit_prompts("prompt", edit)

@@ -1,0 +1,76 @@
+"""Edit a recipe as text, since reading its YAML and writing it again would lose the comments."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import yaml
+
+
+def quote(value: str) -> str:
+    return str(yaml.safe_dump(value, default_style='"', allow_unicode=True, width=math.inf)).strip()
+
+
+class Section:
+    """A block mapping: the recipe's top level, or one trainer. Each key keeps its own lines, comments included."""
+
+    def __init__(self, text: str, indent: int) -> None:
+        self.margin = " " * indent
+        self.preamble, *entries = re.split(rf"^(?={self.margin}\w+:)", text, flags=re.MULTILINE)
+        self.entries = {entry.partition(":")[0].strip(): entry for entry in entries}
+
+    def __str__(self) -> str:
+        return self.preamble + "".join(self.entries.values())
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return yaml.safe_load(self.entries[key])[key] if key in self.entries else default
+
+    def set(self, key: str, value: str, after: str | None = None) -> None:
+        """Give `key` a text as its value. A new key goes after the key `after`, or else last."""
+        if key in self.entries:
+            self.entries[key] = re.sub(r"(?<=: )\S+", lambda _: quote(value), self.entries[key], count=1)
+            return
+        keys = list(self.entries)
+        keys.insert(keys.index(after) + 1 if after in keys else len(keys), key)
+        self.entries[key] = f"{self.margin}{key}: {quote(value)}\n"
+        self.entries = {name: self.entries[name] for name in keys}
+
+    def remove(self, key: str) -> None:
+        self.entries.pop(key, None)
+
+    def edit_prompts(self, field: str, edit: Callable[[int, str], str]) -> None:
+        """Pass one field of each validation prompt through `edit`, with its index. `edit` may add no line."""
+        text = self.entries.get("validation_prompts")
+        if text is None:
+            return
+        ((_, prompts),) = yaml.compose(text, yaml.SafeLoader).value
+        for index, prompt in reversed(list(enumerate(prompts.value))):  # backwards, so that the places stay true
+            is_mapping = isinstance(prompt, yaml.MappingNode)
+            fields = {key.value: value for key, value in prompt.value} if is_mapping else {"prompt": prompt}
+            node = fields.get(field)
+            if node is None or edit(index, node.value) == node.value:
+                continue
+            start, end = node.start_mark.index, node.end_mark.index
+            if node.style == "|":  # a literal block takes any text as it is
+                start = text.index("\n", start)
+                new = edit(index, text[start:end])
+            else:
+                new = quote(edit(index, node.value))
+            text = text[:start] + new + text[end:]
+        self.entries["validation_prompts"] = text
+
+
+class Recipe:
+    """A recipe's top level and its trainers, which are its last key. Unedited, it prints as it was read."""
+
+    def __init__(self, text: str) -> None:
+        head, _, trainers = text.partition("\ntrainers:\n")
+        self.run = Section(head + "\n", indent=0)
+        blocks = re.split(r"^  - ", trainers, flags=re.MULTILINE)[1:]
+        self.trainers = [Section("    " + block, indent=4) for block in blocks]
+
+    def __str__(self) -> str:
+        return f"{self.run}trainers:\n" + "".join("  - " + str(trainer).lstrip(" ") for trainer in self.trainers)
