@@ -46,7 +46,9 @@ class Section:
         text = self.entries.get("validation_prompts")
         if text is None:
             return
-        ((_, prompts),) = yaml.compose(text, yaml.SafeLoader).value
+        root = yaml.compose(text, yaml.SafeLoader)
+        assert root is not None
+        ((_, prompts),) = root.value
         for index, prompt in reversed(list(enumerate(prompts.value))):  # backwards, so that the places stay true
             is_mapping = isinstance(prompt, yaml.MappingNode)
             fields = {key.value: value for key, value in prompt.value} if is_mapping else {"prompt": prompt}

@@ -30,23 +30,30 @@ def load_model(cls: Any, model: Pretrained, component: str, **options: Any) -> A
 
 
 def load_vae(
-    model: Pretrained, dtype: torch.dtype = torch.float32, track: Track = iter, *, decoder: bool = True
+    model: Pretrained,
+    dtype: torch.dtype = torch.float32,
+    track: Track = iter,
+    *,
+    decoder: bool = True,
+    device: torch.device | None = None,
 ) -> Any:
-    """The video VAE. `dtype` is the decoder's: the stock class keeps its encoder in float32."""
+    """The video VAE, each tensor read straight onto `device`. `dtype` is the decoder's; the encoder stays float32."""
     if "vae" in model.single_files:
-        return open_vae_file(model, "vae").load(dtype, track, decoder=decoder)
-    (vae,) = (load_model(diffusers.AutoencoderKLMiniMaxH3, model, name, dtype=dtype) for name in track(["vae"]))
+        return open_vae_file(model, "vae").load(dtype, track, decoder=decoder, device=device)
+    for component in track(["vae"]):
+        vae = load_model(diffusers.AutoencoderKLMiniMaxH3, model, component, dtype=dtype, device_map=device)
     if not decoder:
         vae.decoder = None
     return vae
 
 
-def load_audio_vae(model: Pretrained, track: Track = iter) -> Any:
+def load_audio_vae(model: Pretrained, track: Track = iter, *, device: torch.device | None = None) -> Any:
     """The audio VAE, its weight norms folded: each would leave a tensor on the GPU that `to("cpu")` does not see."""
     if "audio_vae" in model.single_files:
-        return open_vae_file(model, "audio_vae").load(torch.float32, track)
-    cls = diffusers.AutoencoderKLMiniMaxH3Audio
-    (vae,) = (load_model(cls, model, name, dtype=torch.float32) for name in track(["audio_vae"]))
+        return open_vae_file(model, "audio_vae").load(torch.float32, track, device=device)
+    for component in track(["audio_vae"]):
+        cls = diffusers.AutoencoderKLMiniMaxH3Audio
+        vae = load_model(cls, model, component, dtype=torch.float32, device_map=device)
     fold_weight_norms(vae)
     return vae.requires_grad_(False)
 

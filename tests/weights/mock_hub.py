@@ -1,12 +1,15 @@
 """A hub that serves folders to the real client, through a transport that opens no socket."""
 
 import hashlib
+import importlib
 import re
 from pathlib import Path
 
-import httpx2
 import huggingface_hub
 from huggingface_hub import constants
+
+# The HTTP library that the client is built on: httpx, or httpx2 from huggingface_hub 2 on.
+httpx = importlib.import_module(type(huggingface_hub.get_session()).__module__.partition(".")[0])
 
 
 class MockHub:
@@ -21,7 +24,7 @@ class MockHub:
         monkeypatch.setattr("huggingface_hub.utils._http._GLOBAL_CLIENT_FACTORY", self.client)
 
     def client(self):
-        return httpx2.Client(transport=httpx2.MockTransport(self.answer), follow_redirects=True)
+        return httpx.Client(transport=httpx.MockTransport(self.answer), follow_redirects=True)
 
     def go_offline(self):
         self.monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -32,7 +35,7 @@ class MockHub:
         pattern = r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
         match = re.fullmatch(pattern, request.url.path)
         if match is None or not any(repo == match[1] for repo, _ in self.repos):
-            return httpx2.Response(404, headers={"X-Error-Code": "RepoNotFound"})
+            return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
         repo, action, revision, path = match.groups()
         for (name, branch), folder in self.repos.items():
             commit = hashlib.sha1(f"{name}@{branch}".encode()).hexdigest()
@@ -40,7 +43,7 @@ class MockHub:
                 if action == "resolve":
                     return self.send(request, folder / path, f"{repo}/{path}", commit)
                 return self.list(request, repo, folder, path or "", commit, as_tree=action == "tree")
-        return httpx2.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
+        return httpx.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
 
     def list(self, request, repo, folder, path, commit, as_tree):
         files = []
@@ -49,22 +52,22 @@ class MockHub:
             lfs = {"size": size, "oid": digest, "sha256": digest, "pointerSize": 1} if len(digest) == 64 else None
             entry = {"type": "file", "path": name, "rfilename": name, "size": size, "lfs": lfs}
             files.append(entry | {"oid": digest[:40], "blobId": digest[:40]})
-        return httpx2.Response(200, json=files if as_tree else {"id": repo, "sha": commit, "siblings": files})
+        return httpx.Response(200, json=files if as_tree else {"id": repo, "sha": commit, "siblings": files})
 
     def send(self, request, file, name, commit):
         headers = {"X-Repo-Commit": commit}
         if not file.is_file():
-            return httpx2.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+            return httpx.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
         data, headers["ETag"] = file.read_bytes(), etag(file)
         if request.method == "HEAD":
-            return httpx2.Response(200, headers=headers | {"Content-Length": str(len(data))})
+            return httpx.Response(200, headers=headers | {"Content-Length": str(len(data))})
         if "Range" in request.headers:
             start, end = map(int, re.findall(r"\d+", request.headers["Range"]))
             self.ranged_bytes += len(data[start : end + 1])
-            return httpx2.Response(206, headers=headers, content=data[start : end + 1])
+            return httpx.Response(206, headers=headers, content=data[start : end + 1])
         if file.suffix == ".safetensors":
             self.downloaded[name] = len(data)
-        return httpx2.Response(200, headers=headers, content=data)
+        return httpx.Response(200, headers=headers, content=data)
 
 
 def etag(file: Path):

@@ -76,6 +76,15 @@ def test_in_bf16_the_video_vae_has_the_stock_loaders_dtypes():
     assert dtypes[0] == dtypes[1]
 
 
+@pytest.mark.parametrize("load", [load_vae, load_audio_vae])
+def test_a_vae_goes_straight_to_its_device(load):
+    files = {"vae": str(component("video_vae_int8_convrot")), "audio_vae": str(component("audio_vae_fp32"))}
+    vae = load(Pretrained("mini", single_files=files), device=torch.device("meta"))
+    assert all(tensor.is_meta for tensor in (*vae.parameters(), *vae.buffers()))
+    placed, plain = (load(Pretrained("mini"), device=device).state_dict() for device in (CPU, None))
+    torch.testing.assert_close(placed, plain, rtol=0, atol=0)
+
+
 @torch.no_grad()
 def test_the_audio_vae(inputs, weightless_base):
     model = Pretrained(str(weightless_base), single_files={"audio_vae": str(component("audio_vae_fp32"))})

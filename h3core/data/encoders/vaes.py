@@ -20,14 +20,16 @@ PIXEL_STD = (0.229, 0.224, 0.225)
 Tensors = dict[str, torch.Tensor]
 
 
-def load_vae(model: Pretrained, dtype: torch.dtype = torch.float32, *, decoder: bool = True) -> Any:
+def load_vae(
+    model: Pretrained, dtype: torch.dtype = torch.float32, *, decoder: bool = True, device: torch.device | None = None
+) -> Any:
     """The video VAE, loaded under a progress bar."""
-    return components.load_vae(model, dtype, partial(tracked, "Loading the video VAE"), decoder=decoder)
+    return components.load_vae(model, dtype, partial(tracked, "Loading the video VAE"), decoder=decoder, device=device)
 
 
-def load_audio_vae(model: Pretrained) -> Any:
+def load_audio_vae(model: Pretrained, *, device: torch.device | None = None) -> Any:
     """The audio VAE, loaded under a progress bar."""
-    return components.load_audio_vae(model, partial(tracked, "Loading the audio VAE"))
+    return components.load_audio_vae(model, partial(tracked, "Loading the audio VAE"), device=device)
 
 
 def tracked(title: str, names: Sequence[str]) -> Iterator[str]:

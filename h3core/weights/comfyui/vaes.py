@@ -52,20 +52,23 @@ class VaeFile:
                 "It is for another model."
             )
 
-    def load(self, dtype: torch.dtype, track: Track = iter, *, decoder: bool = True) -> Any:
-        """The stock class. `dtype` is the video decoder's."""
+    def load(
+        self, dtype: torch.dtype, track: Track = iter, *, decoder: bool = True, device: torch.device | None = None
+    ) -> Any:
+        """The stock class, each tensor read straight onto `device`. `dtype` is the video decoder's."""
         model = self._empty_model()
         if not decoder:
             model.decoder = None
         state = {}
         for name in track(list(model.state_dict())):
             stored = self._stored_name(name)
-            weight = self.weights.weight(stored, self.shapes[stored])
+            weight = self.weights.weight(stored, self.shapes[stored], device or "cpu")
             if self.component == "vae":
                 weight = native.take_rows(weight, name, "interleaved", model.config.decoder_attention_head_dim)
             stays_float32 = self.component == "audio_vae" or FLOAT32.search(name)
             state[name] = weight.to(torch.float32 if stays_float32 else dtype, copy=True)
         model.load_state_dict(state, assign=True)
+        torch.nn.Module.to(model, device)  # the buffers that are computed
         return model.eval().requires_grad_(False)
 
     def _empty_model(self) -> Any:
