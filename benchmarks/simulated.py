@@ -36,7 +36,7 @@ def main() -> None:
         figures = f"{weights + activations:.1f} | {activations:.1f} | 0 | 0 | {flops / 1e15:.2f} PFLOP"
         print(f"| {height}x{width} | baseline, without optimizer state | | {figures} | |", flush=True)
         for case in cases:
-            chosen = plan.make(
+            _, chosen = plan.make(
                 build_parser().parse_args(f"plan --resolution {height}x{width} --budget-gib {case}".split())
             )
             result = chosen.to_dict()

@@ -90,7 +90,10 @@ def lasting(config: dict[str, Any]) -> tuple[Any, ...]:
         run / "pytorch_lora_weights.safetensors",
         *run.glob(f"checkpoints/step-{config['max_train_steps']}/*.saf*"),
     ]
-    figures = [{k: v for k, v in line.items() if k not in ("step_time_s", "peak_memory_gib")} for line in lines]
+    figures = [
+        {k: v for k, v in line.items() if k not in ("step_time_s", "peak_memory_gib", "peak_reserved_gib")}
+        for line in lines
+    ]
     return dict(Shards(run, files=files)), figures
 
 

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 import re
-import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from h3core.config.schema import REQUIRED, build, convert, convert_at, find_class, parsed, setting, to_plain, under
+from h3core.config.schema import (
+    REQUIRED,
+    build,
+    convert,
+    find_class,
+    parsed,
+    setting,
+    to_plain,
+    typed_options,
+    under,
+)
 from h3core.custom_modules.processors.attention import AttentionProcessor, DenseAttention
 from h3core.custom_modules.processors.base import Processor
 from h3core.custom_modules.processors.frames import FrameAttention
 from h3core.custom_modules.processors.mlp import ChunkedMLP, MLPProcessor, PlainMLP
-from h3core.errors import ConfigError, suggest
+from h3core.errors import ConfigError
 from h3core.files import digest
 
 P = TypeVar("P", bound=type[Processor])
@@ -61,7 +69,7 @@ class ProcessorSpec:
         with under("type"):
             name = convert(str, options.pop("type", default))
             processor = find_class(name, REGISTERED[kind], BASES[kind])
-        spec = cls(kind, name, json.dumps(typed_options(processor, options), sort_keys=True))
+        spec = cls(kind, name, json.dumps(to_plain(typed_options(processor, options)), sort_keys=True))
         spec.create()  # the constructor checks the values
         return spec
 
@@ -76,26 +84,11 @@ class ProcessorSpec:
         return f"{self.kind}_{re.split('[.:]', self.type)[-1]}_{digest(self.options_json)[:6]}"
 
     def create(self) -> Processor:
-        return find_class(self.type, REGISTERED[self.kind], BASES[self.kind])(**self.options)
+        cls = find_class(self.type, REGISTERED[self.kind], BASES[self.kind])
+        return cls(**typed_options(cls, self.options))
 
     def to_plain(self) -> dict[str, Any]:
         return {"type": self.type, **self.options}
-
-
-def typed_options(processor: type[Processor], options: Mapping[str, Any]) -> dict[str, Any]:
-    """Check `options` against the constructor's signature."""
-    constructor = processor.__init__
-    parameters = {} if constructor is Processor.__init__ else inspect.signature(processor).parameters
-    named = {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    hints = typing.get_type_hints(constructor) if named else {}
-    for name in options:
-        if name not in named and not takes_any:
-            raise ConfigError(name, f"unknown key for {processor.__name__}. {suggest(name, [*named, 'type'])}")
-    for name, parameter in named.items():
-        if name not in options and parameter.default is parameter.empty:
-            raise ConfigError(name, f"is required by {processor.__name__}.")
-    return {name: convert_at(name, hints.get(name, Any), value) for name, value in options.items()}
 
 
 def parse_blocks(value: Any) -> tuple[int, int] | None:

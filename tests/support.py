@@ -11,9 +11,10 @@ import torch
 from diffusers import AutoencoderKLMiniMaxH3, AutoencoderKLMiniMaxH3Audio, MiniMaxH3Transformer3DModel, ModularPipeline
 
 from h3core import load_config
-from h3core.custom_modules.parallel.processes import start_accelerator
-from h3core.engine.assembly import Assembly
 from h3core.engine.output.export import load_export
+from h3core.engine.stages import loading
+from h3core.engine.stages.blueprint import make_blueprint
+from h3core.engine.stages.data import ScannedData, encode_data, scan_data
 from h3core.media.clip import Clip
 from h3core.media.write import write_mp4
 from h3core.mini import world
@@ -71,11 +72,10 @@ def stock_pipeline(checkpoint, workflow="t2va"):
     return pipeline
 
 
-def assemble(config, export=None, **options):
-    assembly = Assembly(load_config(config), start_accelerator(), **options)
-    assembly.survey_data()
-    assembly.encode()
-    assembly.load()
+def assemble(config, export=None, encode=True, **options):
+    blueprint = make_blueprint(load_config(config), **options)
+    encoded = encode_data(scan_data(blueprint) if encode else ScannedData(blueprint, [], []))
+    assembly = loading.assemble(loading.load_model(blueprint), encoded)
     if export:
         load_export(assembly, export)
     return assembly

@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import h3core
 from h3core.config.schema import setting
+from h3core.data.groups import Group
 from h3core.trainers.audio_video import AudioVideoTrainer
 from h3core.trainers.basic import BasicTrainer
+from h3core.trainers.contract.context import TrainerContext
+from h3core.trainers.contract.needs import StepNeeds
 from h3core.trainers.objectives import AudioAnchor, BaseTarget, Consult, GuidanceLoss, NoisedSample, Objective
 from h3core.trainers.overfit import OverfitTrainer
 from h3core.trainers.shared import SharedModules
@@ -23,6 +26,7 @@ __all__ = [
     "BaseTarget",
     "BasicTrainer",
     "Consult",
+    "Group",
     "GuidanceLoss",
     "NoisedSample",
     "Objective",
@@ -30,7 +34,9 @@ __all__ = [
     "Progress",
     "RunConfig",
     "SharedModules",
+    "StepNeeds",
     "TrainResult",
+    "TrainerContext",
     "VideoOnlyTrainer",
     "load_config",
     "preprocess",

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -17,19 +15,27 @@ from h3core.data.dataset import LatentDataset, Sample
 from h3core.data.scan.captions import BLANK
 from h3core.data.scan.prompts import Edit
 from h3core.data.scan.survey import Skipped, Survey
-from h3core.flow import add_noise, shift_sigma
+from h3core.errors import ConfigError
 from h3core.media.clip import Clip
-from h3core.packing import Text, audio_to_rows, condition_rows, pack, video_to_rows
 from h3core.sampling import Latents, Sampler
 from h3core.trainers.basic import BasicTrainer
-from h3core.trainers.health import Health
-from h3core.trainers.noise import NoiseConfig
-from h3core.trainers.objectives import AudioAnchor, BaseTarget, GuidanceLoss, NoisedSample, Objective, Prediction
+from h3core.trainers.contract.needs import StepNeeds
+from h3core.trainers.noise import NoiseConfig, noise_sample
+from h3core.trainers.objectives import AudioAnchor, BaseTarget, GuidanceLoss, NoisedSample, Objective
 from h3core.trainers.shared import SharedModules
+
+# The keys that a listed objective replaces, each with the values at which nothing is lost by that.
+REPLACED_KEYS: dict[Any, dict[str, tuple[Any, ...]]] = {
+    GuidanceLoss: {"guidance_loss_scale": (1, 4), "guidance_loss_source": ("live",), "guidance_loss_min_level": (0,)},
+    AudioAnchor: {"audio_anchor_weight": (0,)},
+}
 
 
 class AudioVideoTrainer(BasicTrainer):
-    """`forward_step` is `add_noise`, the `objectives`, `predict` and `compute_loss`; a subclass replaces a part."""
+    """Flow matching on picture and sound, with validation and the health report.
+
+    `forward_step` is `add_noise`, `apply_objectives`, `predict` and `compute_loss`; a subclass replaces a part.
+    """
 
     @dataclass(kw_only=True)
     class TrainerConfig(BasicTrainer.TrainerConfig):
@@ -49,28 +55,45 @@ class AudioVideoTrainer(BasicTrainer):
             None, "Samples that the health report measures; 0 turns it off. Default: all held out, or else 4.", least=0
         )
 
+        def __post_init__(self) -> None:
+            super().__post_init__()
+            for spec in self.objectives:
+                for key, harmless in REPLACED_KEYS.get(spec.target, {}).items():
+                    if getattr(self, key) not in harmless:
+                        raise ConfigError(key, f"has no effect beside {spec.type} in `objectives`. Remove one of them.")
+
+    def step_needs(self) -> StepNeeds:
+        return StepNeeds(gradient_passes=1)
+
     def objectives(self) -> list[Objective]:
-        """Applied in order. The planner counts a forward pass for each."""
-        cfg, parts = self.cfg, list[Objective]()
+        """The objectives that the config's own keys ask for, in the order that they are applied."""
+        cfg = self.cfg
+        objectives: list[Objective] = []
         if cfg.prior_preservation == "base":
-            parts.append(BaseTarget())
+            objectives.append(BaseTarget())
         elif cfg.guidance_loss_scale > 1:
             from_base = cfg.guidance_loss_source == "base"
-            parts.append(GuidanceLoss(cfg.guidance_loss_scale, from_base, cfg.guidance_loss_min_level))
-        return parts + [AudioAnchor(cfg.audio_anchor_weight)] * bool(cfg.audio_anchor_weight)
+            objectives.append(GuidanceLoss(cfg.guidance_loss_scale, from_base, cfg.guidance_loss_min_level))
+        if cfg.audio_anchor_weight:
+            objectives.append(AudioAnchor(cfg.audio_anchor_weight))
+        return objectives
 
     @property
-    def uses_base(self) -> bool:
-        return any(
-            isinstance(part, BaseTarget | AudioAnchor) or getattr(part, "from_base", False)
-            for part in self.objectives()
-        )
+    def built_in_guidance(self) -> float:
+        listed = [objective.scale for objective in self.listed_objectives if isinstance(objective, GuidanceLoss)]
+        return listed[-1] if listed else self.cfg.guidance_loss_scale
 
-    @property
-    def uses_blank(self) -> bool:
-        """The health report alone is no reason to fetch the text encoder for a dataset that needs none."""
-        measured = self.cfg.health_samples != 0 and not all(item.text_id for item in self.survey.train)
-        return super().uses_blank or measured or any(isinstance(part, GuidanceLoss) for part in self.objectives())
+    def validate_beside(self, trainers: Sequence[BasicTrainer]) -> None:
+        """Warn of overshoot: where the base holds the blank prompt in place, guidance multiplies all that is new."""
+        held = any(isinstance(part, BaseTarget) for trainer in trainers for part in trainer.all_objectives())
+        scales = [part.scale for part in self.all_objectives() if isinstance(part, GuidanceLoss)]
+        if held and not self.cfg.prior_preservation and max(scales, default=1) > 2:
+            self.logger.warning(
+                "trainers.%d.guidance_loss_scale is %g beside a class dataset, which can exaggerate the concept. "
+                "Try 2 or 1.",
+                self.index,
+                max(scales),
+            )
 
     @property
     def log_name(self) -> str:
@@ -92,82 +115,26 @@ class AudioVideoTrainer(BasicTrainer):
         self.test_dataset = self.load_dataset(held_out=True)
         return self.make_dataloader(self.load_dataset())
 
-    def forward_step(self, batch: Sample, shared_modules: SharedModules) -> torch.Tensor:
-        noised = self.add_noise(batch)
-        for objective in self.objectives():
-            noised = objective(noised, self.consult)
+    def forward_step(self, batch: Any, shared_modules: SharedModules) -> torch.Tensor:
+        noised = self.apply_objectives(self.add_noise(batch))
         return self.compute_loss(noised, *self.predict(noised))
 
     def add_noise(self, sample: Sample, level: float | None = None) -> NoisedSample:
-        """One base noise level, drawn unless given, sets both streams' sigmas as one inference step does."""
-        shared, generator = self.shared_modules, torch.Generator().manual_seed(sample.seed)
-        noise = (sample.video.shape[1] == 1 and self.cfg.still_noise) or self.cfg.noise
-        drawn, patch = noise.level(torch.rand((), generator=generator)), shared.geometry.patch_size
-        base = drawn if level is None else torch.tensor(level)
-        video_sigma = shift_sigma(base, noise.video_shift or shared.scheduler.shift)
-        audio_sigma = shift_sigma(base, noise.audio_shift or shared.audio_scheduler.shift)
-        video = add_noise(video_to_rows(sample.video, patch), video_sigma, generator)
-        audio = add_noise(audio_to_rows(sample.audio), audio_sigma, generator)
-        mask = None if sample.mask is None else video_to_rows(sample.mask.expand_as(sample.video), patch)
-        return NoisedSample(
-            sample,
-            replace(video, name="video_loss", weight=float(sample.has_video), mask=mask),
-            replace(audio, name="audio_loss", weight=self.cfg.audio_loss_weight * sample.has_audio),
-            float(base),
-            condition_rows(sample.conditions, patch, generator),
-        )
-
-    def pack(self, noised: NoisedSample, text: Text | None = None) -> dict[str, Any]:
-        """The transformer's keyword arguments, for the sample's caption or for `text`."""
-        video, audio = noised.condition_rows
-        return pack(
-            text or noised.sample.text,
-            torch.cat([*video, noised.video.rows]),
-            torch.cat([*audio, noised.audio.rows]),
-            latent_shape=tuple(noised.sample.video.shape[1:]),
-            patch_size=self.shared_modules.geometry.patch_size,
-            video_time=noised.video.time,
-            audio_time=noised.audio.time,
-            device=self.transformer.proj_in.weight.device,
-            conditions=noised.sample.conditions,
-        )
-
-    def predict(self, noised: NoisedSample, text: Text | None = None) -> Prediction:
-        """The video and audio velocities, each (1, rows, channels), without the conditions' rows."""
-        inputs = self.pack(noised, text)
-        video, audio = self.transformer(**inputs, return_dict=False)
-        video, audio = video[:, -len(noised.video.rows) :], audio[:, -len(noised.audio.rows) :]
-        if self.cfg.debug and text is None and torch.is_grad_enabled():
-            tensors = {name: value for name, value in inputs.items() if name != "layout"}
-            tensors |= {"video_prediction": video, "audio_prediction": audio}
-            self.save_debug_info(tensors | {"video_target": noised.video.target, "audio_target": noised.audio.target})
-        return video, audio
-
-    def consult(
-        self, noised: NoisedSample, *, blank: bool = False, base: bool = False, wanted: bool = True
-    ) -> Prediction | None:
-        """A prediction without gradient, for the `blank` prompt or of the frozen `base`; None unless `wanted`."""
-        if not (wanted or self.processes.in_lockstep):  # sharded processes must make the same passes
-            return None
-        if blank and noised.sample.blank is None:
-            raise ValueError("The blank prompt was not encoded. Make the trainer's `uses_blank` true.")
-        with torch.no_grad(), self.frozen_base() if base else nullcontext():
-            prediction = self.predict(noised, noised.sample.blank if blank else None)
-        return prediction if wanted else None
+        is_still = sample.video.shape[1] == 1
+        noise = self.cfg.still_noise if is_still and self.cfg.still_noise else self.cfg.noise
+        return noise_sample(sample, self.shared_modules, noise, level, self.cfg.audio_loss_weight)
 
     def compute_loss(self, noised: NoisedSample, video: torch.Tensor, audio: torch.Tensor) -> torch.Tensor:
-        """Two means, because one over all elements would give audio 0.4% of the weight."""
-        streams = [pair for pair in ((noised.video, video), (noised.audio, audio)) if pair[0].weight]
-        self.ext_logs |= {stream.name: stream.error(prediction) for stream, prediction in streams}
-        return torch.stack([stream.weight * self.ext_logs[stream.name] for stream, _ in streams]).sum()
+        """The loss of `predict`'s two velocities: the video's mean error plus the weighted audio's.
 
-    @cached_property
-    def health(self) -> Health:
-        return Health(self)
-
-    def evaluate(self) -> dict[str, float]:
-        """The health report. `sample` has no data to make one from."""
-        return {} if self.test_dataset is None else self.health.measure()
+        One mean over all elements would give the sound 0.4% of the weight.
+        """
+        terms = []
+        for stream, prediction in ((noised.video, video), (noised.audio, audio)):
+            if stream.weight:
+                self.ext_logs[stream.name] = stream.error(prediction)
+                terms.append(stream.weight * self.ext_logs[stream.name])
+        return torch.stack(terms).sum()
 
     def construct_pipeline(self, shared_modules: SharedModules, transformer: ConfigurableH3Transformer) -> Sampler:
         return shared_modules.sampler(transformer)
@@ -180,7 +147,7 @@ class AudioVideoTrainer(BasicTrainer):
         conditions: Sequence[Source] = (),
         **kwargs: Any,
     ) -> Latents:
-        """From a prompt and its conditions, or from a sample's own."""
+        """Sample latents from a prompt and its conditions, or from a sample's own. `kwargs` go to `denoise`."""
         shared = self.shared_modules
         if isinstance(prompt, Sample):
             text, blank, encoded = prompt.text, prompt.blank, prompt.conditions
@@ -207,28 +174,6 @@ class AudioVideoTrainer(BasicTrainer):
             )
             clips.append(self.pipeline_forward(pipeline, guidance_scale=scale, **kwargs))
         return titles, clips
-
-
-def has_own_step(trainer: BasicTrainer) -> bool:
-    return any(
-        getattr(type(trainer), name, None) is not getattr(AudioVideoTrainer, name)
-        for name in ("forward_step", "predict")
-    )
-
-
-def warn_of_overshoot(trainers: Sequence[BasicTrainer]) -> None:
-    """Where the base holds the blank prompt in place, the guidance loss multiplies all that is new by its scale."""
-    own = [trainer for trainer in trainers if isinstance(trainer, AudioVideoTrainer)]
-    if not any(trainer.cfg.prior_preservation == "base" for trainer in own):
-        return
-    for trainer in own:
-        if not trainer.cfg.prior_preservation and (scale := trainer.cfg.guidance_loss_scale) > 2:
-            trainer.logger.warning(
-                "trainers.%d.guidance_loss_scale is %g beside a class dataset, which can exaggerate the concept. "
-                "Try 2 or 1.",
-                trainer.index,
-                scale,
-            )
 
 
 def start_of_edit(pipeline: Sampler, edit: Edit, source: Sample, seed: int, steps: int) -> dict[str, Any]:

@@ -9,15 +9,25 @@ from dataclasses import replace
 import torch
 
 from h3core.custom_modules import ConfigurableH3Transformer
+from h3core.custom_modules.lora.adapters import lora_weights
 from h3core.custom_modules.parallel.sharding import local
 
 
 class FrozenBase:
-    """Trained adapters are switched off, and frozen ones stay. Any other trained weight needs a copy."""
+    """Turns the transformer back into the base: trained adapters off, other trained weights swapped for copies."""
 
     def __init__(self, transformer: ConfigurableH3Transformer, adapters: Iterable[str]) -> None:
         self.transformer, self.adapters = transformer, set(adapters)
         self.copies = [(weight, local(weight).clone()) for weight in needing_copies(transformer)]
+
+    def equals_model(self) -> bool:
+        """Whether nothing has been learned yet, as with a fresh LoRA, whose second matrices are zero."""
+        for adapter in self.adapters:
+            if any(
+                weight.any() for name, weight in lora_weights(self.transformer, adapter).items() if ".lora_B." in name
+            ):
+                return False
+        return all(torch.equal(local(weight), copy) for weight, copy in self.copies)
 
     @contextmanager
     def __call__(self) -> Iterator[None]:

@@ -1,10 +1,11 @@
-"""The health report's figures: the same samples, noise and levels at every validation, beside the base model's."""
+"""The health report's metrics: the same samples, noise and levels at every validation, beside the base model's."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from statistics import fmean
 from typing import TYPE_CHECKING
@@ -12,12 +13,13 @@ from typing import TYPE_CHECKING
 import torch
 
 from h3core.files import digest, make_output_folder
+from h3core.reporting.console import progress
 from h3core.reporting.report import LEAST_GAP, gap_warning
 from h3core.trainers.objectives import NoisedSample, Prediction
 from h3core.weights.shards import read_tensors, write_tensors
 
 if TYPE_CHECKING:
-    from h3core.trainers.audio_video import AudioVideoTrainer
+    from h3core.trainers.basic import BasicTrainer
 
 BANDS = {"low": 0.2, "mid": 0.5, "high": 0.8}  # base noise levels
 TRAINING_SAMPLES = 4
@@ -27,8 +29,22 @@ STREAMS = ("video", "audio")
 Tensors = dict[str, torch.Tensor]
 
 
+@contextmanager
+def counting_passes(transformer: torch.nn.Module, title: str, total: int) -> Iterator[None]:
+    """Show a progress bar that moves with each of the transformer's forward passes."""
+    with progress(title, total, transient=True) as bar:
+
+        def count(*_: object) -> None:
+            bar.update()
+
+        with transformer.register_forward_hook(count):
+            yield
+
+
 class Health:
-    def __init__(self, trainer: AudioVideoTrainer) -> None:
+    """Measures a trainer's model on its held-out samples, or else on a few training samples."""
+
+    def __init__(self, trainer: BasicTrainer) -> None:
         self.trainer, self.held_out = trainer, bool(len(trainer.test_dataset))
         self.dataset = trainer.test_dataset if self.held_out else trainer.load_dataset()
         size, count = len(self.dataset), trainer.cfg.health_samples
@@ -37,24 +53,39 @@ class Health:
         self.baseline: Tensors | None = None
 
     def measure(self) -> dict[str, float]:
+        """The losses by noise band, and how guidance and sound have moved from the base's."""
         if not self.picks:
             return {}
-        trainer, losses, now = self.trainer, defaultdict(list), Tensors()
+        losses, now = defaultdict(list), Tensors()
         label = "held_out" if self.held_out else "training_data"
-        for index, (band, noised) in enumerate(self.probes()):
-            prompted, blank = self.predictions(noised, base=False)
-            now |= traces(index, noised, prompted, blank)
-            scale, blanks = (trainer.cfg.guidance_loss_scale, blank) if blank else (1.0, (None, None))
-            for stream, prediction, unprompted in zip((noised.video, noised.audio), prompted, blanks, strict=True):
-                if stream.weight or (stream is noised.audio and noised.sample.has_audio):
-                    error = replace(stream, guidance=scale, blank=unprompted).error(prediction).item()
-                    for name in (stream.name, f"{stream.name}_{band}"):
-                        losses[f"{label}_{name}"].append(error)
+        with self.counting("Measuring health"):
+            for index, (band, noised) in enumerate(self.probes()):
+                prompted, blank = self.predictions(noised, base=False)
+                now |= traces(index, noised, prompted, blank)
+                for name, error in self.errors(noised, prompted, blank).items():
+                    losses[f"{label}_{name}"].append(error)
+                    losses[f"{label}_{name}_{band}"].append(error)
         self.baseline = self.baseline or self.find_baseline(now)
-        figures = {name: fmean(errors) for name, errors in sorted(losses.items())} | compare(now, self.baseline)
-        if figures.get("guidance_gap", 1.0) < LEAST_GAP:
-            trainer.logger.warning("%s", gap_warning(trainer.name, trainer.global_step, figures["guidance_gap"]))
-        return figures
+        metrics = {name: fmean(errors) for name, errors in sorted(losses.items())} | compare(now, self.baseline)
+        if metrics.get("guidance_gap", 1.0) < LEAST_GAP:
+            trainer = self.trainer
+            trainer.logger.warning("%s", gap_warning(trainer.name, trainer.global_step, metrics["guidance_gap"]))
+        return metrics
+
+    def counting(self, title: str) -> AbstractContextManager[None]:
+        passes = len(self.picks) * len(BANDS) * (2 if self.trainer.uses_blank else 1)
+        return counting_passes(self.trainer.transformer, title, passes)
+
+    def errors(self, noised: NoisedSample, prompted: Prediction, blank: Prediction | None) -> dict[str, float]:
+        """Each stream's loss with the built-in guidance taken out. Sound is measured even where it is not trained."""
+        scale = self.trainer.built_in_guidance if blank else 1.0
+        errors = {}
+        for stream, prediction, unprompted in zip(
+            (noised.video, noised.audio), prompted, blank or (None, None), strict=True
+        ):
+            if stream.weight or (stream is noised.audio and noised.sample.has_audio):
+                errors[stream.name] = replace(stream, guidance=scale, blank=unprompted).error(prediction).item()
+        return errors
 
     def probes(self) -> Iterator[tuple[str, NoisedSample]]:
         for index in self.picks:
@@ -68,14 +99,20 @@ class Health:
         return prompted, self.trainer.consult(noised, base=base, blank=True) if noised.sample.blank else None
 
     def find_baseline(self, now: Tensors) -> Tensors:
-        """A full fine-tune keeps no base, so what it measured at step 0 is stored for a resumed run."""
-        trainer, cfg = self.trainer, self.trainer.cfg
+        """The base's traces. A full fine-tune keeps no base, so what it measured at step 0 is stored."""
+        trainer = self.trainer
         if trainer.base is not None:
-            probes = enumerate(noised for _, noised in self.probes())
-            return {k: v for i, n in probes for k, v in traces(i, n, *self.predictions(n, base=True)).items()}
+            if trainer.global_step == 0 and trainer.base.equals_model():
+                return now
+            baseline = Tensors()
+            with self.counting("Measuring the base"):
+                for index, (_, noised) in enumerate(self.probes()):
+                    baseline |= traces(index, noised, *self.predictions(noised, base=True))
+            return baseline
         path = trainer.output_dir / "validation" / trainer.name / "baseline.safetensors"
         rows = self.dataset.table.select_columns(["video", "audio", "variants"])[self.picks]
-        about = {"format_version": BASELINE_VERSION, "probes": digest(rows, repr(cfg.noise), repr(cfg.still_noise))}
+        noise = [repr(getattr(trainer.cfg, key, None)) for key in ("noise", "still_noise")]
+        about = {"format_version": BASELINE_VERSION, "probes": digest(rows, *noise)}
         if trainer.global_step == 0:
             if trainer.accelerator.is_main_process:
                 make_output_folder(path.parent)

@@ -1,14 +1,19 @@
-"""The `noise:` section of a trainer: which noise levels it trains on."""
+"""Noise a sample at the levels of a trainer's `noise:` section, and pack it for the transformer."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 
 from h3core.config.schema import setting
+from h3core.data.dataset import Sample
 from h3core.errors import ConfigError
+from h3core.flow import add_noise, shift_sigma
+from h3core.packing import Text, audio_to_rows, condition_rows, pack, video_to_rows
+from h3core.trainers.objectives import NoisedSample
+from h3core.trainers.shared import SharedModules
 
 
 @dataclass(kw_only=True)
@@ -35,3 +40,42 @@ class NoiseConfig:
         normal = torch.special.ndtri(ends[0] + draw * (ends[1] - ends[0]))
         level: torch.Tensor = (self.logit_mean + self.logit_std * normal).sigmoid().clamp(low, high).float()
         return level
+
+
+def noise_sample(
+    sample: Sample, shared: SharedModules, noise: NoiseConfig, level: float | None = None, audio_weight: float = 1.0
+) -> NoisedSample:
+    """Noise both streams from one base level, drawn unless given, as one inference step has them."""
+    generator, patch_size = torch.Generator().manual_seed(sample.seed), shared.geometry.patch_size
+    drawn = noise.level(torch.rand((), generator=generator))  # in any case, so that the noise is the same
+    base = drawn if level is None else torch.tensor(level)
+    video_sigma = shift_sigma(base, noise.video_shift or shared.scheduler.shift)
+    audio_sigma = shift_sigma(base, noise.audio_shift or shared.audio_scheduler.shift)
+    video = add_noise(video_to_rows(sample.video, patch_size), video_sigma, generator)
+    audio = add_noise(audio_to_rows(sample.audio), audio_sigma, generator)
+    mask = None if sample.mask is None else video_to_rows(sample.mask.expand_as(sample.video), patch_size)
+    return NoisedSample(
+        sample,
+        replace(video, name="video_loss", weight=1.0 if sample.has_video else 0.0, mask=mask),
+        replace(audio, name="audio_loss", weight=audio_weight if sample.has_audio else 0.0),
+        float(base),
+        condition_rows(sample.conditions, patch_size, generator),
+    )
+
+
+def pack_noised(
+    noised: NoisedSample, patch_size: tuple[int, int, int], device: torch.device, text: Text | None = None
+) -> dict[str, Any]:
+    """The transformer's keyword arguments, for the sample's caption or for `text`."""
+    given_video, given_audio = noised.condition_rows
+    return pack(
+        text or noised.sample.text,
+        torch.cat([*given_video, noised.video.rows]),
+        torch.cat([*given_audio, noised.audio.rows]),
+        latent_shape=tuple(noised.sample.video.shape[1:]),
+        patch_size=patch_size,
+        video_time=noised.video.time,
+        audio_time=noised.audio.time,
+        device=device,
+        conditions=noised.sample.conditions,
+    )

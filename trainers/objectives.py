@@ -1,21 +1,26 @@
-"""What a noised sample is trained toward. Each part changes its targets, before the pass with gradients."""
+"""What a noised sample is trained toward. An objective changes its targets, before the pass with gradient."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from h3core.config.schema import convert, find_object, parsed, to_plain, typed_options, under
 from h3core.data.dataset import Sample
 from h3core.data.scan.captions import BLANK
+from h3core.errors import ConfigError
 from h3core.flow import Noised
+from h3core.trainers.contract.needs import StepNeeds
 
 Prediction = tuple[torch.Tensor, torch.Tensor]  # the video's and the audio's velocity, each (1, rows, channels)
 
 
 class NoisedSample(NamedTuple):
+    """A sample with its two noised streams and their targets. `_replace` gives a changed copy."""
+
     sample: Sample
     video: Noised
     audio: Noised
@@ -24,23 +29,42 @@ class NoisedSample(NamedTuple):
 
 
 class Consult(Protocol):
-    """A prediction without gradient; None unless `wanted`."""
+    """What an objective is handed to predict without gradient: the trainer's `consult`."""
 
     def __call__(
         self, noised: NoisedSample, *, blank: bool = False, base: bool = False, wanted: bool = True
     ) -> Prediction | None: ...
 
 
+#: Returns the sample with other targets or weights. Its attribute `needs`, a `StepNeeds`, says what it consults.
 Objective = Callable[[NoisedSample, Consult], NoisedSample]
+
+
+def needs_of(objective: Objective) -> StepNeeds:
+    """What an objective declares. One that declares nothing is taken to make one pass without gradient."""
+    needs: StepNeeds = getattr(objective, "needs", StepNeeds(no_grad_passes=1))
+    return needs
 
 
 @dataclass(frozen=True)
 class GuidanceLoss:
-    """H3 predicts `u + s (c - u)`, with its guidance built in. Only the unguided `c` should match the data."""
+    """Keep H3's distilled guidance. It predicts `u + s (c - u)`, so only the unguided `c` should match the data.
 
-    scale: float
+    `scale` is `s`. `from_base` takes the blank prompt's `u` from the frozen base, and below the base noise level
+    `min_level` that pass is saved.
+    """
+
+    scale: float = 4.0
     from_base: bool = False
     min_level: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.scale <= 0:
+            raise ConfigError("scale", f"must be above 0, got {self.scale}.")
+
+    @property
+    def needs(self) -> StepNeeds:
+        return StepNeeds(no_grad_passes=1, blank=True, base=self.from_base)
 
     def __call__(self, noised: NoisedSample, consult: Consult) -> NoisedSample:
         differs = self.from_base or noised.sample.caption != BLANK
@@ -54,25 +78,92 @@ class GuidanceLoss:
 
 @dataclass(frozen=True)
 class BaseTarget:
-    """Prior preservation against the frozen base's prediction, in place of the data's velocity."""
+    """Train toward the frozen base's prediction instead of the data's velocity, as prior preservation does."""
+
+    needs = StepNeeds(no_grad_passes=1, base=True)
 
     def __call__(self, noised: NoisedSample, consult: Consult) -> NoisedSample:
         base = consult(noised, base=True)
         assert base
-        return noised._replace(video=held_to(noised.video, base[0]), audio=held_to(noised.audio, base[1]))
+        video, audio = base
+        return noised._replace(video=held_to(noised.video, video), audio=held_to(noised.audio, audio))
 
 
 @dataclass(frozen=True)
 class AudioAnchor:
     """Where the sound has no loss, hold its prediction to the frozen base's."""
 
-    weight: float
+    weight: float = 1.0
+
+    needs = StepNeeds(no_grad_passes=1, base=True)
+
+    def __post_init__(self) -> None:
+        if self.weight < 0:
+            raise ConfigError("weight", f"must be at least 0, got {self.weight}.")
 
     def __call__(self, noised: NoisedSample, consult: Consult) -> NoisedSample:
-        if (base := consult(noised, base=True, wanted=not noised.audio.weight)) is None:
+        base = consult(noised, base=True, wanted=not noised.audio.weight)
+        if base is None:
             return noised
-        return noised._replace(audio=replace(held_to(noised.audio, base[1]), weight=self.weight, name="audio_anchor"))
+        _, audio = base
+        return noised._replace(audio=replace(held_to(noised.audio, audio), weight=self.weight, name="audio_anchor"))
 
 
 def held_to(stream: Noised, prediction: torch.Tensor) -> Noised:
+    """The stream with a (1, rows, channels) prediction as its target."""
     return replace(stream, target=prediction[0].float(), guidance=1.0, blank=None)
+
+
+NAMED: dict[str, Any] = {"guidance_loss": GuidanceLoss, "base_target": BaseTarget, "audio_anchor": AudioAnchor}
+
+
+@dataclass(frozen=True)
+class ObjectiveSpec:
+    """One entry of a trainer's `objectives`: a name or an import path, with the options of its class."""
+
+    type: str
+    options: dict[str, Any]
+
+    @classmethod
+    def read(cls, value: Any) -> ObjectiveSpec:
+        """From "audio_anchor" or {"type": "audio_anchor", "weight": 0.5}."""
+        if isinstance(value, ObjectiveSpec):
+            return value
+        options = convert(dict, {"type": value} if isinstance(parsed(value), str) else value)
+        with under("type"):
+            if "type" not in options:
+                raise ConfigError("", f"is required: {', '.join(NAMED)}, or package.module:Name.")
+            name = convert(str, options.pop("type"))
+            target = find_object(name, NAMED)
+        if isinstance(target, type):
+            options = typed_options(target, options)
+        elif options:
+            raise ConfigError(next(iter(options)), f"{name} takes no options. Make it a class to give it some.")
+        spec = cls(name, options)
+        if not callable(spec.create()):  # the constructor checks the values
+            raise ConfigError(
+                "type", f"{name} is no objective: it cannot be called with a noised sample and `consult`."
+            )
+        return spec
+
+    @property
+    def target(self) -> Any:
+        """The class or function."""
+        return find_object(self.type, NAMED)
+
+    def create(self) -> Any:
+        target = self.target
+        return target(**typed_options(target, self.options)) if isinstance(target, type) else target
+
+    def to_plain(self) -> dict[str, Any]:
+        return {"type": self.type, **to_plain(self.options)}
+
+
+def read_objectives(values: Any) -> list[ObjectiveSpec]:
+    if not isinstance(values, list | tuple):
+        raise ConfigError("", f"expected a list, got {values!r}. Put it in [brackets].")
+    specs = []
+    for index, value in enumerate(values):
+        with under(index):
+            specs.append(ObjectiveSpec.read(value))
+    return specs

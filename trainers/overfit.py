@@ -17,10 +17,11 @@ from h3core.errors import ConfigError, DataError, suggest
 from h3core.media.clip import Clip
 from h3core.sampling import Latents, Sampler
 from h3core.trainers.audio_video import AudioVideoTrainer
+from h3core.trainers.contract.needs import StepNeeds
 
 
 class OverfitTrainer(AudioVideoTrainer):
-    """Validation shows the target beside the sample, and logs the cosine between their latents."""
+    """Learn one sample by heart. Validation shows it beside the result, and logs the cosine between their latents."""
 
     validates_with_data = True
 
@@ -29,6 +30,9 @@ class OverfitTrainer(AudioVideoTrainer):
         guidance_loss_scale: float = setting(1.0, "The plain flow loss, by default.", least=1)
         file_name: str | None = setting(None, "The sample to learn, where the dataset has several.")
         manifest_path: str | None = setting(None, "A manifest whose caption the sample's must equal.")
+
+    def step_needs(self) -> StepNeeds:
+        return super().step_needs()
 
     def validate_trainer_config(self) -> None:
         for key in ("caption_dropout", "holdout_fraction"):
@@ -92,8 +96,8 @@ class OverfitTrainer(AudioVideoTrainer):
             cosines = closeness(latents, target)
             for name, value in cosines.items():
                 self.ext_logs.setdefault(f"{name}_cosine", value)  # of the first seed and scale
-            figures = ", ".join(f"{name} cosine {value:.2f}" for name, value in cosines.items())
-            titles.append(f"seed {kwargs['seed']}, guidance {scale:g}: {figures or sample.caption}")
+            scores = ", ".join(f"{name} cosine {value:.2f}" for name, value in cosines.items())
+            titles.append(f"seed {kwargs['seed']}, guidance {scale:g}: {scores or sample.caption}")
             clips.append(pipeline.decode(latents))
         return titles, clips
 

@@ -12,6 +12,8 @@ from h3core.data.config import DataConfig
 from h3core.data.scan.prompts import ValidationPrompt, read_prompts
 from h3core.errors import ConfigError
 from h3core.geometry import Geometry, parse_resolution
+from h3core.trainers.objectives import ObjectiveSpec, read_objectives
+from h3core.trainers.optimizer_config import OptimizerConfig
 
 
 def optional_resolution(value: Any) -> tuple[int, int] | None:
@@ -31,8 +33,13 @@ class TrainerConfig(DataConfig):
     attn_config: AttnConfig = setting(AttnConfig, "The processors and adapters that are active for this trainer.")
     train_batch_size: int = setting(1, "Samples for each process and accumulation step, run one by one.", least=1)
     training_step_interval: int = setting(1, "Train at the steps that are multiples of this.", least=1)
+    training_step_offset: int = setting(0, "Train this many steps after those multiples, to take turns.", least=0)
     max_train_steps: int = setting(-1, "Finish after taking part in this many steps. -1: no bound.", least=-1)
     loss_weight: float = setting(1.0, "Multiplies this trainer's loss.", above=0)
+    objectives: list[ObjectiveSpec] = setting(
+        list, "Further objectives, in order: each a name or import path, or `type` and options.", parse=read_objectives
+    )
+    optimizer: OptimizerConfig | None = setting(None, "Its own optimizer, for its adapters and parameters.")
     dataloader_num_workers: int = setting(0, "Processes that read the cache ahead.", least=0)
     debug: bool = setting(False, "Save each sample's tensors under debug/.")
 
@@ -45,6 +52,10 @@ class TrainerConfig(DataConfig):
     validation_resolution: tuple[int, int] | None = setting(None, "Default: resolution.", parse=optional_resolution)
     validation_num_frames: int | None = setting(None, "Default: num_frames.", least=1)
     validation_num_inference_steps: int = setting(30, "As in the stock pipeline, the final zero counts.", least=2)
+    validation_attn_config: AttnConfig | None = setting(None, "Default: attn_config. Without `adapters`, it has those.")
+    health_samples: int | None = setting(
+        0, "Samples that the health report measures. 0 turns it off; null is all held out, or else 4.", least=0
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -54,6 +65,9 @@ class TrainerConfig(DataConfig):
         for key in ("validation_seeds", "validation_guidance_scales"):
             if not getattr(self, key):
                 raise ConfigError(key, "is empty. To turn validation off, leave validation_prompts empty.")
+        if self.training_step_offset >= self.training_step_interval:
+            problem = f"must be below training_step_interval, which is {self.training_step_interval}."
+            raise ConfigError("training_step_offset", problem)
         if self.max_train_steps == 0:
             raise ConfigError("max_train_steps", "must be -1 for no bound, or at least 1.")
         for index, prompt in enumerate(self.validation_prompts):
@@ -62,7 +76,14 @@ class TrainerConfig(DataConfig):
                     f"validation_prompts.{index}", "`references` go with task: ref2va, where every prompt needs some."
                 )
 
+    def attn_configs(self) -> dict[str, AttnConfig]:
+        """Those that the trainer uses, by their keys."""
+        if self.validation_attn_config is None:
+            return {"attn_config": self.attn_config}
+        return {"attn_config": self.attn_config, "validation_attn_config": self.validation_attn_config}
+
     def check_against(self, geometry: Geometry) -> None:
+        """Refuse sizes that the model cannot take."""
         for prefix in ("", "validation_"):
             for key, check in (("resolution", geometry.check_resolution), ("num_frames", geometry.check_num_frames)):
                 if (value := getattr(self, prefix + key)) is not None:
@@ -71,8 +92,13 @@ class TrainerConfig(DataConfig):
 
     def steps_taken_by(self, step: int) -> int:
         """In how many of the steps 1 to `step` the trainer takes part."""
-        turns = step // self.training_step_interval
+        first = self.training_step_offset or self.training_step_interval
+        turns = len(range(first, step + 1, self.training_step_interval))
         return turns if self.max_train_steps < 0 else min(turns, self.max_train_steps)
+
+    def is_turn(self, step: int) -> bool:
+        """Whether the trainer takes part in `step`, unless it has finished."""
+        return step % self.training_step_interval == self.training_step_offset
 
     def trains_at(self, step: int) -> bool:
         return self.steps_taken_by(step) > self.steps_taken_by(step - 1)

@@ -36,6 +36,7 @@ class LoraConfig:
 
     path: str | None = setting(None, "A LoRA of any dialect to go on from, here or on the hub.")
     qkv: Qkv | None = setting(None, "That file's QKV order, where its dialect's usual one is wrong.")
+    helper: bool = setting(False, "It only serves the training, as a critic does: checkpointed, but never exported.")
 
     def __post_init__(self) -> None:
         if not self.target_modules:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
+from accelerate import Accelerator
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from h3core.config.schema import setting
@@ -19,7 +17,6 @@ from h3core.errors import CheckpointError, ConfigError, H3Error, TrainingError
 
 T = TypeVar("T")
 BUCKET_ELEMENTS = 2**24
-WAIT = timedelta(hours=6)  # the others wait while the first process validates
 
 
 @dataclass(kw_only=True)
@@ -90,21 +87,6 @@ class Processes:
         if self.weights_mesh:
             dist.all_reduce(tensor, group=self.weights_mesh.get_group("within"))
         return tensor
-
-
-def start_accelerator() -> Accelerator:
-    """No model is ever `prepare`d: that would autocast H3's float32 modules."""
-    # Left alone, accelerate would take Apple's GPU, which lacks the float64 that positions and folding need.
-    on_cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
-    several = int(os.environ.get("WORLD_SIZE", "1")) > 1
-    handlers = [InitProcessGroupKwargs(timeout=WAIT, backend="gloo" if on_cpu else "nccl")] if several else []
-    accelerator = Accelerator(cpu=on_cpu, kwargs_handlers=handlers)
-    if accelerator.distributed_type not in (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU):
-        kind = accelerator.distributed_type.value
-        raise ConfigError(
-            "", f"accelerate is set up for {kind}, which h3core does not use. Use --multi_gpu and `parallel:`."
-        )
-    return accelerator
 
 
 def world_size() -> int:

@@ -5,17 +5,22 @@ from __future__ import annotations
 import argparse
 import json
 import logging
+import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from h3core.custom_modules.parallel.processes import start_accelerator
-from h3core.engine.assembly import Assembly
-from h3core.engine.config import load_config
-from h3core.engine.planning.jobs import plan_run
-from h3core.engine.planning.planner import Plan
+from h3core.device import GIB, describe_device
+from h3core.engine.base_model import open_base
+from h3core.engine.config import RunConfig, load_config
+from h3core.engine.planning.budgets import machine_budgets
+from h3core.engine.planning.jobs import plan_from_config
+from h3core.engine.planning.plan import Plan
+from h3core.engine.preflight import disk_use, warn_without_gpu
+from h3core.engine.stages.blueprint import Blueprint, make_blueprint
 from h3core.errors import ConfigError
-from h3core.weights.pretrained import RELEASED, Released, dimensions_of
+from h3core.weights.pretrained import RELEASED, Released
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +39,8 @@ USUAL_JOB: dict[str, Any] = {
 }
 
 
-def make(args: argparse.Namespace) -> Plan:
+def read_config(args: argparse.Namespace) -> RunConfig:
+    """The config, or the usual job, with the flags as overrides."""
     flags = {
         "memory.budget_gib": args.budget_gib,
         "memory.host_budget_gib": args.host_budget_gib,
@@ -44,23 +50,39 @@ def make(args: argparse.Namespace) -> Plan:
     for index in range(len(load_config(source, args.overrides).trainers)):
         flags |= {f"trainers.{index}.resolution": args.resolution, f"trainers.{index}.num_frames": args.frames}
     overrides = [*args.overrides, *(f"{key}={value}" for key, value in flags.items() if value is not None)]
-    config = load_config(source, overrides)
+    return load_config(source, overrides)
+
+
+def make(args: argparse.Namespace) -> tuple[Blueprint, Plan]:
+    """With a budget the plan is for a GPU. Without one it is for this machine, as `train` would make it here."""
+    config, has_gpu = read_config(args), torch.cuda.is_available()
     if args.text_rows < 1:
         raise ConfigError("--text-rows", "must be at least 1.")
-    # With a budget the plan is for a GPU. Without one it is for this machine, as `train` would make it here.
     for_gpu = config.memory.budget_gib is not None or args.config is None
-    if for_gpu and config.memory.budget_gib is None and not torch.cuda.is_available():
+    if for_gpu and config.memory.budget_gib is None and not has_gpu:
         raise ConfigError("--budget-gib", "is needed, since there is no GPU here to measure.")
-    if not (for_gpu or torch.cuda.is_available()):
-        logger.info("There is no GPU here, so this plan is for the CPU. Give --budget-gib to plan for a GPU.")
     if for_gpu and config.mixed_precision == "auto":
         config.mixed_precision = "bf16"
-    model = dimensions_of(config.pretrained_model_name_or_path, config.partition) if args.config else Released()
-    assembly = Assembly(config, start_accelerator(), model)
-    return plan_run(assembly, args.text_rows, for_gpu=for_gpu, free_host=args.config is None)
+    blueprint = make_blueprint(config, model=open_base(config, dimensions_only=True) if args.config else Released())
+    if config.memory.budget_gib is None:
+        logger.info("Device: %s", describe_device(blueprint.device))
+    if not for_gpu:
+        if not has_gpu:
+            warn_without_gpu(blueprint)
+            logger.info("There is no GPU here, so this plan is for the CPU. Give --budget-gib to plan for a GPU.")
+        return blueprint, plan_from_config(blueprint, args.text_rows)
+    budgets = machine_budgets(blueprint.device)
+    if args.config is None:
+        budgets = replace(budgets, host=math.inf)
+    return blueprint, plan_from_config(blueprint, args.text_rows, gpu=budgets)
 
 
 def run(args: argparse.Namespace) -> int:
-    plan = make(args)
-    print(json.dumps(plan.to_dict()) if args.json else plan)
+    blueprint, plan = make(args)
+    use = disk_use(blueprint)
+    if args.json:
+        sizes = {"download_gib": use.downloads.total_bytes / GIB, "output_gib": use.output_bytes / GIB}
+        print(json.dumps(plan.to_dict() | sizes))
+    else:
+        print(plan, use, sep="\n")
     return 0

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import importlib
+import inspect
 import math
 import os
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import PurePath
 from typing import Any, Literal, TypeVar
 
 from h3core.errors import ConfigError, suggest
@@ -38,7 +41,11 @@ def setting(
     most: float | None = None,
     parse: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """A config field with its description and bounds. A callable default is a factory; `parse` replaces typing."""
+    """Make a config key: a dataclass field with its default, its description and its bounds.
+
+    The field's annotation is checked: scalars, `Literal`, `Enum`, `Path`, containers and nested dataclasses. A callable
+    default is a factory. `parse` reads the value instead of the annotation.
+    """
     metadata = {"doc": doc, "least": least, "above": above, "most": most, "parse": parse}
     if callable(default):
         return dataclasses.field(default_factory=default, metadata=metadata)
@@ -82,7 +89,11 @@ def convert(hint: Any, value: Any) -> Any:
     if origin in (typing.Union, types.UnionType):
         return convert_union(arguments, value)
     if isinstance(value, Typed):
-        as_text = hint is str and value.parsed is not None and not value.text.startswith(("'", '"'))
+        as_text = (
+            (hint is str or is_subclass(hint, PurePath))
+            and value.parsed is not None
+            and not value.text.startswith(("'", '"'))
+        )
         value = value.text if as_text else value.parsed
     if origin is Literal:
         value = "no" if value is False and "no" in arguments else value  # YAML reads `no` as false
@@ -90,8 +101,14 @@ def convert(hint: Any, value: Any) -> Any:
             choices = [str(choice).lower() for choice in arguments]
             raise ConfigError("", f"{value!r} is not a choice. {suggest(str(value), choices)}")
         return value
+    if is_subclass(origin, enum.Enum):
+        return convert_enum(origin, value)
+    if is_subclass(origin, PurePath):  # absolute, like every other path of a loaded config
+        return origin(os.path.abspath(os.path.expanduser(convert_scalar(str, value))))
     if dataclasses.is_dataclass(origin):
         return build(hint, value)
+    if origin in (set, frozenset):
+        return origin(convert_items(arguments, to_plain(value), fixed=False))
     if origin in (list, tuple, Sequence):
         return (tuple if origin is tuple else list)(
             convert_items(arguments, value, fixed=origin is tuple and ... not in arguments)
@@ -101,6 +118,21 @@ def convert(hint: Any, value: Any) -> Any:
             raise ConfigError("", f"expected a mapping of keys to values, got {value!r}.")
         return {key: convert_at(key, arguments[1], item) if arguments else item for key, item in value.items()}
     return convert_scalar(hint, value) if hint in TYPE_NAMES else to_plain(value)
+
+
+def is_subclass(hint: Any, base: type) -> bool:
+    return isinstance(hint, type) and issubclass(hint, base)
+
+
+def convert_enum(cls: type[enum.Enum], value: Any) -> enum.Enum:
+    """A member, given as itself, by its value or by its name."""
+    for member in cls:
+        if value is member or (to_plain(member) == value and type(to_plain(member)) is type(value)):
+            return member
+    if isinstance(value, str) and value in cls.__members__:
+        return cls[value]
+    choices = [member.value if isinstance(member.value, str) else member.name for member in cls]
+    raise ConfigError("", f"{value!r} is not a choice. {suggest(str(value), choices)}")
 
 
 def convert_at(key: str | int, hint: Any, value: Any) -> Any:
@@ -154,6 +186,10 @@ def check_bounds(value: Any, bounds: Mapping[str, Any]) -> None:
 def to_plain(value: Any) -> Any:
     """The dicts, lists and scalars that `build` would read back as `value`."""
     value = parsed(value)
+    if isinstance(value, enum.Enum):
+        return value.value if isinstance(value.value, str | int | float) else value.name
+    if isinstance(value, set | frozenset):
+        return sorted(map(to_plain, value), key=repr)
     if hasattr(value, "to_plain"):
         return value.to_plain()
     if dataclasses.is_dataclass(value):
@@ -165,8 +201,8 @@ def to_plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def find_class(name: str, registered: Mapping[str, type[T]], base: type[T]) -> type[T]:
-    """A registered class, or the one at `package.module:Class`."""
+def find_object(name: str, registered: Mapping[str, Any]) -> Any:
+    """What is registered under `name`, or lies at `package.module:Name`."""
     if name in registered:
         return registered[name]
     module_name, colon, attribute = name.partition(":")
@@ -181,6 +217,34 @@ def find_class(name: str, registered: Mapping[str, type[T]], base: type[T]) -> t
             classes = [key for key, item in vars(found).items() if isinstance(item, type)]
             raise ConfigError("", f"{module_name} has no {attribute!r}. {suggest(part, classes)}")
         found = getattr(found, part)
+    return found
+
+
+def find_class(name: str, registered: Mapping[str, type[T]], base: type[T]) -> type[T]:
+    """A registered class, or the subclass of `base` at `package.module:Class`."""
+    found = find_object(name, registered)
     if not (isinstance(found, type) and issubclass(found, base)):
         raise ConfigError("", f"{name} must be a subclass of {base.__name__}.")
     return found
+
+
+def typed_options(cls: type, options: Mapping[str, Any]) -> dict[str, Any]:
+    """`options` as the keyword arguments of a class, checked against its constructor's signature."""
+    constructor = cls.__init__  # type: ignore[misc]
+    # A torch module that has no constructor of its own inherits one that claims to take anything.
+    inherited = constructor is object.__init__ or constructor.__module__.startswith("torch.")
+    parameters = {} if inherited else inspect.signature(cls).parameters
+    named = {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    hints = typing.get_type_hints(cls if dataclasses.is_dataclass(cls) else constructor) if named else {}
+    for name in options:
+        if name not in named and not takes_any:
+            raise ConfigError(name, f"unknown key for {cls.__name__}. {suggest(name, [*named, 'type'])}")
+    for name, parameter in named.items():
+        if name not in options and parameter.default is parameter.empty:
+            raise ConfigError(name, f"is required by {cls.__name__}.")
+    typed = {name: convert_at(name, hints.get(name, Any), value) for name, value in options.items()}
+    for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
+        with under(field.name):
+            check_bounds(typed.get(field.name), field.metadata)
+    return typed

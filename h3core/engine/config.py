@@ -13,32 +13,31 @@ from typing import Any, Literal
 
 import torch
 
-from h3core.config.schema import REQUIRED, build, convert, find_class, setting, to_plain, under
+from h3core.config.schema import REQUIRED, build, convert, find_class, find_object, setting, to_plain, under
 from h3core.config.text import apply_overrides, read_yaml
 from h3core.custom_modules.lora.adapters import DEFAULT_ADAPTER, FrozenAdapterConfig, LoraConfig
 from h3core.custom_modules.parallel.processes import ParallelConfig
 from h3core.data.sources.listing import is_hub_dataset
 from h3core.engine.planning.config import MemoryConfig
 from h3core.errors import ConfigError, suggest
-from h3core.trainers.audio_video import AudioVideoTrainer
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.optimizer_config import OptimizerConfig
-from h3core.trainers.overfit import OverfitTrainer
-from h3core.trainers.trainer_config import check_name
-from h3core.trainers.video_only import VideoOnlyTrainer
+from h3core.trainers.trainer_config import TrainerConfig, check_name
 from h3core.weights.hub import hub_location
 from h3core.weights.native import Qkv
 from h3core.weights.pretrained import MINI
 
-TRAINERS: dict[str, type[BasicTrainer]] = {
-    "audio_video": AudioVideoTrainer,
-    "video_only": VideoOnlyTrainer,
-    "overfit": OverfitTrainer,
+TRAINERS = {
+    "audio_video": "h3core.trainers:AudioVideoTrainer",
+    "video_only": "h3core.trainers:VideoOnlyTrainer",
+    "overfit": "h3core.trainers:OverfitTrainer",
 }
 
 
 def trainer_class(name: str) -> type[BasicTrainer]:
-    cls = find_class(name, TRAINERS, BasicTrainer)  # type: ignore[type-abstract]
+    """The trainer of a short name, or at `package.module:Class`."""
+    named: dict[str, type[BasicTrainer]] = {short: find_object(path, {}) for short, path in TRAINERS.items()}
+    cls = find_class(name, named, BasicTrainer)  # type: ignore[type-abstract]
     if cls.__abstractmethods__:
         raise ConfigError("", f"{name} does not define {', '.join(sorted(cls.__abstractmethods__))}.")
     return cls
@@ -53,7 +52,9 @@ def read_trainers(values: Any) -> list[Any]:
         with under(index):
             entry = convert(dict, to_plain(value) if dataclasses.is_dataclass(value) else value)
             if "trainer_name" not in entry:
-                build(AudioVideoTrainer.TrainerConfig, entry)  # names a mistyped key, or else the missing one
+                build(
+                    trainer_class("audio_video").TrainerConfig, entry
+                )  # names a mistyped key, or else the missing one
             with under("trainer_name"):
                 cls = trainer_class(convert(str, entry["trainer_name"]))
             configs.append(build(cls.TrainerConfig, entry))
@@ -62,6 +63,8 @@ def read_trainers(values: Any) -> list[Any]:
 
 @dataclass(kw_only=True)
 class RunConfig:
+    """All of a run's settings, as `load_config` returns them. docs/config.md lists the keys."""
+
     pretrained_model_name_or_path: str = setting(REQUIRED, "A hub id, a folder, or `mini`.")
     revision: str | None = setting(None, "The branch, tag or commit of that hub id.")
     text_encoder_path: str | None = setting(None, "A ComfyUI file to use as the text encoder; here or on the hub.")
@@ -125,12 +128,23 @@ class RunConfig:
 
     @property
     def partition(self) -> str:
+        """The checkpoint's folder whose transformer is trained."""
         return "transformer_ref" if self.trainers[0].task == "ref2va" else "transformer"
 
     def adapters_in_use(self) -> dict[str, LoraConfig]:
+        """The adapters that are trained, by name."""
         used = {name for trainer in self.trainers for name in trainer.attn_config.adapters or ()}
         known = {DEFAULT_ADAPTER: self.lora, **self.adapters} if self.lora else {}
         return {name: lora for name, lora in known.items() if name in used}
+
+    def exported_adapters(self) -> dict[str, LoraConfig]:
+        """Those of them that are the run's result: all but the helpers."""
+        return {name: lora for name, lora in self.adapters_in_use().items() if not lora.helper}
+
+    def trains_helper(self, trainer: TrainerConfig) -> bool:
+        """Whether all of a trainer's adapters are helpers."""
+        names = set(trainer.attn_config.adapters or ())
+        return bool(names) and not names & self.exported_adapters().keys()
 
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | RunConfig
@@ -146,6 +160,10 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfi
     check_schedule(config)
     with under("optimizer"):
         config.optimizer.check(config.max_train_steps)
+    for index, trainer in enumerate(config.trainers):
+        if trainer.optimizer:
+            with under(f"trainers.{index}.optimizer"):
+                trainer.optimizer.check(max(1, trainer.steps_taken_by(config.max_train_steps)))
     return config
 
 
@@ -165,7 +183,9 @@ def resolve_paths(config: RunConfig) -> None:
         config.pretrained_model_name_or_path = absolute(model)
     make_absolute(config, "output_dir", "cache_dir")
     adapters = (config.lora, *config.adapters.values(), *config.frozen_adapters)
-    weight_files = [(config, f"{part}_path") for part in ("transformer", "text_encoder", "vae", "audio_vae")]
+    weight_files: list[tuple[object, str]] = [
+        (config, f"{part}_path") for part in ("transformer", "text_encoder", "vae", "audio_vae")
+    ]
     weight_files += [(adapter, "path") for adapter in adapters if adapter]
     for owner, key in weight_files:
         if (path := getattr(owner, key)) is not None and not hub_location(path):
@@ -194,14 +214,21 @@ def resolve_names(config: RunConfig) -> None:
 
 def resolve_adapters(config: RunConfig) -> None:
     known = [DEFAULT_ADAPTER, *config.adapters] if config.lora else []
-    for index, trainer in enumerate(config.trainers):
+    for trainer in config.trainers:
         if trainer.attn_config.adapters is None and config.lora:
             trainer.attn_config = dataclasses.replace(trainer.attn_config, adapters=(DEFAULT_ADAPTER,))
-        for name in trainer.attn_config.adapters or ():
-            if name not in known:
-                raise ConfigError(
-                    f"trainers.{index}.attn_config.adapters", f"no adapter {name!r}. {suggest(name, known)}"
-                )
+        if trainer.validation_attn_config and trainer.validation_attn_config.adapters is None:
+            adapters = trainer.attn_config.adapters
+            trainer.validation_attn_config = dataclasses.replace(trainer.validation_attn_config, adapters=adapters)
+    for index, trainer in enumerate(config.trainers):
+        for key, attn_config in trainer.attn_configs().items():
+            choices = known if key == "attn_config" else list(config.adapters_in_use())
+            for name in attn_config.adapters or ():
+                if name not in choices:
+                    problem = f"no adapter {name!r}. {suggest(name, choices)}"
+                    raise ConfigError(f"trainers.{index}.{key}.adapters", problem)
+    if config.adapters_in_use() and not config.exported_adapters():
+        raise ConfigError("adapters", "all are helpers, so the run would leave no LoRA. Remove `helper` from one.")
     for name in config.adapters.keys() - config.adapters_in_use().keys():
         raise ConfigError(f"adapters.{name}", "no trainer would train it. List it in a trainer's attn_config.adapters.")
 

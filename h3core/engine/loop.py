@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from h3core.custom_modules.parallel.processes import gather
 from h3core.engine.guards import check_adapters_move, drop_step
-from h3core.engine.step_metrics import step_figures
+from h3core.engine.step_metrics import report_step
 from h3core.engine.training import Training
 from h3core.reporting.console import progress
 
@@ -23,6 +23,7 @@ class Progress:
     stop_requested: bool = False
 
     def save_and_stop(self) -> None:
+        """Have the run write a checkpoint after this step, and return."""
         self.stop_requested = True
 
 
@@ -54,18 +55,25 @@ def run_loop(training: Training, callback: Callback | None) -> None:
 
 
 def train_step(training: Training, step: int) -> dict[str, float]:
+    """Let each trainer whose turn it is add its gradients, step the optimizers, and return the step's metrics."""
     started, outcomes, optimization = time.perf_counter(), [], training.optimization
-    for trainer in training.trainers:
-        if step % trainer.cfg.training_step_interval == 0 and not trainer.is_train_finished():
-            # One scope for forward and backward: a recomputation under other adapters gives wrong gradients.
-            with training.transformer.activate(trainer.active_in["training"]):
-                outcomes += trainer.next_train_step(step)
-    figures, fault = step_figures(training.trainers, outcomes, optimization.reduce(training.processes), training.device)
+    active = [trainer for trainer in training.trainers if trainer.cfg.is_turn(step) and not trainer.is_train_finished()]
+    for trainer in active:
+        # One scope for forward and backward: a recomputation under other adapters gives wrong gradients.
+        with training.transformer.activate(trainer.active_in["training"]):
+            outcomes += trainer.next_train_step(step)
+    norms = optimization.reduce()
+    metrics, fault = report_step(training.trainers, outcomes, norms, training.device)
     if fault:
         drop_step(training, step, fault)
     else:
         optimization.step(step)
         training.dropped = 0
     optimization.drop_gradients()
-    timing = {"lr": optimization.rate_at(step), "step_time_s": time.perf_counter() - started}
-    return {"step": step, "loss": figures["loss"], **timing, **figures}
+    if not fault:
+        for trainer in active:
+            with training.transformer.activate(trainer.active_in["training"]):
+                trainer.after_optimizer_step(step)
+    rates = {f"{optimizer.owner}/lr": optimizer.rate_at(step) for optimizer in norms if optimizer.owner}
+    timing = {"lr": optimization.optimizers[0].rate_at(step), "step_time_s": time.perf_counter() - started}
+    return {"step": step, "loss": metrics["loss"], **timing, **metrics, **rates}

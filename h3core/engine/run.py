@@ -12,27 +12,30 @@ from pathlib import Path
 from typing import Any, Literal
 
 from h3core.custom_modules.lora.adapters import FrozenAdapterConfig
-from h3core.custom_modules.parallel.processes import run_on_all_ranks, start_accelerator
+from h3core.custom_modules.parallel.processes import Processes, run_on_all_ranks
 from h3core.data.sources import fastvideo
-from h3core.device import own_randomness, release_memory
-from h3core.engine.assembly import Assembly
-from h3core.engine.config import ConfigSource, load_config
+from h3core.device import own_randomness
+from h3core.engine.config import ConfigSource, RunConfig, load_config
+from h3core.engine.launch import start_accelerator
 from h3core.engine.loop import Callback, run_loop
 from h3core.engine.output import checkpoints, recorded
 from h3core.engine.output import folder as output
-from h3core.engine.output.export import load_export, lora_path
+from h3core.engine.output.export import exported_step, load_export, lora_path
 from h3core.engine.output.model_card import push
-from h3core.engine.planning.jobs import plan_blocks
-from h3core.engine.training import Training
+from h3core.engine.preflight import final_plan, name_device, preflight
+from h3core.engine.stages.blueprint import Blueprint, check_trainers_processors, make_blueprint
+from h3core.engine.stages.data import encode_data, scan_data
+from h3core.engine.stages.loading import assemble, holding_memory, load_model
+from h3core.engine.stages.start import start_training
 from h3core.engine.validation import evaluating
 from h3core.errors import CheckpointError, ConfigError
-from h3core.reporting.gallery import Gallery
-from h3core.reporting.trackers import Trackers
 from h3core.weights.native import Qkv
 
 
 @dataclass(frozen=True)
 class TrainResult:
+    """How `train` ended, and where its results are."""
+
     status: Literal["completed", "stopped"]
     step: int
     output_dir: Path
@@ -59,28 +62,25 @@ def train(
             raise ConfigError("report_to", f"{tracker} is not installed: pip install {tracker}")
     output.check_folder(run)
     accelerator = start_accelerator()
+    name_device(run, accelerator.device)
     with ExitStack() as stack:
-        stack.callback(release_memory)
         stack.enter_context(own_randomness(accelerator.device, run.seed))
-        assembly = Assembly(run, accelerator)
-        assembly.spread()
-        assembly.check_processors()
-        assembly.survey_data()
+        blueprint = make_blueprint(run, accelerator, processes=Processes.arrange(run.parallel, accelerator))
+        check_trainers_processors(blueprint)
+        scanned = preflight(blueprint)
         run_on_all_ranks(lambda: stack.enter_context(output.owning(run)) if accelerator.is_main_process else None)
-        if checkpoint := checkpoints.newest_whole(folder / "checkpoints", assembly.processes):
-            output.check_continues(run, checkpoint)
-        else:
-            output.check_nothing_is_lost(run)
-        assembly.encode()
-        assembly.load(plan_blocks(assembly))
-        accelerator.wait_for_everyone()  # all have read the folder before the first writes to it
-        stack.callback(Trackers(accelerator).finish)
-        training = Training(assembly, checkpoint)
+        checkpoint = checkpoint_to_resume(blueprint)
+        stack.enter_context(holding_memory(blueprint))
+        encoded = encode_data(scanned)
+        assembly = assemble(load_model(blueprint, final_plan(encoded)), encoded)
+        finished = has_result(blueprint, checkpoint)  # also, all have read the folder before the first writes to it
+        stack.callback(blueprint.gallery.trackers.finish)
+        training = start_training(assembly, checkpoint, finished)
         training.validate()
         if on_start:
             on_start()
         run_loop(training, callback)
-        if not training.finished_before:
+        if not finished:
             training.export_result()
         if accelerator.is_main_process and run.push_to_hub and training.step == run.max_train_steps:
             push(run)
@@ -90,26 +90,43 @@ def train(
         step=training.step,
         output_dir=folder,
         checkpoint=folder / "checkpoints" / f"step-{training.step}",
-        loras={name: lora_path(folder, name) for name in run.adapters_in_use()},
+        loras={name: lora_path(folder, name) for name in run.exported_adapters()},
         transformer=folder / run.partition if run.lora is None else None,
     )
+
+
+def checkpoint_to_resume(blueprint: Blueprint) -> checkpoints.Checkpoint | None:
+    """The newest whole checkpoint, if this config can go on from it; None if the run may start anew."""
+    config = blueprint.config
+    checkpoint = checkpoints.newest_whole(Path(config.output_dir, "checkpoints"), blueprint.processes)
+    if checkpoint:
+        output.check_continues(config, checkpoint)
+    else:
+        output.check_nothing_is_lost(config)
+    return checkpoint
+
+
+def has_result(blueprint: Blueprint, checkpoint: checkpoints.Checkpoint | None) -> bool:
+    """Whether the run was finished before. Its config may have changed since, and must not change the result."""
+    at_end = checkpoint is not None and checkpoint.step == blueprint.config.max_train_steps
+    looks = at_end and blueprint.accelerator.is_main_process
+    return run_on_all_ranks(lambda: looks and output.recover_result(blueprint.config))[0]
 
 
 def preprocess(
     config: ConfigSource, overrides: Sequence[str] = (), *, fastvideo_dir: str | os.PathLike[str] | None = None
 ) -> Path:
     """Fill the cache for training, and return its folder. Also write FastVideo's Parquet if asked."""
-    assembly = Assembly(load_config(config, overrides), start_accelerator())
+    blueprint = make_blueprint(load_config(config, overrides))
     if fastvideo_dir is not None:
         fastvideo.check_export_folder(Path(fastvideo_dir))
-    assembly.accelerator.wait_for_everyone()
-    assembly.survey_data()
-    with own_randomness(assembly.device):
-        assembly.encode()
-    if fastvideo_dir is not None and assembly.accelerator.is_main_process:
-        items = {(i.video_id, i.captions): i for trainer in assembly.trainers for i in trainer.survey.train}
-        fastvideo.export(Path(fastvideo_dir), list(items.values()), assembly.shared.cache_keys)
-    return assembly.shared.cache.root
+    blueprint.accelerator.wait_for_everyone()
+    with own_randomness(blueprint.device):
+        encode_data(scan_data(blueprint))
+    if fastvideo_dir is not None and blueprint.accelerator.is_main_process:
+        items = {(i.video_id, i.captions): i for trainer in blueprint.trainers for i in trainer.survey.train}
+        fastvideo.export(Path(fastvideo_dir), list(items.values()), blueprint.shared.cache_keys)
+    return blueprint.shared.cache.root
 
 
 def sample(
@@ -131,41 +148,49 @@ def sample(
     moved = Path(config).absolute() if isinstance(config, str | os.PathLike) and Path(config).is_dir() else None
     run = load_config(moved / "config.yaml" if moved else config, overrides)
     folder = moved or Path(run.output_dir)
-    saved = folder if step is None else folder / "loras" / f"step-{step}"
-    expected = [lora_path(saved, name) for name in run.adapters_in_use()] if run.lora else [saved / run.partition]
-    if step != 0 and not all(path.exists() for path in expected):
-        steps = ", ".join(path.name[5:] for path in checkpoints.numbered(folder / "loras"))
-        raise CheckpointError(
-            f"{saved} holds no result. " + (f"Choose a step from: {steps}." if steps else "Train first.")
-        )
-    recorded.adopt_adapters(run, None if step == 0 else saved)
+    saved = None if step == 0 else saved_result(run, folder, step)
+    recorded.adopt_adapters(run, saved)
     if not any("attn_config" in override.partition("=")[0] for override in overrides):
-        recorded.adopt_processors(run, None if step == 0 else saved, list(loras))
+        recorded.adopt_processors(run, saved, list(loras))
     run.frozen_adapters += [FrozenAdapterConfig(path=path, use="validation", qkv=lora_qkv) for path in loras]
     for trainer_config in run.trainers:
-        trainer_config.validation_prompts = list(prompts) or trainer_config.validation_prompts
+        if run.trains_helper(trainer_config):  # no result holds its adapter
+            trainer_config.validation_prompts = []
+        elif prompts:
+            trainer_config.validation_prompts = list(prompts)
     run = load_config(run)
-
-    if run.lora is None and step != 0:
+    if run.lora is None and saved:
         run.transformer_path, run.transformer_qkv = str(saved / run.partition), None
+    step = exported_step(run, saved) if saved else 0
+    root = Path(output_dir or folder / "samples")
+    taken = output_dir is None or any((root / trainer.name / f"step-{step}").exists() for trainer in run.trainers)
 
-    assembly = Assembly(run, start_accelerator(), trains=False)
-    trainers = [trainer for trainer in assembly.trainers if trainer.validates]
+    accelerator = start_accelerator()
+    name_device(run, accelerator.device)
+    blueprint = make_blueprint(run, accelerator, trains=False, gallery_folder=unused(root) if taken else root)
+    trainers = [trainer for trainer in blueprint.trainers if trainer.validates]
     if not trainers:
         raise ConfigError("trainers.0.validation_prompts", "there is nothing to sample. Give a prompt.")
-    with own_randomness(assembly.device, run.seed):
-        assembly.survey_data()
-        assembly.encode()
-        assembly.load(plan_blocks(assembly))
-        step = 0 if step == 0 else load_export(assembly, saved)
-        root = Path(output_dir or folder / "samples")
-        taken = output_dir is None or any((root / trainer.name / f"step-{step}").exists() for trainer in trainers)
-        gallery = Gallery(unused(root) if taken else root, Trackers(assembly.accelerator))
+    with own_randomness(blueprint.device, run.seed), holding_memory(blueprint):
+        encoded = encode_data(preflight(blueprint))
+        assembly = assemble(load_model(blueprint, final_plan(encoded)), encoded)
+        if saved:
+            load_export(assembly, saved)
         for trainer in trainers:
-            trainer.gallery = gallery
             with evaluating(trainer):
                 trainer.do_validation(step, final=True)
-    return gallery.written
+    return blueprint.gallery.written
+
+
+def saved_result(run: RunConfig, folder: Path, step: int | None) -> Path:
+    """The folder that holds a run's result, or that of an earlier `step`."""
+    saved = folder if step is None else folder / "loras" / f"step-{step}"
+    expected = [lora_path(saved, name) for name in run.exported_adapters()] if run.lora else [saved / run.partition]
+    if not all(path.exists() for path in expected):
+        steps = ", ".join(path.name[5:] for path in checkpoints.numbered(folder / "loras"))
+        mend = f"Choose a step from: {steps}." if steps else "Train first."
+        raise CheckpointError(f"{saved} holds no result. {mend}")
+    return saved
 
 
 def unused(root: Path) -> Path:

@@ -11,24 +11,31 @@ from typing import Any, NamedTuple
 import torch
 
 from h3core.custom_modules.checks.comparison import compare_blocks
-from h3core.custom_modules.parallel.processes import start_accelerator
-from h3core.device import GIB, own_randomness, peak_of_tensors, release_memory
-from h3core.engine.assembly import Assembly
+from h3core.device import GIB, own_randomness, peak_of_tensors, peak_reserved_gib, release_memory
+from h3core.engine.base_model import open_base, open_transformer
 from h3core.engine.config import RunConfig, load_config
+from h3core.engine.launch import start_accelerator
 from h3core.engine.loop import train_step
 from h3core.engine.output.export import load_export, lora_path
-from h3core.engine.planning.jobs import plan_run
-from h3core.engine.training import Training
+from h3core.engine.planning.budgets import DEVICE_MARGIN, LEAST_MARGIN
+from h3core.engine.planning.jobs import plan_from_samples
+from h3core.engine.planning.plan import Plan
+from h3core.engine.preflight import name_device, preflight
+from h3core.engine.stages.blueprint import Blueprint, make_blueprint
+from h3core.engine.stages.data import EncodedData, encode_data, scan_data
+from h3core.engine.stages.loading import Assembly, assemble, holding_memory, load_model
+from h3core.engine.stages.start import start_training
 from h3core.mini import draw_clips
 from h3core.reporting.console import progress
 from h3core.weights.lora_dialects import read_lora
 from h3core.weights.lora_file import COMFYUI_FILE
-from h3core.weights.pretrained import Pretrained
-from h3core.weights.source import open_source
 
 STEPS = 3
-TOLERANCE = 1e-3  # in float32; a wrong formula is off by far more
+# For one block in float32, handed the stock block's input. A wrong formula is off by far more. No such tolerance holds
+# end to end: on the released weights, 50 blocks in bf16 turn any rounding into about 5% of the output.
+TOLERANCE = 1e-3
 PLAN_TOLERANCE = 0.1
+WORKSPACES = 2**27  # bytes that cuBLAS and cuDNN take through the allocator, and that no plan counts
 
 
 class Finding(NamedTuple):
@@ -39,13 +46,15 @@ class Finding(NamedTuple):
 
 def verify(model: str, folder: Path, overrides: Sequence[str] = ()) -> list[Finding]:
     """`folder` takes the clips, the cache and a run. A check that raises has failed, and the others go on."""
-    side = max(256, Pretrained(model).geometry.canvas_short_edge * 2 // 3)
-    trainer = {"trainer_name": "audio_video", "dataset_name": folder / "clips", "resolution": side, "num_frames": 22}
+    trainer = {"trainer_name": "audio_video", "dataset_name": folder / "clips", "num_frames": 22}
     trainer |= {"aspect_buckets": False, "attn_config": {"mlp": "chunked"}}
     values = {"pretrained_model_name_or_path": model, "output_dir": folder / "run", "cache_dir": folder / "cache"}
-    config = load_config({**values, "max_train_steps": STEPS, "report_to": [], "trainers": [trainer]}, overrides)
+    values |= {"max_train_steps": STEPS, "report_to": [], "trainers": [trainer]}
+    trainer["resolution"] = max(256, open_base(load_config(values, overrides)).geometry.canvas_short_edge * 2 // 3)
+    config = load_config(values, overrides)
     draw_clips(folder / "clips", 2, num_frames=config.trainers[0].num_frames)
-    prepared(config).encode()
+    name_device(config, start_accelerator().device)
+    encode_data(preflight(make_blueprint(config)))
 
     findings: list[Finding] = []
     for name, check in (("blocks", against_stock), ("training", train_and_reload)):
@@ -58,29 +67,27 @@ def verify(model: str, folder: Path, overrides: Sequence[str] = ()) -> list[Find
     return findings
 
 
-def prepared(config: RunConfig) -> Assembly:
-    assembly = Assembly(config, start_accelerator())
-    assembly.survey_data()
-    return assembly
+def prepared(config: RunConfig) -> tuple[Blueprint, EncodedData]:
+    blueprint = make_blueprint(config)
+    return blueprint, encode_data(scan_data(blueprint))
 
 
-def first_inputs(assembly: Assembly) -> dict[str, Any]:
-    trainer: Any = assembly.trainers[0]
-    inputs: dict[str, Any] = trainer.pack(trainer.add_noise(trainer.load_dataset()[0], level=0.5))
-    return inputs
+def first_inputs(blueprint: Blueprint) -> dict[str, Any]:
+    trainer = blueprint.trainers[0]
+    return trainer.pack(trainer.add_noise(trainer.load_dataset()[0], level=0.5))
 
 
 def against_stock(config: RunConfig) -> Iterator[Finding]:
-    assembly = prepared(config)
-    source = assembly.source or open_source(assembly.model.weights_folder(config.partition))
+    blueprint, _ = prepared(config)
+    source = open_transformer(config, blueprint.model)
     if source.time_table is not None:
         yield Finding("blocks", None, "the stock class cannot hold a pruned file")
         yield Finding("fold", None, "a pruned file is folded already")
         return
-    assembly.transformer.proj_in.to_empty(device=assembly.device)  # where the inputs go
-    errors, dimensions = [], assembly.transformer.config
+    blueprint.transformer.proj_in.to_empty(device=blueprint.device)  # where the inputs go
+    errors, dimensions = [], blueprint.transformer.config
     with progress("Comparing blocks", dimensions.num_layers) as bar:
-        for block in compare_blocks(source, dimensions, first_inputs(assembly), assembly.device):
+        for block in compare_blocks(source, dimensions, first_inputs(blueprint), blueprint.device):
             errors.append(block)
             bar.update()
     output, gradient, fold, width = torch.tensor(errors).max(dim=0).values.tolist()
@@ -91,48 +98,80 @@ def against_stock(config: RunConfig) -> Iterator[Finding]:
 
 
 def train_and_reload(config: RunConfig) -> Iterator[Finding]:
-    assembly, folder = prepared(config), Path(config.output_dir)
-    plan = plan_run(assembly)
+    blueprint, encoded = prepared(config)
+    plan, folder = plan_from_samples(encoded), Path(config.output_dir)
     if not plan.fits:
         yield Finding("training", False, str(plan))
         return
-    with peak_of_tensors(assembly.device) as peak:
-        assembly.load(plan.blocks)
-        training = Training(assembly, None)
-        lines = [train_step(training, step) for step in range(1, config.max_train_steps + 1)]
-    sound = all(math.isfinite(line["loss"]) and 0 < line["grad_norm"] < math.inf for line in lines)
-    losses = ", ".join(f"{line['loss']:.3f}" for line in lines)
-    dtype = str(assembly.dtype).removeprefix("torch.")
-    yield Finding("training", sound, f"losses {losses} in {dtype}; {lines[-1]['step_time_s']:.2f} s a step")
-    planned = plan.demand.device(plan.blocks)
-    detail = f"{planned / GIB:.3g} GiB planned, {peak[0] / GIB:.3g} real. {str(plan).splitlines()[0]}"
-    yield Finding("memory", abs(planned / peak[0] - 1) <= PLAN_TOLERANCE, detail)
-
-    training.export(folder)
-    trained, base = predictions(assembly), predictions(assembly, base=True)
-    del assembly, training
+    with holding_memory(blueprint):
+        with peak_of_tensors(blueprint.device) as peak:
+            training = start_training(assemble(load_model(blueprint, plan.blocks), encoded))
+            lines = [train_step(training, step) for step in range(1, config.max_train_steps + 1)]
+        sound = all(math.isfinite(line["loss"]) and 0 < line["grad_norm"] < math.inf for line in lines)
+        losses, dtype = ", ".join(f"{line['loss']:.3f}" for line in lines), str(blueprint.dtype).removeprefix("torch.")
+        yield Finding("training", sound, f"losses {losses} in {dtype}; {lines[-1]['step_time_s']:.2f} s a step")
+        yield judge_memory(plan, peak[0], blueprint.device)
+        training.export(folder)
+        trained, again = snapshot(training.assembly), predictions(blueprint)
+        base = predictions(blueprint, base=True)
+    del blueprint, encoded, training
     release_memory()
-    assembly = prepared(config)
-    assembly.load(plan.blocks)
-    load_export(assembly, folder)
-    error, change = ((trained - other).norm().item() for other in (predictions(assembly), base))
-    head_dim, path = assembly.transformer.config.attention_head_dim, lora_path(folder, "default")
-    ours, comfy = (read_lora(file, None, head_dim)[0] for file in (path, path.with_name(COMFYUI_FILE)))
-    probes = {name: torch.randn(pair.down.shape[1]) for name, pair in ours.items()}
-    first, second = (
-        torch.cat([lora[name].scale * lora[name].up @ (lora[name].down @ probe) for name, probe in probes.items()])
-        for lora in (ours, comfy)
+
+    blueprint, encoded = prepared(config)
+    with holding_memory(blueprint):
+        assembly = assemble(load_model(blueprint, plan.blocks), encoded)
+        load_export(assembly, folder)
+        reloaded = snapshot(assembly)
+    same_weights = all(torch.equal(trained.weights[name], weight) for name, weight in reloaded.weights.items())
+    error, noise, change = (
+        (trained.predictions - other).norm().item() for other in (reloaded.predictions, again, base)
     )
-    between = ((first - second).norm() / first.norm()).item()
+    between = difference_of_files(folder, blueprint.transformer.config.attention_head_dim)
     detail = (
-        f"reloaded, it is off by {error:.1e} where training moved it by {change:.1e}; the two files by {between:.1e}"
+        f"reloaded, its weights {'are equal' if same_weights else 'differ'} and its output is off by {error:.1e}; "
+        f"a repeat is off by {noise:.1e} and training moved it by {change:.1e}; the two files differ by {between:.1e}"
     )
-    yield Finding("export", error < change / 10 and between < TOLERANCE, detail)
+    # A kernel that is not deterministic can move the output as far as three steps do.
+    yield Finding("export", same_weights and error <= max(change / 10, 3 * noise) and between < TOLERANCE, detail)
+
+
+def judge_memory(plan: Plan, allocated: int, device: torch.device) -> Finding:
+    """Hold the plan against the tensors' real peak, and on a GPU the allocator's fragments against the margin."""
+    allowed = PLAN_TOLERANCE * allocated + (WORKSPACES if device.type == "cuda" else 0)
+    passed = abs(plan.device_bytes - allocated) <= allowed
+    reserved = peak_reserved_gib(device) * GIB
+    if device.type == "cuda":
+        card = plan.budgets.device + max(LEAST_MARGIN, plan.budgets.device * DEVICE_MARGIN / (1 - DEVICE_MARGIN))
+        passed = passed and reserved <= card
+    sizes = f"{plan.device_bytes / GIB:.3g} GiB planned, {allocated / GIB:.3g} allocated, {reserved / GIB:.3g} reserved"
+    return Finding("memory", passed, f"{sizes}. Plan for {plan.rows:,} rows: {plan.choices()}")
+
+
+class Snapshot(NamedTuple):
+    weights: dict[str, torch.Tensor]
+    predictions: torch.Tensor
+
+
+def snapshot(assembly: Assembly) -> Snapshot:
+    weights = {name: weight.detach().to("cpu", copy=True) for name, weight in assembly.trained_weights().items()}
+    return Snapshot(weights, predictions(assembly.blueprint))
 
 
 @torch.no_grad()
-def predictions(assembly: Assembly, base: bool = False) -> torch.Tensor:
-    trainer = assembly.trainers[0]
-    with assembly.transformer.activate(trainer.active_in["training"]), trainer.frozen_base() if base else nullcontext():
-        outputs = assembly.transformer(**first_inputs(assembly), return_dict=False)
+def predictions(blueprint: Blueprint, base: bool = False) -> torch.Tensor:
+    trainer, transformer = blueprint.trainers[0], blueprint.transformer
+    with transformer.activate(trainer.active_in["training"]), trainer.frozen_base() if base else nullcontext():
+        outputs = transformer(**first_inputs(blueprint), return_dict=False)
     return torch.cat([output.flatten() for output in outputs]).float().cpu()
+
+
+def difference_of_files(folder: Path, head_dim: int) -> float:
+    """Between the updates that diffusers' and ComfyUI's LoRA file make to random inputs, as a share of their size."""
+    path = lora_path(folder, "default")
+    ours, comfyui = (read_lora(file, None, head_dim)[0] for file in (path, path.with_name(COMFYUI_FILE)))
+    probes = {name: torch.randn(pair.down.shape[1]) for name, pair in ours.items()}
+    first, second = (
+        torch.cat([lora[name].scale * lora[name].up @ (lora[name].down @ probe) for name, probe in probes.items()])
+        for lora in (ours, comfyui)
+    )
+    return float((first - second).norm() / first.norm())

@@ -1,4 +1,4 @@
-"""Where validation's clips, grids and figures go: a folder, and the trackers."""
+"""Where validation's clips, grids and metrics go: a folder, and the trackers."""
 
 from __future__ import annotations
 
@@ -42,12 +42,12 @@ class Gallery:
             image.save(partial, "PNG")
         self.trackers.picture(tag, path, step)
 
-    def record(self, trainer: str, step: int, figures: Mapping[str, Any]) -> None:
-        if figures:
-            values = {f"{trainer}/{name}": float(value) for name, value in figures.items()}
+    def record(self, trainer: str, step: int, metrics: Mapping[str, Any]) -> None:
+        if metrics:
+            values = {f"{trainer}/{name}": float(value) for name, value in metrics.items()}
             self.metrics.append({"step": step, **values})
-            self.trackers.figures(values, step)
+            self.trackers.log(values, step)
             shown = (
-                f"{name} {float(v):.3g}" for name, v in figures.items() if not name.endswith(("_low", "_mid", "_high"))
+                f"{name} {float(v):.3g}" for name, v in metrics.items() if not name.endswith(("_low", "_mid", "_high"))
             )
             logger.info("Step %d, %s: %s", step, trainer, ", ".join(shown))

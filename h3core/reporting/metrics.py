@@ -1,4 +1,4 @@
-"""A JSON Lines file of figures, one line a step."""
+"""A JSON Lines file of metrics, one line a step."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Figures, grids, video and sound to TensorBoard and wandb."""
+"""Metrics, grids, video and sound to TensorBoard and wandb."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Trackers:
             with self._guard(tracker.name):
                 tracker.finish()
 
-    def figures(self, values: Mapping[str, float], step: int) -> None:
+    def log(self, values: Mapping[str, float], step: int) -> None:
         for tracker in self.trackers:
             with self._guard(tracker.name):
                 tracker.log(dict(values), step=step)

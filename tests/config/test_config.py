@@ -10,8 +10,7 @@ from h3core import ConfigError, load_config, train
 from h3core.config.schema import to_plain
 from h3core.config.text import to_yaml
 from h3core.custom_modules import AttnConfig, PlainMLP, register_processor
-from h3core.custom_modules.parallel.processes import start_accelerator
-from h3core.engine.assembly import Assembly
+from h3core.engine.stages.blueprint import check_trainers_processors, make_blueprint
 from tests.support import ROOT
 
 MINIMAL = """
@@ -200,9 +199,9 @@ def test_registered_processors_and_a_frozen_attn_config():
 def test_recipes_fit_the_released_architecture(recipe, tmp_path):
     (folder := tmp_path / load_config(recipe).partition).mkdir()
     (folder / "config.json").write_text("{}")  # the stock class's defaults are the released model
-    assembly = Assembly(load_config(recipe, [f"pretrained_model_name_or_path={tmp_path}"]), start_accelerator())
-    assembly.check_processors()
-    assert sum(weight.numel() for weight in assembly.transformer.parameters()) > 33e9
+    blueprint = make_blueprint(load_config(recipe, [f"pretrained_model_name_or_path={tmp_path}"]))
+    check_trainers_processors(blueprint)
+    assert sum(weight.numel() for weight in blueprint.transformer.parameters()) > 33e9
 
 
 def test_the_config_reference_is_current():

@@ -11,15 +11,15 @@ from safetensors.torch import load_file
 from h3core import ConfigError, load_config, sample, train
 from h3core.cli import main
 from h3core.custom_modules import PlainMLP
-from h3core.custom_modules.parallel.processes import start_accelerator
 from h3core.data.conditions import Prompt
 from h3core.data.encoders.text import TextEncoder
 from h3core.device import GIB, cgroup_limits, peak_of_tensors
 from h3core.engine import loop
-from h3core.engine.assembly import Assembly
 from h3core.engine.optim.optimization import Optimization
-from h3core.engine.planning.jobs import plan_run
+from h3core.engine.planning.jobs import plan_from_samples
 from h3core.engine.planning.meter import Meter
+from h3core.engine.stages.blueprint import make_blueprint
+from h3core.engine.stages.data import encode_data, scan_data
 from h3core.weights.pretrained import Pretrained
 from h3core.weights.shards import Shards, open_tensors
 from tests.support import TRANSFORMER, random_inputs, stock_only, stock_pipeline
@@ -74,10 +74,7 @@ def deep(tmp_path_factory):
 
 
 def planned(config):
-    assembly = Assembly(load_config(config), start_accelerator())
-    assembly.survey_data()
-    assembly.encode()
-    return plan_run(assembly)
+    return plan_from_samples(encode_data(scan_data(make_blueprint(load_config(config)))))
 
 
 def peak_of_real_tensors(config):
@@ -194,7 +191,7 @@ def test_frame_attention_is_recorded_and_sampled(make_config):
 
 def test_a_step_reads_from_the_device_once(make_config, monkeypatch):
     """`meta` tensors have no values, so a trace proves that forward and backward read none. This covers the rest."""
-    reads, original = [], loop.step_figures
+    reads, original = [], loop.report_step
 
     class Reads(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -209,7 +206,7 @@ def test_a_step_reads_from_the_device_once(make_config, monkeypatch):
 
         return run
 
-    monkeypatch.setattr(loop, "step_figures", watched(original))
+    monkeypatch.setattr(loop, "report_step", watched(original))
     for name in ("reduce", "step"):
         monkeypatch.setattr(Optimization, name, watched(getattr(Optimization, name)))
     train(make_config({"train_batch_size": 2}, {"trainer_name": "video_only"}, max_train_steps=3))

@@ -21,7 +21,8 @@ def stop_at(step):
 
 def lasting(folder):
     return [
-        {k: v for k, v in line.items() if k not in ("step_time_s", "peak_memory_gib")} for line in read_metrics(folder)
+        {k: v for k, v in line.items() if k not in ("step_time_s", "peak_memory_gib", "peak_reserved_gib")}
+        for line in read_metrics(folder)
     ]
 
 

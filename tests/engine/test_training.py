@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from h3core import ConfigError, ProcessorError, TrainingError, sample, train
-from h3core.custom_modules.parallel.processes import start_accelerator
+from h3core.engine.launch import start_accelerator
 from h3core.weights.shards import Shards
 from tests.extensions import Recording
 from tests.support import assemble, read_metrics

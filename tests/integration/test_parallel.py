@@ -103,7 +103,7 @@ def assert_same_run(folder, alone):
     for part in ("", "validation"):
         for theirs, ours in zip(read_metrics(folder / part), read_metrics(alone / part), strict=True):
             for line in (theirs, ours):
-                line.pop("step_time_s", None), line.pop("peak_memory_gib", None)
+                line.pop("step_time_s", None), line.pop("peak_memory_gib", None), line.pop("peak_reserved_gib", None)
             assert theirs == {name: about(value, 1e-4 if part else 1e-5) for name, value in ours.items()}, folder.name
     results = [path for pattern in ("transformer/*.safetensors", "**/pytorch_lora*") for path in alone.glob(pattern)]
     assert results

@@ -18,13 +18,15 @@ import torch
 
 from h3core.custom_modules.parallel.processes import Processes, gather, run_on_all_ranks
 from h3core.engine.optim.optimization import Optimization
+from h3core.engine.optim.scheduled import ScheduledOptimizer
+from h3core.engine.output.packing import pack_value, unpack_value
 from h3core.errors import CheckpointError
 from h3core.files import atomic, digest, file_digest, read_json, write_json
 from h3core.weights.shards import Shards, check_fit, write_shards
 
 logger = logging.getLogger(__name__)
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 STATE = "state.json"
 CONFIGURED = {"params", "lr", "betas", "eps", "weight_decay", "fused", "foreach"}  # the config's word stands
 
@@ -47,15 +49,15 @@ class Checkpoint:
         """The first has every tensor. The others have further rows of the sharded ones."""
         return [Shards(self.folder, stem_of(part)) for part in range(self.state["parts"])]
 
-    def form(self, name: str) -> torch.Tensor:
+    def meta_tensor(self, name: str) -> torch.Tensor:
         pieces = [part.meta_tensors[name] for part in self.parts if name in part]
         return pieces[0] if len(pieces) == 1 else pieces[0].new_empty(sum(map(len, pieces)), *pieces[0].shape[1:])
 
     def read(self, name: str, shard: int = 0, shards: int = 1) -> torch.Tensor:
         """A tensor, or the rows that one of `shards` processes holds of it. Only those rows are read."""
-        if not self.form(name).ndim:
+        if not self.meta_tensor(name).ndim:
             return self.parts[0][name].clone()
-        size, position, pieces = -(-len(self.form(name)) // shards), 0, []
+        size, position, pieces = -(-len(self.meta_tensor(name)) // shards), 0, []
         for piece in (part[name] for part in self.parts if name in part):
             pieces.append(piece[max(0, shard * size - position) : max(0, (shard + 1) * size - position)])
             position += len(piece)
@@ -91,21 +93,17 @@ def save(
     optimization: Optimization,
     extra: Mapping[str, torch.Tensor],
     processes: Processes,
+    state_tensors: Mapping[str, torch.Tensor],
 ) -> Checkpoint:
-    """Called by every process. It holds no frozen weights of the base."""
+    """Write a checkpoint, from every process. It holds no frozen weights of the base.
+
+    `extra` are the trainers' and processors' weights, and `state_tensors` the tensors that `state` refers to.
+    """
     tensors = {f"weights/{name}": value for name, value in {**extra, **optimization.masters}.items()}
     tensors |= {f"ema/{name}": value for name, value in optimization.averages.items()}
-    optimizer = optimization.optimizer.state_dict()
-    names = [name for _, _, group in optimization.groups for name in group]
-    packed = {
-        "state": {
-            names[i]: flatten(value, f"optimizer/{names[i]}", tensors) for i, value in optimizer["state"].items()
-        },
-        "groups": [
-            flatten({k: v for k, v in group.items() if k not in CONFIGURED}, f"groups/{i}", tensors)
-            for i, group in enumerate(optimizer["param_groups"])
-        ],
-    }
+    tensors |= state_tensors
+    packed = {optimizer.owner: pack_optimizer(optimizer, tensors) for optimizer in optimization.optimizers}
+    optimizers = {"optimizer": packed.pop(None, None), "trainer_optimizers": packed}
     rank, parts = processes.rank, processes.shards if optimization.sharded else 1
     if rank:
         tensors = {
@@ -130,7 +128,7 @@ def save(
         files = {
             name: sha for part in run_on_all_ranks(write_part if rank < parts else dict) for name, sha in part.items()
         }
-        state = {"format_version": CHECKPOINT_VERSION, **state, "optimizer": packed, "parts": parts, "files": files}
+        state = {"format_version": CHECKPOINT_VERSION, **state, **optimizers, "parts": parts, "files": files}
         run_on_all_ranks(lambda: None if rank else finish())
     return Checkpoint(folder, state)
 
@@ -152,14 +150,15 @@ def prune(root: Path, step: int, limit: int | None) -> None:
 def restore(
     checkpoint: Checkpoint, optimization: Optimization, extra: Mapping[str, torch.Tensor], processes: Processes
 ) -> None:
-    """On any number of processes. An EMA that the checkpoint lacks starts from the weights."""
+    """Read the weights and optimizers back, on any number of processes. A missing EMA starts from the weights."""
 
     def read(key: str) -> torch.Tensor:
         shards = processes.shards if key.split("/")[1] in optimization.sharded else 1
         return checkpoint.read(key, processes.rank % shards, shards)
 
     stored = checkpoint.parts[0]
-    meta_tensors = {key.removeprefix("weights/"): checkpoint.form(key) for key in stored if key.startswith("weights/")}
+    keys = [key for key in stored if key.startswith("weights/") and not key.endswith("._extra_state")]
+    meta_tensors = {key.removeprefix("weights/"): checkpoint.meta_tensor(key) for key in keys}
     check_fit(checkpoint.folder, meta_tensors, {**extra, **optimization.weights})
     for name, target in {**extra, **optimization.masters}.items():
         target.copy_(read(f"weights/{name}"))
@@ -167,34 +166,24 @@ def restore(
         average.copy_(read(f"ema/{name}" if f"ema/{name}" in stored else f"weights/{name}"))
     optimization.publish()
 
-    packed, current = checkpoint.state["optimizer"], optimization.optimizer.state_dict()
-    names = [name for _, _, group in optimization.groups for name in group]
-    current["state"] = {
-        i: unflatten(packed["state"][name], read) for i, name in enumerate(names) if name in packed["state"]
+    saved = {None: checkpoint.state["optimizer"], **checkpoint.state.get("trainer_optimizers", {})}
+    for optimizer in optimization.optimizers:
+        restore_optimizer(optimizer, saved[optimizer.owner], read)
+
+
+def pack_optimizer(optimizer: ScheduledOptimizer, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """An optimizer's state by its weights' names, and what it has added to its groups."""
+    state, names = optimizer.optimizer.state_dict(), list(optimizer.masters)
+    groups = [{key: value for key, value in group.items() if key not in CONFIGURED} for group in state["param_groups"]]
+    return {
+        "state": {names[i]: pack_value(value, f"optimizer/{names[i]}", tensors) for i, value in state["state"].items()},
+        "groups": pack_value(groups, f"groups/{optimizer.owner or ''}", tensors),
     }
-    for group, saved in zip(current["param_groups"], packed["groups"], strict=False):
-        group.update({k: v for k, v in unflatten(saved, read).items() if k not in optimization.config.options})
-    optimization.optimizer.load_state_dict(current)
 
 
-def flatten(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
-    """`value` as JSON, with its tensors moved to `tensors`."""
-    if torch.is_tensor(value):
-        shared = value.numel() <= 256  # such as the code books that an 8-bit optimizer's parameters share
-        tensors[name] = value.clone() if shared else value
-        return {"$tensor": name}
-    if isinstance(value, Mapping):
-        return {key: flatten(item, f"{name}/{key}", tensors) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [flatten(item, f"{name}/{index}", tensors) for index, item in enumerate(value)]
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    raise CheckpointError(
-        f"The optimizer's {name} is a {type(value).__name__}, which cannot be saved without pickling."
-    )
-
-
-def unflatten(value: Any, read: Callable[[str], torch.Tensor]) -> Any:
-    if isinstance(value, dict):
-        return read(value["$tensor"]) if "$tensor" in value else {k: unflatten(item, read) for k, item in value.items()}
-    return [unflatten(item, read) for item in value] if isinstance(value, list) else value
+def restore_optimizer(optimizer: ScheduledOptimizer, packed: Any, read: Callable[[str], torch.Tensor]) -> None:
+    state, saved = optimizer.optimizer.state_dict(), packed["state"]
+    state["state"] = {i: unpack_value(saved[name], read) for i, name in enumerate(optimizer.masters) if name in saved}
+    for group, added in zip(state["param_groups"], unpack_value(packed["groups"], read), strict=False):
+        group.update({key: value for key, value in added.items() if key not in optimizer.config.options})
+    optimizer.optimizer.load_state_dict(state)

@@ -12,8 +12,8 @@ import torch
 
 from h3core import __version__
 from h3core.custom_modules.lora.adapters import DEFAULT_ADAPTER, base_name, lora_weights
-from h3core.engine.assembly import Assembly
 from h3core.engine.config import RunConfig
+from h3core.engine.stages.loading import EXTRA_STATE, Assembly
 from h3core.files import PARTIAL, read_json, remove, write_json
 from h3core.weights.lora_file import (
     COMFYUI_FILE,
@@ -45,15 +45,22 @@ def describe(config: RunConfig, step: int) -> dict[str, Any]:
         "partition": config.partition,
         "step": step,
         "trigger_words": sorted({trainer.trigger_word for trainer in config.trainers if trainer.trigger_word}),
-        "attn_configs": {trainer.name: trainer.attn_config.to_dict() for trainer in config.trainers},
+        "attn_configs": {
+            trainer.name: trainer.attn_config.to_dict()
+            for trainer in config.trainers
+            if not config.trains_helper(trainer)
+        },
     }
 
 
 def export(assembly: Assembly, read: Callable[[str], torch.Tensor], folder: Path, step: int) -> None:
-    """`read` gives a trained weight whole, in float32. LoRAs stay so; the transformer has the dtypes it ran in."""
+    """Write what the run has learned, but for its helpers, to `folder`.
+
+    `read` gives a trained weight whole, in float32. LoRAs stay so; the transformer has the dtypes it ran in.
+    """
     config, about = assembly.config, describe(assembly.config, step)
-    for adapter in assembly.adapters.adapters:
-        if adapter.frozen_for is None:
+    for adapter in assembly.blueprint.adapters.adapters:
+        if adapter.name in config.exported_adapters():
             scale = (adapter.config.alpha or adapter.config.rank) / adapter.config.rank
             lora = {}
             for target in adapter.targets:
@@ -61,13 +68,27 @@ def export(assembly: Assembly, read: Callable[[str], torch.Tensor], folder: Path
                 lora[target] = Pair(down, up, scale)
             write_diffusers_lora(path := lora_path(folder, adapter.name), lora, about)
             write_comfyui_lora(path.with_name(COMFYUI_FILE), lora, about)
-    if extra := assembly.extra_state():
-        extra |= {name: read(name) for name in extra.keys() & assembly.trained_weights().keys()}
+    extra = exported_weights(assembly)
+    extra |= {name: read(name) for name in extra.keys() & assembly.trained_weights().keys()}
+    states = {key: module.get_extra_state() for key, module in assembly.stateful_modules().items()}
+    extra |= without_helpers({key: state for key, state in states.items() if torch.is_tensor(state)}, config)
+    if extra:
         write_tensors(folder / EXTRA_FILE, extra, own_metadata(about))
     if config.lora is None:
         write_transformer(folder / config.partition, assembly, read, step)
     for trainer in assembly.trainers:
-        trainer.save_model(folder)
+        if not config.trains_helper(trainer.cfg):
+            trainer.save_model(folder)
+
+
+def exported_weights(assembly: Assembly) -> dict[str, torch.Tensor]:
+    return without_helpers(assembly.extra_weights(), assembly.config)
+
+
+def without_helpers(tensors: Mapping[str, torch.Tensor], config: RunConfig) -> dict[str, torch.Tensor]:
+    """Less the tensors of trainers that only train a helper, such as a critic's head."""
+    prefixes = tuple(f"trainers.{trainer.name}." for trainer in config.trainers if config.trains_helper(trainer))
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(prefixes)}
 
 
 def write_transformer(folder: Path, assembly: Assembly, read: Callable[[str], torch.Tensor], step: int) -> None:
@@ -76,7 +97,6 @@ def write_transformer(folder: Path, assembly: Assembly, read: Callable[[str], to
     An earlier export is replaced file by file, once all of the new one is on disk.
     """
     source = assembly.source
-    assert source is not None
     weights = assembly.trained_weights()
     trained = {base_name(name): name for name in weights}
     meta_tensors = {
@@ -98,20 +118,30 @@ def write_transformer(folder: Path, assembly: Assembly, read: Callable[[str], to
     write_json(folder / "h3core.json", {"format_version": EXPORT_VERSION, "step": step, "files": names})
 
 
-def load_export(assembly: Assembly, folder: Path) -> int:
-    """Read the LoRAs and extra weights in `folder` into a loaded assembly. Returns the export's step."""
-    config = assembly.config
-    step, prefix = (read_json(folder / config.partition / "h3core.json") or {}).get("step", 0), f"{config.partition}."
-    files: dict[Path, Mapping[str, torch.Tensor]] = {
-        lora_path(folder, name): {prefix + key: w for key, w in lora_weights(assembly.transformer, name).items()}
-        for name in config.adapters_in_use()
-    }
-    if extra := assembly.extra_state():
+def exported_step(config: RunConfig, folder: Path) -> int:
+    """The step whose result `folder` holds."""
+    if config.lora is None:
+        return int((read_json(folder / config.partition / "h3core.json") or {}).get("step", 0))
+    files = [lora_path(folder, name) for name in config.exported_adapters()] or [folder / EXTRA_FILE]
+    return int(json.loads(read_metadata(files[0]).get("h3core", "{}")).get("step", 0))
+
+
+def load_export(assembly: Assembly, folder: Path) -> None:
+    """Read the LoRAs and extra weights in `folder` into a loaded run."""
+    config, stateful = assembly.config, assembly.stateful_modules()
+    files: dict[Path, Mapping[str, torch.Tensor]] = {}
+    for name in config.exported_adapters():
+        weights = lora_weights(assembly.transformer, name)
+        files[lora_path(folder, name)] = {f"{config.partition}.{key}": weight for key, weight in weights.items()}
+    extra = exported_weights(assembly)
+    if extra or (stateful and (folder / EXTRA_FILE).exists()):
         files[folder / EXTRA_FILE] = extra
     for path, targets in files.items():
         stored = Shards(path.parent, files=[path])
-        check_fit(path, stored.meta_tensors, targets)
+        check_fit(
+            path, {key: meta for key, meta in stored.meta_tensors.items() if not key.endswith(EXTRA_STATE)}, targets
+        )
         for name, target in targets.items():  # one at a time: Windows charges for every open mapping of a file in full
             target.detach().copy_(stored[name])
-        step = json.loads(read_metadata(path).get("h3core", "{}")).get("step", step)
-    return int(step)
+        for key in stateful.keys() & stored.keys():
+            stateful[key].set_extra_state(stored[key].to(assembly.blueprint.device, copy=True))

@@ -20,6 +20,7 @@ from h3core.engine.output.checkpoints import CONFIGURED, Checkpoint
 from h3core.engine.output.export import lora_path
 from h3core.errors import ConfigError
 from h3core.files import PARTIAL, atomic, read_json, remove, write_json, write_text
+from h3core.trainers.optimizer_config import OptimizerConfig
 from h3core.weights.lora_file import COMFYUI_FILE, EXTRA_FILE, LORA_FILE
 from h3core.weights.pretrained import PARTITIONS
 
@@ -95,7 +96,7 @@ def recover_result(config: RunConfig) -> bool:
     folder, step = Path(config.output_dir), config.max_train_steps
     if (read_json(folder / RUN_MARKER) or {}).get("result") != step:
         return False
-    places = [lora_path(Path(), name) for name in config.adapters_in_use()]
+    places = [lora_path(Path(), name) for name in config.exported_adapters()]
     places += [place.with_name(COMFYUI_FILE) for place in places]
     for place in places:
         if not (folder / place).exists() and (copy := folder / "loras" / f"step-{step}" / place).is_file():
@@ -114,9 +115,7 @@ def identity(config: RunConfig) -> dict[str, Any]:
         "trainers.0.task": "ref2va" if config.partition == "transformer_ref" else "t2va or fl2va",
         "seed": config.seed,
         "trainable_modules": config.trainable_modules,
-        "optimizer.name": config.optimizer.name,
-        # Their values may change, but turning one on or off, such as amsgrad, changes what the state holds.
-        "optimizer.options": sorted({key for key, value in config.optimizer.options.items() if value} - CONFIGURED),
+        **optimizer_identity("optimizer", config.optimizer),
         "lora": config.lora is not None,
         "adapters": sorted(config.adapters_in_use()),
         "trainers": [f"{trainer.name} ({trainer.trainer_name})" for trainer in config.trainers],
@@ -128,7 +127,16 @@ def identity(config: RunConfig) -> dict[str, Any]:
         }
     for index, trainer in enumerate(config.trainers):
         values |= {f"trainers.{index}.{key}": getattr(trainer, key) for key in ("dataset_name", "seed")}
+        values[f"trainers.{index}.optimizer"] = "its own" if trainer.optimizer else "the run's"
+        if trainer.optimizer:
+            values |= optimizer_identity(f"trainers.{index}.optimizer", trainer.optimizer)
     return values
+
+
+def optimizer_identity(section: str, config: OptimizerConfig) -> dict[str, Any]:
+    # The options' values may change, but turning one on or off, such as amsgrad, changes what the state holds.
+    options = {key for key, value in config.options.items() if value} - CONFIGURED
+    return {f"{section}.name": config.name, f"{section}.options": sorted(options)}
 
 
 def check_nothing_is_lost(config: RunConfig) -> None:
@@ -151,7 +159,8 @@ def seen_from(folder: str, value: Any) -> Any:
 
 def check_continues(config: RunConfig, checkpoint: Checkpoint) -> None:
     mend = "Change it back, or choose another output_dir."
-    saved = checkpoint.state["identity"]
+    in_version_1 = {f"trainers.{index}.optimizer": "the run's" for index in range(len(config.trainers))}
+    saved = in_version_1 | checkpoint.state["identity"]
     for key, value in identity(config).items():
         moved = seen_from(config.output_dir, value) == seen_from(saved["output_dir"], saved.get(key))
         if key in saved and saved[key] != value and not moved:

@@ -34,41 +34,53 @@ def write_model_card(config: RunConfig, folder: Path, about: Mapping[str, Any]) 
     path, base = folder / "README.md", about["base"]
     if path.exists() and MARK.encode() not in path.read_bytes():
         return
-    header: dict[str, Any] = {
-        "library_name": "diffusers",
-        "tags": ["text-to-video", "h3core", *["lora"] * bool(config.lora)],
-    }
-    header |= {"base_model": base} if looks_like_hub_id(base) else {}
+    header: dict[str, Any] = {"library_name": "diffusers", "tags": ["text-to-video", "h3core"]}
+    if config.lora:
+        header["tags"].append("lora")
+    if looks_like_hub_id(base):
+        header["base_model"] = base
     if base != MINI:
         header |= {"license": "other", "license_name": "minimax-h3-community-license", "license_link": LICENCE_PAGE}
-    source = "str(MINI_FOLDER)" if base == MINI else json.dumps(base)
-    code = [
-        "import torch",
-        *["from h3core.mini import MINI_FOLDER"] * (base == MINI),
-        "from diffusers import MiniMaxH3Transformer3DModel, ModularPipeline\n",
-        f'pipeline = ModularPipeline.from_pretrained({source}, workflow="{config.trainers[0].task}")',
-    ]
-    if config.lora is None:
-        trained = f'"THIS_FOLDER/{config.partition}"'
-        code += [f"model = MiniMaxH3Transformer3DModel.from_pretrained({trained}, dtype=torch.bfloat16)"]
-        code += [f"pipeline.update_components({config.partition}=model)"]
-    code += ["pipeline.load_components(dtype=torch.bfloat16)"]
-    for name in (names := list(config.adapters_in_use())):
-        place = "THIS_FOLDER" + f"/adapters/{name}" * (name in config.adapters)
-        options = f'weight_name="{LORA_FILE}", adapter_name="{name}", use_safetensors=True'
-        code += [f'pipeline.load_lora_weights("{place}", {options})']
-    code += [f"pipeline.set_adapters({json.dumps(names, ensure_ascii=False)})  # or only some"] * (len(names) > 1)
+    # One line of JSON in an indented block, so that a trigger word stays text whatever it holds.
+    facts = [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in about.items()]
     parts = [
         f"---\n{yaml.safe_dump(header)}---\n{MARK}\n",
         f"# A {'LoRA for' if config.lora else 'fine-tune of'} MiniMax H3\n",
-        # One line of JSON in an indented block, so that a trigger word stays text whatever it holds.
-        "Trained with h3core:\n\n"
-        + "".join(f"    {key}: {json.dumps(value, ensure_ascii=False)}\n" for key, value in about.items()),
-        "## Loading\n\n" + "".join(f"    {line}\n" for line in "\n".join(code).split("\n")),
-        f"In ComfyUI, put `{COMFYUI_FILE}` in `models/loras` and load it at strength 1.\n" * bool(config.lora),
-        LICENCE * (base != MINI),
+        f"Trained with h3core:\n\n{indented(facts)}",
+        f"## Loading\n\n{indented(loading_code(config, base))}",
     ]
-    write_text(path, "\n".join(filter(None, parts)))
+    if config.lora:
+        parts.append(f"In ComfyUI, put `{COMFYUI_FILE}` in `models/loras` and load it at strength 1.\n")
+    if base != MINI:
+        parts.append(LICENCE)
+    write_text(path, "\n".join(parts))
+
+
+def indented(lines: list[str]) -> str:
+    return "".join(f"    {line}\n" for line in lines)
+
+
+def loading_code(config: RunConfig, base: str) -> list[str]:
+    """The lines of Python that load the result in stock diffusers."""
+    code, source = ["import torch"], json.dumps(base)
+    if base == MINI:
+        code.append("from h3core.mini import MINI_FOLDER")
+        source = "str(MINI_FOLDER)"
+    code += ["from diffusers import MiniMaxH3Transformer3DModel, ModularPipeline", ""]
+    code.append(f'pipeline = ModularPipeline.from_pretrained({source}, workflow="{config.trainers[0].task}")')
+    if config.lora is None:
+        trained = f'"THIS_FOLDER/{config.partition}"'
+        code.append(f"model = MiniMaxH3Transformer3DModel.from_pretrained({trained}, dtype=torch.bfloat16)")
+        code.append(f"pipeline.update_components({config.partition}=model)")
+    code.append("pipeline.load_components(dtype=torch.bfloat16)")
+    names = list(config.exported_adapters())
+    for name in names:
+        place = f"THIS_FOLDER/adapters/{name}" if name in config.adapters else "THIS_FOLDER"
+        options = f'weight_name="{LORA_FILE}", adapter_name="{name}", use_safetensors=True'
+        code.append(f'pipeline.load_lora_weights("{place}", {options})')
+    if len(names) > 1:
+        code.append(f"pipeline.set_adapters({json.dumps(names, ensure_ascii=False)})  # or only some")
+    return code
 
 
 def push(config: RunConfig) -> None:

@@ -30,7 +30,7 @@ def adopt_adapters(config: RunConfig, folder: Path | None) -> None:
     config.frozen_adapters = [adapter for adapter in config.frozen_adapters if adapter.use != "training"]
     for name, lora in config.adapters_in_use().items():
         lora.path = lora.qkv = None
-        if folder and (saved := peft_config(path := lora_path(folder, name), read_metadata(path))):
+        if folder and not lora.helper and (saved := peft_config(path := lora_path(folder, name), read_metadata(path))):
             lora.rank, lora.alpha = saved["r"], saved["lora_alpha"]
             lora.target_modules, lora.blocks = saved["target_modules"], None
 

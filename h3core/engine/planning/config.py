@@ -17,6 +17,9 @@ class MemoryConfig:
         None, "Device memory for tensors. Default: what is free, less a margin.", above=0
     )
     host_budget_gib: float | None = setting(None, "Host memory. Default: what is free, less a margin.", above=0)
+    pinned_budget_gib: float | None = setting(
+        None, "How much of that may be pinned; 0 turns pinning off. Default: the system's limit.", least=0
+    )
     keep: Literal["auto", "inputs", "attention", "all"] = setting("auto", "What the backward pass keeps of each block.")
     offload_activations: Switch = setting("auto", "Move what is kept to the host. auto: as far as the budget needs.")
     stream_blocks: Switch = setting("auto", "Hold frozen blocks on the host. auto: as far as the budget needs.")

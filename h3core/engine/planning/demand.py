@@ -1,69 +1,58 @@
-"""What a run needs: its weights and optimizer state by their shapes, and its steps by tracing them."""
+"""What a run holds beside its activations, by the shapes alone: weights, optimizer state and the VAEs."""
 
 from __future__ import annotations
 
-import logging
 import warnings
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
-from typing import Any, get_args
 
 import diffusers
 import torch
 
-from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
+from h3core.custom_modules import ConfigurableH3Transformer
 from h3core.custom_modules.loading import Storage
 from h3core.custom_modules.lora.adapters import base_name
-from h3core.custom_modules.memory.recompute import Keep
+from h3core.custom_modules.parallel.sharding import is_shardable
+from h3core.engine.optim.ownership import assign_weights
 from h3core.engine.planning.meter import tensors_in
-from h3core.engine.planning.tracing import Step, StepCosts, trace
+from h3core.engine.stages.blueprint import Blueprint
+from h3core.trainers.frozen_base import needing_copies
 from h3core.trainers.optimizer_config import OptimizerConfig
 from h3core.weights.pretrained import Pretrained
 
-logger = logging.getLogger(__name__)
-
-KEEPS: tuple[Keep, ...] = get_args(Keep)
 DECODING_COPIES = 4  # of the float32 video, at once, in the stock decoding step
-
-
-@dataclass(frozen=True)
-class Job:
-    """One trainer's work on its largest sample."""
-
-    attn_config: AttnConfig
-    step: Step
-    rows: int
-    samples: int  # in one optimizer step, on this process
-    extra_passes: int = 0  # for each sample, without gradient
-    forward: Step | None = None  # one of those
-    predict: Step | None = None  # a forward pass at the validation's size, if that is the larger
-    decoded_pixels: int = 0
-
-
-def trace_job(model: ConfigurableH3Transformer, job: Job) -> tuple[StepCosts, bool]:
-    """Also says whether the job's own processors could be traced. If not, the plain ones stand in for them."""
-    try:
-        return trace(model, job.attn_config, job.step, KEEPS), True
-    except Exception as error:  # a user's code that needs real values
-        plain = AttnConfig(adapters=job.attn_config.adapters)
-        if plain == job.attn_config:
-            raise
-        names = ", ".join(dict.fromkeys(spec.type for spec in job.attn_config.specs()))
-        logger.warning("The processors (%s) cannot be traced (%.200r). Falling back to keep: inputs.", names, error)
-        return trace(model, plain, job.step, KEEPS), False
 
 
 def total(tensors: Iterable[torch.Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-def training_state(weights: Iterable[torch.Tensor], optimizer: OptimizerConfig, ema: bool = False) -> int:
-    """Gradients, float32 copies, the EMA and the optimizer's state. The last is measured, on one matrix."""
+def resident_bytes(blueprint: Blueprint, shards: int) -> int:
+    """What one process holds on the device between steps, were nothing streamed."""
+    model, run = blueprint.stand_in, blueprint.config
+    size = total(model.parameters()) + total(w for trainer in blueprint.trainers for w in trainer.parameters())
+    if not blueprint.trains:
+        return size
+    sharded = {name for name, _ in model.named_parameters() if shards > 1 and is_shardable(name, blueprint.storage)}
+    trained = blueprint.trained_weights(model)
+    copied = set(needing_copies(model)) if blueprint.keeps_base else set()
+    for assignment in assign_weights(run, trained):
+        state_per_element = optimizer_state_per_element(assignment.config) + (4 if run.ema_decay else 0)
+        for name in assignment.names:
+            weight = trained[name]
+            per_element = state_per_element + (4 if weight.element_size() >= 4 else 8)  # gradient, and float32 copy
+            if weight in copied:
+                per_element += weight.element_size()
+            size += round(weight.numel() * per_element / (shards if name in sharded else 1))
+    return size - saved_by_sharding(model, sharded, shards)
+
+
+def optimizer_state_per_element(config: OptimizerConfig) -> float:
+    """In bytes, measured on one matrix."""
     probe = torch.zeros(256, 256, requires_grad=True)
     probe.grad = torch.ones_like(probe)
-    (stepped := optimizer.create([{"params": [probe]}])).step()
-    per_element = total(tensors_in(list(stepped.state[probe].values()))) / probe.numel() + 4 * ema
-    return round(sum(w.numel() * (per_element + (4 if w.element_size() >= 4 else 8)) for w in weights))
+    optimizer = config.create([{"params": [probe]}])
+    optimizer.step()
+    return total(tensors_in(list(optimizer.state[probe].values()))) / probe.numel()
 
 
 def saved_by_sharding(model: ConfigurableH3Transformer, sharded: Container[str], shards: int) -> int:
@@ -88,7 +77,7 @@ def movable_bytes(model: ConfigurableH3Transformer, storage: Storage) -> list[in
 
 def vae_bytes(model: Pretrained, dtype: torch.dtype) -> int:
     """Both VAEs. Only the video decoder leaves float32."""
-    classes: dict[str, Any] = {
+    classes = {
         "vae": diffusers.AutoencoderKLMiniMaxH3,
         "audio_vae": diffusers.AutoencoderKLMiniMaxH3Audio,
     }

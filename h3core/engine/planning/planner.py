@@ -1,166 +1,91 @@
-"""From a run's jobs and budgets to its plan."""
+"""From a run's workloads and budgets to its plan."""
 
 from __future__ import annotations
 
-import math
-import os
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-import torch
-
-from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
-from h3core.custom_modules.loading import Storage
-from h3core.custom_modules.memory.recompute import BlockPlan
-from h3core.device import GIB, free_host_memory
-from h3core.engine.planning import demand as needs
+from h3core.custom_modules.parallel.processes import ParallelConfig
+from h3core.custom_modules.parallel.sequence import SequenceGroup
+from h3core.device import GIB
+from h3core.engine.planning import demand
+from h3core.engine.planning.budgets import Budgets
 from h3core.engine.planning.config import MemoryConfig
-from h3core.engine.planning.search import Demand, activation_peak, choose, leanest
-from h3core.engine.planning.tracing import trace
+from h3core.engine.planning.plan import Plan
+from h3core.engine.planning.search import Demand, StepDemand, choose_within
+from h3core.engine.planning.workload import Tracer, Workload
+from h3core.engine.stages.blueprint import Blueprint
 
-# For the allocator's fragments and the kernels' workspaces, which are no tensors.
-DEVICE_MARGIN, LEAST_MARGIN, HOST_MARGIN = 0.08, GIB, 0.15
-SHARE_OF_BF16 = {"int8": 1 / 2, "nf4": 9 / 32}
-
-
-@dataclass(frozen=True)
-class Plan:
-    blocks: list[BlockPlan]
-    storage: Storage
-    demand: Demand
-    rows: int
-    budget: float  # bytes
-    host_budget: float
-    config: MemoryConfig
-    shards: int = 1
-    sequence: int = 1
-
-    @property
-    def fits(self) -> bool:
-        return self.demand.device(self.blocks) <= self.budget and self.demand.host(self.blocks) <= self.host_budget
-
-    def to_dict(self) -> dict[str, Any]:
-        demand, blocks = self.demand, self.blocks
-        keeps = Counter(plan.keep for plan in blocks)
-        settings = {
-            "keep": blocks[0].keep if len(keeps) == 1 else "mixed",
-            "keep_blocks": dict(keeps),
-            "offloaded_blocks": sum(plan.offload for plan in blocks),
-            "streamed_blocks": sum(plan.stream for plan in blocks),
-            "fold_adaln": self.storage.fold_adaln,
-            "quantize": self.storage.quantize,
-            "compile": self.config.compile,
-            "extra_passes": max(costs.extra_passes for costs, _ in demand.steps),
-            "shard": self.shards,
-            "sequence": self.sequence,
-        }
-        return {
-            "rows": self.rows,
-            "fits": self.fits,
-            "device_gib": demand.device(blocks) / GIB,
-            "host_gib": demand.host(blocks) / GIB,
-            "step_flops": demand.flops(blocks),
-            "settings": settings,
-            "activation_gib": demand.activations(blocks) / GIB,
-            "moved_gib": demand.moved(blocks) / GIB,
-            "advice": [] if self.fits else self.advice(),
-        }
-
-    def __str__(self) -> str:
-        plan = self.to_dict()
-        settings = plan["settings"]
-        choices = [f"keep {keep} in {count} blocks" for keep, count in settings["keep_blocks"].items()]
-        choices += [
-            f"{settings[f'{how}_blocks']} {how}" for how in ("offloaded", "streamed") if settings[f"{how}_blocks"]
-        ]
-        choices += ["AdaLN folded"] * settings["fold_adaln"] + ["compiled"] * settings["compile"]
-        choices += [f"weights in {settings['quantize']}"] * bool(settings["quantize"])
-        choices += [f"{settings['extra_passes']} more forward pass(es) a sample"] * bool(settings["extra_passes"])
-        choices += [f"on each process of shard {self.shards}, sequence {self.sequence}"] * (
-            self.shards * self.sequence > 1
-        )
-        lines = [
-            f"{'Plan' if self.fits else 'Nothing fits. The nearest plan'} for {self.rows:,} rows: {', '.join(choices)}",
-            f"  device {of(plan['device_gib'], self.budget)}, {plan['activation_gib']:.3g} of them activations",
-            f"  host {of(plan['host_gib'], self.host_budget)}",
-            f"  {plan['step_flops']:.3g} FLOP and {plan['moved_gib']:.3g} GiB of copies a step (simulated)",
-        ]
-        return "\n".join(lines + [f"  - {line}" for line in plan["advice"]])
-
-    def advice(self) -> list[str]:
-        """What would fit."""
-        demand, config, lines = self.demand, self.config, []
-        free = replace(config, keep="auto", offload_activations="auto", stream_blocks="auto")
-        if free != config and replace(self, blocks=choose(demand, free, self.budget, self.host_budget)).fits:
-            lines.append("It fits with memory.keep, offload_activations and stream_blocks on auto (on a GPU).")
-        if demand.device(self.blocks) <= self.budget:
-            lines.append(f"It fits with memory.host_budget_gib: {math.ceil(demand.host(self.blocks) / GIB)}.")
-        else:
-            least = leanest(demand, config)
-            sizes = (math.ceil(100 * size / GIB) / 100 for size in (demand.device(least), demand.host(least)))
-            lines.append("It fits with memory.budget_gib: {:g} and {:g} GiB on the host.".format(*sizes))
-        for scheme, share in (
-            SHARE_OF_BF16.items() if config.quantize is None and any(demand.movable) and self.shards == 1 else ()
-        ):
-            saved = round(sum(demand.movable) * (1 - share))
-            smaller = replace(
-                demand, resident=demand.resident - saved, movable=[round(share * m) for m in demand.movable]
-            )
-            if replace(self, demand=smaller, blocks=choose(smaller, config, self.budget, self.host_budget)).fits:
-                lines.append(f"It should fit with memory.quantize: {scheme}, which is lossy.")
-                break
-        if self.shards > 1 or not any(demand.movable):
-            lines.append("A larger parallel.shard spreads the weights and their optimizer state over more GPUs.")
-        return [*lines, "A chunked MLP, a lower resolution or num_frames, and a smaller LoRA each need less."]
+CAUTIOUS_PASSES = 3  # with gradient, for a trainer that has not declared its needs
 
 
-def of(gib: float, budget: float) -> str:
-    return f"{gib:.3g}" + (f" of {budget / GIB:.3g}" if math.isfinite(budget) else "") + " GiB"
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """All that a plan depends on. The advice tries changed copies of it."""
+
+    blueprint: Blueprint
+    tracer: Tracer
+    workloads: tuple[Workload, ...]
+    memory: MemoryConfig
+    parallel: ParallelConfig
+    machine: Budgets  # where the config sets none
+    for_gpu: bool
+    vae_bytes: int
 
 
-def free_memory(device: torch.device) -> tuple[float, float]:
-    """The default budgets of one process, in bytes."""
-    host = free_host_memory() * (1 - HOST_MARGIN) / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    if device.type != "cuda":
-        return host, host
-    free = torch.cuda.mem_get_info(device)[0]
-    return free - max(LEAST_MARGIN, DEVICE_MARGIN * free), host
+def solve(problem: Problem) -> Plan:
+    """The fastest plan that fits, or else the nearest. Unknown needs get room for more passes, if there is any."""
+    unknown = [workload.name for workload in problem.workloads if not workload.declared]
+    if not unknown:
+        return plan_for(problem)
+    if problem.memory.keep == "auto":
+        problem = replace(problem, memory=replace(problem.memory, keep="inputs"))
+    plan = plan_for(replace(problem, workloads=tuple(map(cautious, problem.workloads))))
+    if not plan.fits:
+        plan = plan_for(problem)
+    notes = [
+        f"Trainer '{name}' declares no step_needs, so this plan is a cautious guess and the peak may be higher."
+        for name in unknown
+    ]
+    return replace(plan, notes=(*plan.notes, *notes))
 
 
-def make_plan(
-    model: ConfigurableH3Transformer,
-    jobs: Sequence[needs.Job],
-    config: MemoryConfig,
-    storage: Storage,
-    *,
-    beside_model: int,
-    vae_bytes: int,
-    budgets: tuple[float, float],
-) -> Plan:
-    """`model` is empty, in its final shapes, and is used up. `beside_model` is the training state's bytes."""
-    resident, movable = needs.total(model.parameters()) + beside_model, needs.movable_bytes(model, storage)
+def cautious(workload: Workload) -> Workload:
+    if workload.declared:
+        return workload
+    passes = max(workload.needs.gradient_passes, CAUTIOUS_PASSES)
+    return replace(workload, needs=replace(workload.needs, gradient_passes=passes))
+
+
+def plan_for(problem: Problem) -> Plan:
+    blueprint, memory, parallel = problem.blueprint, problem.memory, problem.parallel
+    if not problem.for_gpu:  # the host is the device, so moving anything gains nothing
+        offloads, streams = memory.offload_activations is True, memory.stream_blocks is True
+        memory = replace(memory, offload_activations=offloads, stream_blocks=streams)
+    if parallel.shard > 1:
+        memory = replace(memory, stream_blocks=False)
+    blueprint.stand_in.sequence_group = SequenceGroup(parallel.sequence) if parallel.sequence > 1 else None
+
     steps, between_steps = [], 0
-    for job in jobs:
-        costs, traced = needs.trace_job(model, job)
-        steps.append((costs, job.samples))
-        if not traced and config.keep == "auto":
-            config = replace(config, keep="inputs")
-        if job.extra_passes and job.forward:
-            attn_config = job.attn_config if traced else AttnConfig(adapters=job.attn_config.adapters)
-            forward = trace(model, attn_config, job.forward, ["all"])
-            costs.before.flops += job.extra_passes * forward.flops(["all"] * len(movable))
-            costs.extra_passes = job.extra_passes
-        if job.predict and traced:
-            forward = trace(model, job.attn_config, job.predict, ["all"])
-            between_steps = max(between_steps, activation_peak(forward, [BlockPlan()] * len(movable)))
-        if job.decoded_pixels:
-            between_steps = max(between_steps, vae_bytes + needs.decoding_bytes(job.decoded_pixels))
-    demand = Demand(steps, resident, movable, between_steps, on_host=vae_bytes)
-    budget, host_budget = (
-        default if gib is None else gib * GIB
-        for gib, default in zip((config.budget_gib, config.host_budget_gib), budgets, strict=True)
+    for workload in problem.workloads:
+        traced = problem.tracer.trace(workload)
+        steps.append(StepDemand(traced.costs, workload.calls))
+        between_steps = max(between_steps, traced.sampling_peak)
+        if workload.decoded_pixels:
+            between_steps = max(between_steps, problem.vae_bytes + demand.decoding_bytes(workload.decoded_pixels))
+        if not traced.as_configured and memory.keep == "auto":
+            memory = replace(memory, keep="inputs")
+    declared = round(sum(workload.needs.extra_gib for workload in problem.workloads) * GIB)
+    resident = demand.resident_bytes(blueprint, parallel.shard) + declared
+    needs = Demand(steps, resident, demand.movable_bytes(blueprint.stand_in, blueprint.storage), between_steps)
+
+    budgets = problem.machine.under(memory)
+    return Plan(
+        blocks=choose_within(needs, memory, budgets),
+        storage=blueprint.storage,
+        demand=needs,
+        rows=max(workload.size.rows(blueprint.shared.geometry) for workload in problem.workloads),
+        budgets=budgets,
+        config=memory,
+        shards=parallel.shard,
+        sequence=parallel.sequence,
     )
-    blocks = choose(demand, config, budget, host_budget)
-    return Plan(blocks, storage, demand, max(job.rows for job in jobs), budget, host_budget, config)

@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from h3core.custom_modules.memory.host import LARGEST_PIECE
 from h3core.custom_modules.memory.recompute import BlockPlan, Keep
+from h3core.engine.planning.budgets import Budgets
 from h3core.engine.planning.config import MemoryConfig
 from h3core.engine.planning.tracing import StepCosts
 
 Plans = list[BlockPlan]
 
 
+class StepDemand(NamedTuple):
+    """One trainer's share of an optimizer step."""
+
+    costs: StepCosts  # on its largest sample
+    calls: int
+
+
 @dataclass(frozen=True)
 class Demand:
     """All that a run needs, in bytes."""
 
-    steps: Sequence[tuple[StepCosts, int]]  # each trainer's largest sample, and its samples in a step
+    steps: Sequence[StepDemand]
     resident: int  # weights, gradients and the optimizer's state, were nothing streamed
     movable: Sequence[int]  # of each block's weights
     between_steps: int = 0  # the most that validation needs beside the weights
-    on_host: int = 0
 
     def weights(self, plans: Plans) -> int:
         streamed = sorted(size for size, plan in zip(self.movable, plans, strict=True) if plan.stream)
@@ -37,14 +45,16 @@ class Demand:
         return sum(size for size, plan in zip(self.movable, plans, strict=True) if plan.stream)
 
     def host(self, plans: Plans) -> int:
-        # Pinned memory is pooled by size, so trainers do not share theirs.
-        return self.on_host + self.streamed(plans) + sum(offloaded(costs, plans) for costs, _ in self.steps)
+        """Streamed weights and offloaded activations. Trainers share the pool's pieces, but for each tensor's rest."""
+        *smaller, largest = sorted(offloaded(costs, plans) for costs, _ in self.steps)
+        rests = 2 * LARGEST_PIECE * sum(plan.offload for plan in plans)
+        return self.streamed(plans) + largest + min(sum(smaller), rests)
 
     def moved(self, plans: Plans) -> int:
         """In a step: streamed weights come in for each pass, and offloaded activations go out and come back."""
         return sum(
-            count * ((2 + costs.extra_passes) * self.streamed(plans) + 2 * offloaded(costs, plans))
-            for costs, count in self.steps
+            calls * ((2 * costs.passes + costs.extra_passes) * self.streamed(plans) + 2 * offloaded(costs, plans))
+            for costs, calls in self.steps
         )
 
     def flops(self, plans: Plans) -> int:
@@ -52,7 +62,8 @@ class Demand:
 
 
 def offloaded(costs: StepCosts, plans: Plans) -> int:
-    return sum(block[plan.keep].kept for block, plan in zip(costs.blocks, plans, strict=True) if plan.offload)
+    kept = (block[plan.keep].kept for block, plan in zip(costs.blocks, plans, strict=True) if plan.offload)
+    return costs.passes * sum(kept)
 
 
 def activation_peak(costs: StepCosts, plans: Plans) -> int:
@@ -61,7 +72,17 @@ def activation_peak(costs: StepCosts, plans: Plans) -> int:
         cost = block[plan.keep]
         peak = max(peak, held + in_transit + cost.peak)
         held, in_transit = (held, cost.kept) if plan.offload else (held + cost.kept, 0)
-    return max(peak, held + in_transit + costs.after.peak)
+    earlier_passes = (costs.passes - 1) * (held + in_transit + costs.after.kept)
+    return earlier_passes + max(peak, held + in_transit + costs.after.peak)
+
+
+def choose_within(demand: Demand, config: MemoryConfig, budgets: Budgets) -> Plans:
+    """Prefer a plan whose host memory can all be pinned: pageable copies do not hide behind the computation."""
+    if budgets.pinned < budgets.host:
+        plans = choose(demand, config, budgets.device, budgets.pinned)
+        if demand.device(plans) <= budgets.device and demand.host(plans) <= budgets.pinned:
+            return plans
+    return choose(demand, config, budgets.device, budgets.host)
 
 
 def choose(demand: Demand, config: MemoryConfig, budget: float, host_budget: float) -> Plans:
@@ -113,8 +134,3 @@ def make_room(plans: Plans, demand: Demand, config: MemoryConfig, budget: float)
 
 def with_block(plans: Plans, index: int, **changes: object) -> Plans:
     return [replace(plan, **changes) if i == index else plan for i, plan in enumerate(plans)]  # type: ignore[arg-type]
-
-
-def leanest(demand: Demand, config: MemoryConfig) -> Plans:
-    """The least device memory that this config allows."""
-    return choose(demand, config, 0, math.inf)

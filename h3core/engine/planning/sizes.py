@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -15,6 +16,8 @@ from h3core.packing import Condition, Text
 from h3core.trainers.basic import BasicTrainer
 
 Shape = tuple[int, int, int]  # frames, height, width
+Known = Literal["config", "scanned", "encoded"]  # how much is known of the samples
+LONGEST_CAPTIONS = 8  # by their bytes; the longest in tokens is among them, or close
 
 
 @dataclass(frozen=True)
@@ -47,34 +50,50 @@ class SampleSize:
         return Sample("", "", video(*self.shape), sound, text, has_audio=True, seed=0, conditions=conditions)
 
 
-def largest_sample(trainer: BasicTrainer, text_rows: int) -> SampleSize:
-    """By the cached samples if the trainer has them, and otherwise by its config and `text_rows`."""
-    geometry, items = trainer.shared_modules.geometry, [*trainer.survey.train, *trainer.survey.held_out]
-    if not items:
+def largest_sample(trainer: BasicTrainer, known: Known, text_rows: int) -> SampleSize:
+    """By the trainer's samples as far as they are known, and otherwise by its config and `text_rows`."""
+    shared, items = trainer.shared_modules, [*trainer.survey.train, *trainer.survey.held_out]
+    if known == "config" or not items:
         return by_config(trainer, (trainer.cfg.num_frames, *trainer.cfg.resolution), text_rows)
-    item = max(items, key=lambda item: item.rows(geometry))
+    largest = max(items, key=lambda item: item.rows(shared.geometry))
     prompts = [(item, Prompt(text, next(iter(item.variants())))) for item in items for text in item.captions]
-    # The longest by this estimate are, or are close to, the longest in tokens.
-    longest = heapq.nlargest(8, prompts, key=lambda pair: pair[1].rough_rows(geometry))
-    keys, cache = trainer.shared_modules.cache_keys, trainer.shared_modules.cache
-    entries = {entry for item, prompt in longest for entry in keys.texts(item, prompt.conditions)}
-    text_rows = max(len(cache.read(entry)["tags"]) for entry in entries)
-    return SampleSize((item.cut.num_frames, item.cut.height, item.cut.width), text_rows, next(iter(item.variants())))
+    longest = heapq.nlargest(LONGEST_CAPTIONS, prompts, key=lambda pair: pair[1].rough_rows(shared.geometry))
+    if known == "encoded":
+        entries = {entry for item, prompt in longest for entry in shared.cache_keys.texts(item, prompt.conditions)}
+        text_rows = max(len(shared.cache.read(entry)["tags"]) for entry in entries)
+    else:
+        text_rows = max(fewest_rows(prompt, shared.geometry) for _, prompt in longest)
+    cut = largest.cut
+    return SampleSize((cut.num_frames, cut.height, cut.width), text_rows, next(iter(largest.variants())))
 
 
-def largest_validation(trainer: BasicTrainer, text_rows: int) -> SampleSize:
+def largest_validation(trainer: BasicTrainer, known: Known, text_rows: int) -> SampleSize:
     cfg, shared = trainer.cfg, trainer.shared_modules
-    configured = (cfg.validation_num_frames or cfg.num_frames, *(cfg.validation_resolution or cfg.resolution))
-    shape = trainer.validation_shape() if trainer.survey.train else configured
-    sizes = [SampleSize(shape, len(shared.text(*r.prompt).tags), r.conditions) for r in trainer.requests]
-    return max(sizes, key=lambda size: size.rows(shared.geometry)) if sizes else by_config(trainer, shape, text_rows)
+    shape = (cfg.validation_num_frames or cfg.num_frames, *(cfg.validation_resolution or cfg.resolution))
+    if known != "config" and trainer.survey.train:
+        shape = trainer.validation_shape()
+    if known == "config" or not trainer.requests:
+        return by_config(trainer, shape, text_rows)
+    sizes = []
+    for request in trainer.requests:
+        prompt = request.prompt
+        rows = len(shared.text(*prompt).tags) if known == "encoded" else fewest_rows(prompt, shared.geometry)
+        sizes.append(SampleSize(shape, rows, request.conditions))
+    return max(sizes, key=lambda size: size.rows(shared.geometry))
+
+
+def fewest_rows(prompt: Prompt, geometry: Geometry) -> int:
+    """Without a tokenizer: a word takes a token at least."""
+    return max(1, len(prompt.text.split())) + sum(source.text_rows(geometry) for source in prompt.conditions)
 
 
 def by_config(trainer: BasicTrainer, shape: Shape, text_rows: int) -> SampleSize:
     """With the most keyframes that the task has, or one square image as the reference."""
-    cfg, geometry, still = trainer.cfg, trainer.shared_modules.geometry, Cut(0.0, 1, *shape[1:])
-    shares = dict(cfg.keyframe_shares())
-    sources = [Source("first", "", cut=still, size=shape[1:])] * (2 if "both" in shares else bool(shares))
+    cfg, geometry, size = trainer.cfg, trainer.shared_modules.geometry, shape[1:]
+    still, shares = Cut(0.0, 1, *size), dict(cfg.keyframe_shares())
+    sources = []
+    if shares:
+        sources = [Source("first", "", cut=still, size=size)] * (2 if "both" in shares else 1)
     if cfg.task == "ref2va":
         side = geometry.snap(cfg.reference_geometry(geometry).reference_image_short_edge)
         sources = [Source("image", "", cut=still, size=(side, side))]

@@ -20,7 +20,7 @@ from h3core.custom_modules.memory.recompute import BlockPlan, Keep
 from h3core.engine.planning.fake import simulating
 from h3core.engine.planning.meter import Meter
 
-Step = Callable[[], object]  # forward and backward, through the model that is being traced
+Forward = Callable[[], torch.Tensor]  # a forward pass through the model that is being traced, to its loss
 
 
 @dataclass
@@ -34,14 +34,18 @@ class Cost:
 
 @dataclass
 class StepCosts:
+    """Of one `forward_step` call. The parts' costs are those of one pass."""
+
     before: Cost
     after: Cost
     blocks: list[dict[Keep, Cost]] = field(default_factory=list)
-    extra_passes: int = 0  # forward only; their FLOPs are in `before`
+    passes: int = 1  # that are held together
+    extra_passes: int = 0  # forward only
+    extra_flops: int = 0  # of all those
 
     def flops(self, keeps: Sequence[Keep]) -> int:
         blocks = sum(block[keep].flops for block, keep in zip(self.blocks, keeps, strict=True))
-        return self.before.flops + blocks + self.after.flops
+        return self.passes * (self.before.flops + blocks + self.after.flops) + self.extra_flops
 
 
 class Segments:
@@ -66,6 +70,9 @@ class Segments:
         if rows.requires_grad:
             rows.register_hook(partial(self.switch, part - 1))
 
+    def end_forward(self) -> None:
+        self.costs[-1].kept = self.meter.live - self.starts[-1]
+
 
 def kinds_of(model: ConfigurableH3Transformer, attn_config: AttnConfig) -> list[Hashable]:
     """Two blocks are of a kind if their processors and trained weights are, and both or neither pass gradients on."""
@@ -79,8 +86,10 @@ def kinds_of(model: ConfigurableH3Transformer, attn_config: AttnConfig) -> list[
     return kinds
 
 
-def trace(model: ConfigurableH3Transformer, attn_config: AttnConfig, step: Step, keeps: Sequence[Keep]) -> StepCosts:
-    """`model` is an empty transformer."""
+def trace(
+    model: ConfigurableH3Transformer, attn_config: AttnConfig, forward: Forward, keeps: Sequence[Keep]
+) -> StepCosts:
+    """Run a forward pass, and its backward pass if it has one, through an empty transformer."""
     kinds = kinds_of(model, attn_config)
     examples: dict[Hashable, Any] = {}
     for kind, block in zip(kinds, model.transformer_blocks, strict=True):
@@ -94,7 +103,10 @@ def trace(model: ConfigurableH3Transformer, attn_config: AttnConfig, step: Step,
     with shortened(model, [(examples[kind], keep or "all") for kind, keep in order]), simulating(model) as meter:
         segments = Segments(meter, len(order))
         with watching(model, segments), model.activate(attn_config):
-            step()
+            loss = forward()
+            segments.end_forward()
+            if loss.requires_grad:
+                loss.backward()
         segments.switch(0)
     before, *measured, after = segments.costs
     by_kind = dict(zip(order, measured, strict=True))

@@ -16,7 +16,7 @@ def check_layout(config: RunConfig, model: ConfigurableH3Transformer, storage: S
         sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
         raise ConfigError("parallel.sequence", f"must divide the model's {heads} heads. Choose from: {sizes}.")
     for index, trainer in enumerate(config.trainers if sequence > 1 else ()):
-        for spec in trainer.attn_config.specs():
+        for spec in (spec for attn_config in trainer.attn_configs().values() for spec in attn_config.specs()):
             cls = type(spec.create())
             own_forward = issubclass(cls, AttentionProcessor) and cls.forward is not AttentionProcessor.forward
             if own_forward or not vars(cls).get("splits"):

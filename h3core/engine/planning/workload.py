@@ -1,0 +1,135 @@
+"""What each trainer asks of the transformer, and what that costs. A trainer's own code never runs on fake samples."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, replace
+from typing import get_args
+
+import torch
+
+from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
+from h3core.custom_modules.memory.recompute import BlockPlan, Keep
+from h3core.engine.planning.search import activation_peak
+from h3core.engine.planning.sizes import Known, SampleSize, largest_sample, largest_validation
+from h3core.engine.planning.tracing import Forward, StepCosts, trace
+from h3core.trainers.basic import BasicTrainer
+from h3core.trainers.contract.needs import StepNeeds
+from h3core.trainers.noise import NoiseConfig, noise_sample, pack_noised
+from h3core.trainers.objectives import needs_of
+from h3core.trainers.shared import SharedModules
+
+logger = logging.getLogger(__name__)
+
+KEEPS: tuple[Keep, ...] = get_args(Keep)
+LEAST_DECODED_FRAMES = 22  # the VAE decodes no fewer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """One trainer's work on its largest samples."""
+
+    name: str
+    attn_config: AttnConfig
+    size: SampleSize
+    needs: StepNeeds  # without a pass with gradient, it only samples
+    declared: bool  # or else `needs` are a guess
+    calls: int  # of `forward_step` in one optimizer step, on this process
+    consults_blank_only: bool  # then the passes without gradient have one text row
+    validation_attn_config: AttnConfig
+    validation_size: SampleSize | None
+
+    @property
+    def decoded_pixels(self) -> int:
+        if self.validation_size is None:
+            return 0
+        frames, height, width = self.validation_size.shape
+        return max(frames, LEAST_DECODED_FRAMES) * height * width
+
+
+@dataclass(frozen=True)
+class TracedWorkload:
+    costs: StepCosts
+    sampling_peak: int  # the bytes of validation's forward pass, where that is the larger sample
+    as_configured: bool  # or else plain processors stood in
+
+
+def workload_of(trainer: BasicTrainer, trains: bool, known: Known, text_rows: int) -> Workload:
+    validation_size = largest_validation(trainer, known, text_rows) if trainer.validates else None
+    if trains:
+        size, needs = largest_sample(trainer, known, text_rows), trainer.total_step_needs()
+        needs = replace(needs, gradient_passes=max(1, needs.gradient_passes))
+    else:
+        assert validation_size
+        size, needs = validation_size, StepNeeds(extra_gib=trainer.total_step_needs().extra_gib)
+    all_blank = all(needs_of(objective).blank for objective in trainer.all_objectives())
+    return Workload(
+        name=trainer.name,
+        attn_config=trainer.active_in["training" if trains else "validation"],
+        size=size,
+        needs=needs,
+        declared=trainer.declares_step_needs or not trains,
+        calls=trainer.cfg.train_batch_size * trainer.batches_per_step if trains else 1,
+        consults_blank_only=all_blank and not trainer.step_needs().no_grad_passes and not size.conditions,
+        validation_attn_config=trainer.active_in["validation"],
+        validation_size=validation_size,
+    )
+
+
+class Tracer:
+    """Traces flow matching on blank samples through one empty transformer, and each such pass only once."""
+
+    def __init__(self, model: ConfigurableH3Transformer, shared: SharedModules) -> None:
+        self.model, self.shared = model, shared
+        self.untraceable: set[AttnConfig] = set()
+        self._known: dict[tuple[object, ...], StepCosts] = {}
+
+    def trace(self, workload: Workload) -> TracedWorkload:
+        needs, size, geometry = workload.needs, workload.size, self.shared.geometry
+        costs = self.one_pass(workload.attn_config, size, with_gradient=needs.gradient_passes > 0)
+        if not needs.gradient_passes:  # nothing is kept, whatever the plan
+            costs = replace(costs, blocks=[dict.fromkeys(KEEPS, block["all"]) for block in costs.blocks])
+        costs = replace(costs, passes=max(1, needs.gradient_passes), extra_passes=needs.no_grad_passes)
+        if needs.no_grad_passes:
+            consulted = replace(size, text_rows=1) if workload.consults_blank_only else size
+            forward = self.one_pass(workload.attn_config, consulted, with_gradient=False)
+            costs = replace(costs, extra_flops=needs.no_grad_passes * forward.flops(["all"] * len(forward.blocks)))
+        sampling_peak, sampled = 0, workload.validation_size
+        if sampled and sampled.rows(geometry) > size.rows(geometry):
+            forward = self.one_pass(workload.validation_attn_config, sampled, with_gradient=False)
+            sampling_peak = activation_peak(forward, [BlockPlan()] * len(forward.blocks))
+        return TracedWorkload(costs, sampling_peak, workload.attn_config not in self.untraceable)
+
+    def one_pass(self, attn_config: AttnConfig, size: SampleSize, with_gradient: bool) -> StepCosts:
+        key = (attn_config, size, with_gradient, self.model.sequence_group)
+        if key not in self._known:
+            self._known[key] = self._trace(
+                attn_config, self._forward(size, with_gradient), KEEPS if with_gradient else ("all",)
+            )
+        return self._known[key]
+
+    def _trace(self, attn_config: AttnConfig, forward: Forward, keeps: tuple[Keep, ...]) -> StepCosts:
+        plain = AttnConfig(adapters=attn_config.adapters)
+        if attn_config != plain and attn_config not in self.untraceable:
+            try:
+                return trace(self.model, attn_config, forward, keeps)
+            except Exception as error:  # a user's code that needs real values
+                names = ", ".join(dict.fromkeys(spec.type for spec in attn_config.specs()))
+                logger.warning(
+                    "The processors (%s) cannot be traced (%.200r). Falling back to keep: inputs.", names, error
+                )
+                self.untraceable.add(attn_config)
+        return trace(self.model, plain, forward, keeps)
+
+    def _forward(self, size: SampleSize, with_gradient: bool) -> Forward:
+        geometry = self.shared.geometry
+        noised = noise_sample(size.blank_sample(geometry), self.shared, NoiseConfig())
+
+        def forward() -> torch.Tensor:
+            with torch.set_grad_enabled(with_gradient):
+                inputs = pack_noised(noised, geometry.patch_size, torch.device("meta"))
+                video, audio = self.model(**inputs, return_dict=False)
+                video, audio = video[:, -len(noised.video.rows) :], audio[:, -len(noised.audio.rows) :]
+                return noised.video.error(video) + noised.audio.error(audio)
+
+        return forward

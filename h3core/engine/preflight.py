@@ -1,0 +1,175 @@
+"""Say all that a run will take before its first large download, and stop it there if it cannot work."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from h3core.custom_modules.memory.recompute import BlockPlan
+from h3core.data.sources.listing import is_hub_dataset
+from h3core.device import GIB, describe_device, require_fused_attention, why_no_gpu
+from h3core.engine.base_model import Downloads, list_downloads
+from h3core.engine.config import RunConfig
+from h3core.engine.optim.ownership import assign_weights
+from h3core.engine.planning import demand
+from h3core.engine.planning.jobs import plan_from_config, plan_from_files, plan_from_samples
+from h3core.engine.planning.plan import Plan
+from h3core.engine.stages.blueprint import Blueprint, weight_dtype
+from h3core.engine.stages.data import EncodedData, ScannedData, scan_data
+from h3core.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+LARGE_MODEL = 10**10  # parameters. The released model has 33 billion, and 20 when pruned
+RULE = "=" * 79
+
+
+def name_device(config: RunConfig, device: torch.device) -> None:
+    """Say which device the run has, and refuse a card that cannot run it."""
+    logger.info("Device: %s", describe_device(device))
+    if weight_dtype(config, device) == torch.bfloat16:
+        require_fused_attention(device)
+
+
+def lacks_gpu(blueprint: Blueprint) -> bool:
+    """Whether a model of about the released size would run on the CPU."""
+    size = sum(weight.numel() for weight in blueprint.transformer.parameters())
+    return blueprint.device.type == "cpu" and size > LARGE_MODEL
+
+
+def warn_without_gpu(blueprint: Blueprint) -> None:
+    if lacks_gpu(blueprint):
+        logger.warning(
+            "\n%s\nNO USABLE GPU. A model of this size cannot be trained on the CPU in useful time.\n%s\n%s",
+            RULE,
+            why_no_gpu(),
+            RULE,
+        )
+
+
+@dataclass(frozen=True)
+class DiskUse:
+    """What a run will fetch and store, apart from the latent cache."""
+
+    downloads: Downloads
+    output_dir: Path
+    output_bytes: int
+
+    def __str__(self) -> str:
+        lines = ["Nothing to download."]
+        if self.downloads.total_bytes or self.downloads.unknown:
+            lines = [str(self.downloads)]
+        needs = []
+        if self.downloads.total_bytes:
+            needs.append(describe_need(self.downloads.total_bytes, "downloads", self.downloads.folder))
+        if self.output_bytes:
+            needs.append(describe_need(self.output_bytes, "checkpoints and results", self.output_dir))
+        if needs:
+            lines.append(f"Disk: {', and '.join(needs)}. The latent cache comes on top.")
+        return "\n".join(lines)
+
+
+def describe_need(size: int, what: str, folder: Path) -> str:
+    return f"{size / GIB:.3g} GiB for {what} in {folder} ({free_disk(folder) / GIB:.0f} GiB free)"
+
+
+def nearest_folder(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if folder.exists())
+
+
+def free_disk(path: Path) -> int:
+    return shutil.disk_usage(nearest_folder(path)).free
+
+
+def disk_use(blueprint: Blueprint) -> DiskUse:
+    config = blueprint.config
+    output_bytes = stored_bytes(blueprint) if blueprint.trains else 0
+    return DiskUse(list_downloads(config, blueprint.model), Path(config.output_dir), output_bytes)
+
+
+def stored_bytes(blueprint: Blueprint) -> int:
+    """The most that a run's checkpoints and exports take at once."""
+    config, trained = blueprint.config, blueprint.trained_weights(blueprint.stand_in)
+    checkpoint = 0.0
+    for assignment in assign_weights(config, trained):
+        per_element = 4 + demand.optimizer_state_per_element(assignment.config) + (4 if config.ema_decay else 0)
+        checkpoint += per_element * sum(trained[name].numel() for name in assignment.names)
+    saves = -(-config.max_train_steps // config.checkpointing_steps)
+    kept = min(saves, (config.checkpoints_total_limit or saves) + 1)  # the oldest goes once the newest is whole
+    if config.lora is None:
+        return round(kept * checkpoint) + demand.total(blueprint.transformer.parameters())
+    # Each save, and the end, leaves both forms in float32. ComfyUI's is half as large again, by its fused Q, K and V.
+    return round(kept * checkpoint + (saves + 1) * 2.5 * 4 * sum(weight.numel() for weight in trained.values()))
+
+
+def check_disk(blueprint: Blueprint, use: DiskUse) -> None:
+    """Refuse downloads that are certain and have no room. A full cache spares the encoders', so those warn."""
+    folder, free = use.downloads.folder, free_disk(use.downloads.folder)
+    mend = "Make room, set HF_HOME to a folder on a larger disk, or give ComfyUI's files (h3core init --comfyui)."
+    if use.downloads.total_bytes > free:
+        certain = list_downloads(blueprint.config, blueprint.model, encoders=False, vaes=False).total_bytes
+        if certain > free:
+            raise ConfigError("", f"{folder} has {free / GIB:.1f} GiB free, too little for the downloads. {mend}")
+    shares_disk = nearest_folder(folder).stat().st_dev == nearest_folder(use.output_dir).stat().st_dev
+    needed = use.output_bytes + (use.downloads.total_bytes if shares_disk else 0)
+    if use.downloads.total_bytes > free:
+        logger.warning("%s may fill up during the downloads. %s", folder, mend)
+    elif needed > free_disk(use.output_dir):
+        logger.warning("The disk of %s may fill up. Make room, or raise checkpointing_steps.", use.output_dir)
+
+
+def fixed_plan(blueprint: Blueprint) -> list[BlockPlan] | None:
+    """The blocks' plans where the config leaves nothing to decide: a small model on the CPU with `keep` set."""
+    memory = blueprint.config.memory
+    if blueprint.device.type != "cpu" or lacks_gpu(blueprint) or memory.keep == "auto" or memory.budget_gib:
+        return None
+    plan = BlockPlan(memory.keep, memory.offload_activations is True, memory.stream_blocks is True)
+    return [plan] * len(blueprint.transformer.transformer_blocks)
+
+
+def preflight(blueprint: Blueprint) -> ScannedData:
+    """Plan from the config, state the downloads and the disk, and scan the data if the run can fit."""
+    warn_without_gpu(blueprint)
+    # The clips may be smaller than the config allows. A look at them costs no download, unless they are on the hub.
+    can_look = not any(
+        trainer.uses_cache and is_hub_dataset(trainer.cfg.dataset_name) for trainer in blueprint.trainers
+    )
+    plan = None if fixed_plan(blueprint) else plan_from_config(blueprint, advice=not can_look)
+    if plan and plan.fits:
+        logger.info("By the config: %s", plan)
+    use = disk_use(blueprint)
+    logger.info("%s", use)
+    if plan and not plan.fits and not can_look:
+        raise does_not_fit(blueprint, plan)
+    check_disk(blueprint, use)
+    if plan and not plan.fits:
+        logger.info("The configured sizes do not fit. Looking whether the data is smaller.")
+    scanned = scan_data(blueprint)
+    if plan and not plan.fits:
+        plan = plan_from_files(scanned)
+        if not plan.fits:
+            raise does_not_fit(blueprint, plan)
+    return scanned
+
+
+def final_plan(encoded: EncodedData) -> list[BlockPlan]:
+    """The plan that the run follows, now that its samples are known."""
+    blueprint = encoded.scanned.blueprint
+    blocks = fixed_plan(blueprint)
+    if blocks:
+        return blocks
+    plan = plan_from_samples(encoded)
+    if not plan.fits:
+        raise does_not_fit(blueprint, plan)
+    logger.info("By the samples: %s", plan)
+    return plan.blocks
+
+
+def does_not_fit(blueprint: Blueprint, plan: Plan) -> ConfigError:
+    if lacks_gpu(blueprint):
+        return ConfigError("memory", f"{plan}\nThere is no usable GPU: {why_no_gpu()}")
+    return ConfigError("memory", str(plan))

@@ -1,0 +1,197 @@
+"""A run without weights or data. All that can be checked against the model's dimensions is checked here."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+
+from h3core.config.schema import under
+from h3core.custom_modules import ConfigurableH3Transformer, check_processors
+from h3core.custom_modules.loading import Storage, check_shapes, empty_transformer, shrink_empty
+from h3core.custom_modules.parallel.processes import Processes
+from h3core.data.cache import Cache
+from h3core.device import SizeWatcher, own_randomness
+from h3core.engine.base_model import open_base, peek_transformer
+from h3core.engine.config import RunConfig, trainer_class
+from h3core.engine.launch import start_accelerator
+from h3core.engine.optim.ownership import assign_weights
+from h3core.engine.stages.adapter_set import AdapterSet
+from h3core.engine.stages.layout import check_layout
+from h3core.engine.stages.storage import choose_storage
+from h3core.errors import ConfigError
+from h3core.files import derive_seed
+from h3core.reporting.gallery import Gallery
+from h3core.reporting.trackers import Trackers
+from h3core.trainers.basic import BasicTrainer
+from h3core.trainers.contract.context import TrainerContext
+from h3core.trainers.shared import SharedModules
+from h3core.weights.pretrained import Pretrained
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    """The transformer, still empty, and the trainers that will share it."""
+
+    config: RunConfig
+    accelerator: Accelerator
+    processes: Processes
+    dtype: torch.dtype
+    trains: bool  # or only samples
+    model: Pretrained
+    shared: SharedModules
+    gallery: Gallery
+    transformer: ConfigurableH3Transformer
+    time_table: torch.Tensor | None  # of a pruned file
+    adapters: AdapterSet
+    storage: Storage
+    trainers: tuple[BasicTrainer, ...] = ()
+
+    @property
+    def device(self) -> torch.device:
+        device: torch.device = self.accelerator.device
+        return device
+
+    @property
+    def keeps_base(self) -> bool:
+        """Whether the run keeps a frozen base. Beside a LoRA that costs next to nothing, so it always does."""
+        return self.trains and (self.config.lora is not None or any(trainer.uses_base for trainer in self.trainers))
+
+    @cached_property
+    def stand_in(self) -> ConfigurableH3Transformer:
+        """A second empty transformer, in the shapes that the loaded one will have. It is checked and traced."""
+        model = empty_transformer(self.model.transformer_config, self.dtype, self.time_table)
+        shrink_empty(model, self.storage)
+        self.make_trainable(model)
+        return model
+
+    def make_trainable(self, model: ConfigurableH3Transformer) -> None:
+        """Give a transformer the run's processors and adapters, and unfreeze the weights that it trains."""
+        for name in self.storage.trained:
+            model.get_parameter(name).requires_grad_()
+        with own_randomness(self.device, derive_seed(self.config.seed, "processors")):
+            for index, trainer in enumerate(self.config.trainers):
+                for key, attn_config in trainer.attn_configs().items():
+                    with under(f"trainers.{index}.{key}"):
+                        model.install(attn_config)
+            self.adapters.add_to(model)
+
+    def trained_weights(self, model: ConfigurableH3Transformer) -> dict[str, torch.nn.Parameter]:
+        """Those of `model`, under their own names, and each trainer's, under `trainers.<name>.`."""
+        named = list(model.named_parameters())
+        for trainer in self.trainers:
+            named += trainer.named_parameters(f"trainers.{trainer.name}")
+        weights = {name: weight for name, weight in named if weight.requires_grad}
+        if not weights:
+            raise ConfigError("trainers", "nothing would be trained: no trainer has an active adapter.")
+        return weights
+
+
+def make_blueprint(
+    config: RunConfig,
+    accelerator: Accelerator | None = None,
+    *,
+    model: Pretrained | None = None,
+    processes: Processes | None = None,
+    trains: bool = True,
+    gallery_folder: Path | None = None,
+) -> Blueprint:
+    """Build and check a run's parts. Without `processes` it works alone, whatever the config's layout."""
+    accelerator = accelerator or start_accelerator()
+    model, processes = model or open_base(config), processes or Processes()
+    dtype = weight_dtype(config, accelerator.device)
+    source = peek_transformer(config, model)
+    time_table = source.time_table if source else None
+    transformer = empty_transformer(model.transformer_config, dtype, time_table)
+    transformer.sequence_group = processes.sequence_group
+    if source:
+        check_shapes(dict(transformer.named_parameters()), source)
+    adapters = AdapterSet(config, transformer)
+    storage = choose_storage(config, transformer, source, adapters, dtype, trains)
+    if trains:
+        check_layout(config, transformer, storage)
+    blueprint = Blueprint(
+        config=config,
+        accelerator=accelerator,
+        processes=processes,
+        dtype=dtype,
+        trains=trains,
+        model=model,
+        shared=SharedModules(model, Cache(config.cache_dir), accelerator.device, dtype),
+        gallery=Gallery(gallery_folder or Path(config.output_dir, "validation"), Trackers(accelerator)),
+        transformer=transformer,
+        time_table=time_table,
+        adapters=adapters,
+        storage=storage,
+    )
+    blueprint = replace(blueprint, trainers=build_trainers(blueprint))
+    stand_in = blueprint.stand_in  # building it finds the patterns and blocks that match nothing
+    if trains:
+        assign_weights(config, blueprint.trained_weights(stand_in))
+        for trainer in blueprint.trainers:
+            check_learns(trainer, stand_in, config)
+            with under(f"trainers.{trainer.index}"):
+                trainer.validate_beside(blueprint.trainers)
+    return blueprint
+
+
+def weight_dtype(config: RunConfig, device: torch.device) -> torch.dtype:
+    in_bf16 = config.mixed_precision == "bf16" or (config.mixed_precision == "auto" and device.type != "cpu")
+    return torch.bfloat16 if in_bf16 else torch.float32
+
+
+def build_trainers(blueprint: Blueprint) -> tuple[BasicTrainer, ...]:
+    run, adapters, size_watcher = blueprint.config, blueprint.adapters, SizeWatcher(blueprint.device)
+    trainers = []
+    for index, config in enumerate(run.trainers):
+        context = TrainerContext(
+            processes=blueprint.processes,
+            shared_modules=blueprint.shared,
+            output_dir=Path(run.output_dir),
+            batches_per_step=run.gradient_accumulation_steps,
+            active_in={
+                "training": adapters.active(config.attn_config, "training"),
+                "validation": adapters.active(config.validation_attn_config or config.attn_config, "validation"),
+            },
+            gallery=blueprint.gallery,
+            size_watcher=size_watcher,
+        )
+        own_logger = logging.getLogger("h3core.trainers").getChild(config.name)
+        with under(f"trainers.{index}"), own_randomness(blueprint.device, derive_seed(config.seed, "parameters")):
+            config.check_against(blueprint.model.geometry)
+            arguments = (blueprint.accelerator, own_logger, blueprint.transformer, config, blueprint.dtype, index)
+            trainers.append(trainer_class(config.trainer_name).in_context(context, *arguments))
+    return tuple(trainers)
+
+
+def check_learns(trainer: BasicTrainer, stand_in: ConfigurableH3Transformer, run: RunConfig) -> None:
+    """Refuse a trainer with no adapter and no other weight. One of unknown needs may pick its adapters itself."""
+    attn_config = trainer.cfg.attn_config
+    if run.lora is None or attn_config.adapters or not trainer.declares_step_needs:
+        return
+    keys = {spec.key for spec in attn_config.specs()}
+    modules: list[torch.nn.Module] = [trainer]
+    modules += [module for name, module in stand_in.named_modules() if name.rpartition(".")[2] in keys]
+    if not any(weight.requires_grad for module in modules for weight in module.parameters()):
+        key = f"trainers.{trainer.index}.attn_config.adapters"
+        raise ConfigError(key, "is empty, so this trainer would train nothing. Name an adapter, or remove the key.")
+
+
+def check_trainers_processors(blueprint: Blueprint) -> None:
+    """Test the processors that claim to be exact, and warn of training with those that do not."""
+    configs = [trainer.cfg for trainer in blueprint.trainers]
+    for attn_config in dict.fromkeys(used for config in configs for used in config.attn_configs().values()):
+        check_processors(attn_config, blueprint.device, blueprint.dtype)
+    for spec in dict.fromkeys(spec for config in configs for spec in config.attn_config.specs()):
+        if not spec.create().exact:
+            logger.warning(
+                "The %s processor '%s' changes the model. diffusers and ComfyUI will play the result without it.",
+                spec.kind,
+                spec.type,
+            )

@@ -1,0 +1,52 @@
+"""Scan the trainers' data, and encode what the cache lacks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from h3core.config.schema import under
+from h3core.data.conditions import Prompt
+from h3core.data.encoders.fill import fill_cache
+from h3core.data.items import Item
+from h3core.data.scan.captions import BLANK
+from h3core.engine.stages.blueprint import Blueprint
+
+
+@dataclass(frozen=True)
+class ScannedData:
+    """All that the run will read from the cache. Each trainer now has its `survey` and its `requests`."""
+
+    blueprint: Blueprint
+    items: list[Item]
+    prompts: list[Prompt]  # besides the items' captions
+
+
+@dataclass(frozen=True)
+class EncodedData:
+    """The cache holds all of it."""
+
+    scanned: ScannedData
+
+
+def scan_data(blueprint: Blueprint) -> ScannedData:
+    """Read the datasets that are needed, and the validation prompts' files. No weights are involved."""
+    items: list[Item] = []
+    prompts: list[Prompt] = []
+    for trainer in blueprint.trainers:
+        with under(f"trainers.{trainer.index}"):
+            trainer._scan_files(blueprint.trains)
+        own = [*trainer.survey.train, *trainer.survey.held_out]
+        items += own + [request.edit.item for request in trainer.requests if request.edit]
+        prompts += map(Prompt, trainer.prompts_to_encode())
+        prompts += [request.prompt for request in trainer.requests]
+        if trainer.validates_guided:
+            prompts += [Prompt(BLANK, request.conditions) for request in trainer.requests]
+        if trainer.uses_blank:
+            prompts += [Prompt(BLANK, sources) for item in own for sources in item.variants()]
+    return ScannedData(blueprint, items, prompts)
+
+
+def encode_data(scanned: ScannedData) -> EncodedData:
+    blueprint = scanned.blueprint
+    fill_cache(scanned.items, scanned.prompts, blueprint.shared.cache_keys, blueprint.device, blueprint.dtype)
+    return EncodedData(scanned)

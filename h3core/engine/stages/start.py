@@ -1,0 +1,96 @@
+"""Start or resume the training of an assembled run."""
+
+from __future__ import annotations
+
+import logging
+
+from h3core.config.schema import to_plain, under
+from h3core.custom_modules.parallel.processes import gather
+from h3core.engine import validation
+from h3core.engine.optim.optimization import Optimization
+from h3core.engine.output import checkpoints, folder
+from h3core.engine.output.checkpoints import Checkpoint
+from h3core.engine.output.extra_state import pack_extra_state, restore_extra_state
+from h3core.engine.stages.loading import Assembly
+from h3core.engine.training import VALIDATED, Training, held_out_files
+from h3core.files import read_json
+
+logger = logging.getLogger(__name__)
+
+
+def start_training(assembly: Assembly, checkpoint: Checkpoint | None = None, finished: bool = False) -> Training:
+    """Open the data, build the optimizers, resume from `checkpoint`, and begin the run's reporting.
+
+    `finished` says that the folder holds the last step's result already.
+    """
+    config = assembly.config
+    assembly.transformer.train()
+    for trainer in assembly.trainers:
+        steps_taken, samples_seen = checkpoint.state["trainers"][trainer.name] if checkpoint else (0, 0)
+        with under(f"trainers.{trainer.index}"):
+            trainer._open_data(steps_taken, samples_seen)
+    pack_extra_state(assembly.stateful_modules(), {})  # what cannot be saved shows now, not at the first checkpoint
+
+    training = Training(assembly, Optimization(assembly.trained_weights(), config, assembly.blueprint.processes))
+    if checkpoint:
+        resume(training, checkpoint)
+    if training.writes:
+        start_reporting(training, finished)
+    return training
+
+
+def resume(training: Training, checkpoint: Checkpoint) -> None:
+    assembly = training.assembly
+    checkpoints.restore(checkpoint, training.optimization, assembly.extra_weights(), training.processes)
+    restore_extra_state(checkpoint, assembly.stateful_modules(), training.processes, training.device)
+    validated = gather(read_json(training.folder / VALIDATED) or 0)[0]
+    training.go_on_from(checkpoint, validated)
+    for trainer in training.trainers:
+        newly_held_out = set(held_out_files(trainer)) - set(checkpoint.state["held_out"][trainer.name])
+        if newly_held_out:
+            logger.warning(
+                "Trainer '%s' now holds out %s, which it did not before. If that was trained on, the held-out "
+                "losses look better than they are.",
+                trainer.name,
+                min(newly_held_out),
+            )
+    logger.info("Resuming from %s.", checkpoint.folder)
+
+
+def start_reporting(training: Training, finished: bool) -> None:
+    config, gallery = training.config, training.assembly.blueprint.gallery
+    first_new_step = training.step + 1 if training.step else 0
+    run = {"id": folder.begin(config, finished), "config": to_plain(config)}
+    gallery.trackers.start(config.report_to, config.tracker_project_name, training.folder, first_new_step, run)
+    training.metrics.rewind(first_new_step)
+    gallery.metrics.rewind(training.validated + 1)
+    logger.info("%s", summary(training))
+    if training.step == 0:
+        for trainer in training.trainers:
+            with validation.reporting_failure(trainer, 0):
+                validation.show_training_clips(trainer)
+
+
+def summary(training: Training) -> str:
+    """What is trained, where, and on how much data."""
+    blueprint, processes = training.assembly.blueprint, training.processes
+    trained = sum(weight.numel() for weight in training.optimization.weights.values())
+    total = sum(weight.numel() for weight in training.transformer.parameters())
+    dtype, steps = str(blueprint.dtype).removeprefix("torch."), training.config.max_train_steps
+    lines = [f"{trained:,} trainable parameters of {total:,}, in {dtype} on {training.device}, for {steps:,} steps"]
+    if processes.count > 1:
+        sharing = f"{processes.count // processes.data_size} to a sample"
+        lines.append(f"  {processes.count} processes: weights in {processes.shards} shard(s), {sharing}")
+    for trainer in training.trainers:
+        batch = trainer.cfg.train_batch_size * trainer.batches_per_step * processes.data_size
+        line = f"  {trainer.log_name}: effective batch {batch}"
+        items = trainer.survey.train
+        if items:
+            rows = [item.rows(blueprint.shared.geometry) for item in items]
+            span = f"{min(rows):,} to {max(rows):,}" if max(rows) > min(rows) else f"{min(rows):,}"
+            line += f", {len(items):,} samples ({sum(item.has_audio for item in items):,} with sound)"
+            line += f", {span} rows per sample plus its text"
+        if trainer.survey.held_out:
+            line += f", {len(trainer.survey.held_out):,} held out"
+        lines.append(line)
+    return "\n".join(lines)

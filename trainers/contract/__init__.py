@@ -1,0 +1,1 @@
+"""The parts that `BasicTrainer` is made of."""

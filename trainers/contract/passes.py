@@ -1,0 +1,104 @@
+"""The steps of flow matching, for any trainer: noise a sample, apply the objectives, predict."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from h3core.data.dataset import Sample
+from h3core.errors import TrainingError
+from h3core.packing import Text
+from h3core.trainers.contract.context import TrainerState
+from h3core.trainers.noise import NoiseConfig, noise_sample, pack_noised
+from h3core.trainers.objectives import GuidanceLoss, NoisedSample, Objective, Prediction
+from h3core.weights.shards import write_tensors
+
+
+class FlowPasses(TrainerState):
+    """What a `forward_step` is usually made of."""
+
+    _objectives_applied = False
+
+    def add_noise(self, sample: Sample, level: float | None = None) -> NoisedSample:
+        """Noise a sample's picture and sound as one inference step would find them.
+
+        `level` is the base noise level in [0, 1]. The noise, and the level unless given, follow from `sample.seed`.
+        """
+        return noise_sample(sample, self.shared_modules, NoiseConfig(), level)
+
+    def objectives(self) -> list[Objective]:
+        """The objectives that this class brings. Those under the config's `objectives` follow them."""
+        return []
+
+    @cached_property
+    def listed_objectives(self) -> list[Objective]:
+        """The objectives under the config's `objectives`, each built once."""
+        return [spec.create() for spec in self.cfg.objectives]
+
+    def all_objectives(self) -> list[Objective]:
+        """The class's objectives and then the config's, of which each replaces the class's own of its type."""
+        replaced = tuple(spec.target for spec in self.cfg.objectives if isinstance(spec.target, type))
+        own = [objective for objective in self.objectives() if type(objective) not in replaced]
+        return [*own, *self.listed_objectives]
+
+    def apply_objectives(self, noised: NoisedSample) -> NoisedSample:
+        """Let each objective change the sample's targets and weights. Call it before the pass with gradient."""
+        self._objectives_applied = True
+        for objective in self.all_objectives():
+            noised = objective(noised, self.consult)
+        return noised
+
+    @property
+    def built_in_guidance(self) -> float:
+        """The guidance scale that predictions are trained to have built in. The health report takes it out."""
+        scales = [objective.scale for objective in self.all_objectives() if isinstance(objective, GuidanceLoss)]
+        return scales[-1] if scales else 1.0
+
+    def pack(self, noised: NoisedSample, text: Text | None = None) -> dict[str, Any]:
+        """The transformer's keyword arguments, for the sample's caption or for `text`."""
+        device = self.transformer.proj_in.weight.device
+        return pack_noised(noised, self.shared_modules.geometry.patch_size, device, text)
+
+    def predict(self, noised: NoisedSample, text: Text | None = None) -> Prediction:
+        """Run the transformer: the video and audio velocities, each (1, rows, channels), without the conditions."""
+        inputs = self.pack(noised, text)
+        video, audio = self.transformer(**inputs, return_dict=False)
+        video, audio = video[:, -len(noised.video.rows) :], audio[:, -len(noised.audio.rows) :]
+        if self.cfg.debug and text is None and torch.is_grad_enabled():
+            tensors = {name: value for name, value in inputs.items() if name != "layout"}
+            tensors |= {"video_prediction": video, "audio_prediction": audio}
+            self.save_debug_info(tensors | {"video_target": noised.video.target, "audio_target": noised.audio.target})
+        return video, audio
+
+    def consult(
+        self, noised: NoisedSample, *, blank: bool = False, base: bool = False, wanted: bool = True
+    ) -> Prediction | None:
+        """Predict without gradient, for the `blank` prompt or with the frozen `base`. None unless `wanted`.
+
+        Pass a condition as `wanted` instead of skipping the call: sharded processes must all make the same passes.
+        """
+        if not (wanted or self.processes.in_lockstep):
+            return None
+        if blank and noised.sample.blank is None:
+            raise ValueError("The blank prompt was not encoded. Declare StepNeeds(blank=True), or `uses_blank`.")
+        with torch.no_grad(), self.frozen_base() if base else nullcontext():
+            prediction = self.predict(noised, noised.sample.blank if blank else None)
+        return prediction if wanted else None
+
+    def frozen_base(self) -> AbstractContextManager[None]:
+        """A scope in which the transformer is the untrained one. Leave it before the pass with gradient."""
+        if self.base is None:
+            raise TrainingError(
+                "a full fine-tune keeps no frozen base unless asked: declare StepNeeds(base=True), or `uses_base`"
+            )
+        return self.base()
+
+    def save_debug_info(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """With `debug` on, write tensors of the sample in hand under the run's `debug/`."""
+        if self.cfg.debug and self.processes.leads_sequence:
+            path = self.output_dir / "debug" / self.name / f"step-{self.global_step}-sample-{self._current}.safetensors"
+            write_tensors(path, {name: tensor.clone() for name, tensor in tensors.items()})
