@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         if (cls := trainer_class(trainer.trainer_name)).uses_cache:
             with under(f"trainers.{index}"):
                 trainer.check_against(geometry)
-                surveys.append((trainer, cls.select_data(trainer, survey(trainer, geometry, cache))))
+                surveys.append((trainer, cls.usable_data(trainer, survey(trainer, geometry, cache))))
     if args.json:
         print(json.dumps({"items": [row for _, found in surveys for row in json_rows(found)]}))
     else:

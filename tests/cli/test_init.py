@@ -13,8 +13,8 @@ from h3core.cli.init import recipes
 from h3core.cli.main import main
 from h3core.weights.convert import convert
 from h3core.weights.pretrained import MINI_FOLDER
-from tests.support import needs_shared
-from tests.weights.support import component, example
+from tests.support import SHARED, needs_shared, stock_pipeline
+from tests.weights.support import component, copy_configs, example
 
 TRANSFORMER = "minimax_h3_fl2va_bf16.safetensors"
 
@@ -121,3 +121,34 @@ def test_among_many_files_the_right_ones_are_taken_and_the_rest_explained(comfyu
     (tmp_path / "empty").mkdir()
     assert main(["init", "--comfyui", "empty", "--model", "mini"]) == 2
     assert not (tmp_path / "run.yaml").exists()
+
+
+@needs_shared
+def test_a_first_run_from_comfyuis_files_gives_a_lora_that_stock_diffusers_plays(comfyui, tmp_path, capsys):
+    add_stills(tmp_path / "clips")
+    shutil.copyfile(SHARED / "footage" / "bigbuckbunny.mp4", tmp_path / "clips" / "bunny.mp4")
+    copy_configs(tmp_path / "base")
+    arguments = ["--comfyui", "ComfyUI", "--trigger", "zorb", "--recipe", "character_24gb", "--model", "base"]
+    assert main(["init", "clips", *arguments]) == 0
+    small = ["max_train_steps=2", "optimizer.lr_warmup_steps=0", "optimizer.learning_rate=0.01", "report_to=[]"]
+    small += [f"trainers.{index}.{key}" for index in (0, 1) for key in ("resolution=64", "health_samples=0")]
+    small += [f"trainers.0.{key}" for key in ("num_frames=22", "validation_num_frames=22")]
+    small += ["trainers.0.validation_num_inference_steps=2", "memory.keep=inputs"]
+    assert len(checked_files(capsys, *small)) == 3
+    assert main(["plan", "--config", "run.yaml", *small]) == 0
+    assert main(["train", "--config", "run.yaml", *small]) == 0
+    run = load_config("run.yaml").output_dir
+    assert main(["sample", run, "--prompt", "zorb", "--first-frame", "clips/still0.png", "--output", "samples"]) == 0
+    assert list((tmp_path / "samples").rglob("*.mp4"))
+
+    pipeline = stock_pipeline(MINI_FOLDER)
+
+    def play():
+        options = {"height": 32, "width": 32, "num_inference_steps": 2, "generator": torch.Generator().manual_seed(0)}
+        return pipeline(prompt="zorb", **options).get("latents")
+
+    before = play()
+    pipeline.load_lora_weights(run, weight_name="pytorch_lora_weights.safetensors", use_safetensors=True)
+    after = play()
+    assert after.isfinite().all()
+    assert not torch.allclose(before, after, atol=1e-3)

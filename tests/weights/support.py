@@ -6,13 +6,9 @@ import torch
 from diffusers import MiniMaxH3ModularPipeline, MiniMaxH3Transformer3DModel
 from safetensors.torch import load_file
 
-from h3core import load_config
-from h3core.custom_modules.parallel.processes import start_accelerator
-from h3core.engine.assembly import Assembly
-from h3core.engine.output.export import load_export
 from h3core.weights.lora_dialects import read_lora
 from h3core.weights.pretrained import MINI_FOLDER
-from tests.support import SHARED
+from tests.support import SHARED, assemble
 
 EXAMPLES = SHARED / "native-format"
 MODELS = ["model_stacked", "model_interleaved", "model_pruned", "model_pruned_int8_convrot", "model_pruned_fp8"]
@@ -47,10 +43,7 @@ def assert_same(actual, wanted):
 
 
 def assembled(config, export=None, phase="validation"):
-    assembly = Assembly(load_config(config), start_accelerator())
-    assembly.load()
-    if export:
-        load_export(assembly, export)
+    assembly = assemble(config, export, encode=False)
     assembly.transformer.set_attn_config(assembly.trainers[0].active_in[phase])
     return assembly.transformer
 

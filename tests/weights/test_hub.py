@@ -35,7 +35,6 @@ def test_a_run_fetches_what_it_said_at_its_revision_and_that_serves_offline(hub,
     trainer = {"max_train_samples": 1, "validation_prompts": ["red"], "validation_num_inference_steps": 2}
     values = make_config(trainer, pretrained_model_name_or_path="org/h3", revision="v1", max_train_steps=1)
     config = load_config(values)
-    hub.monkeypatch.setattr("h3core.engine.assembly.Pretrained", lambda *_: open_base(config), raising=False)
 
     said = list_downloads(config, open_base(config))
     assert [item.component for item in said.items] == ["transformer", "text_encoder", "vae", "audio_vae"]

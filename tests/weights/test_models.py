@@ -8,11 +8,10 @@ from safetensors.torch import load_file, save_file
 
 from h3core import CheckpointError, ConfigError, load_config, train
 from h3core.custom_modules.memory.quantization import QuantizedLinear
-from h3core.custom_modules.parallel.processes import start_accelerator
-from h3core.engine.assembly import Assembly
-from h3core.engine.planning.jobs import plan_run
+from h3core.engine.planning.jobs import plan_from_config
+from h3core.engine.stages.blueprint import make_blueprint
 from h3core.weights.shards import write_shards
-from tests.support import needs_shared, read_metrics
+from tests.support import assemble, needs_shared, read_metrics
 from tests.weights.support import FAST, MODELS, assembled, assert_same, example, expected, outputs
 
 pytestmark = needs_shared
@@ -42,11 +41,11 @@ def test_each_model_reproduces_its_outputs_and_trains(config, name, tmp_path):
 
 
 def test_a_pruned_files_float16_never_reaches_the_blocks_and_the_plan_counts_its_bytes(config):
-    assembly = Assembly(load_config(config("model_pruned_int8_convrot", mixed_precision="bf16")), start_accelerator())
-    plan_run(assembly)
-    assembly.load()
+    assembly = assemble(config("model_pruned_int8_convrot", mixed_precision="bf16"), encode=False)
+    plan_from_config(assembly.blueprint)
     planned, real = (
-        {n: (w.shape, w.dtype) for n, w in m.named_parameters()} for m in (assembly.stand_in, assembly.transformer)
+        {n: (w.shape, w.dtype) for n, w in m.named_parameters()}
+        for m in (assembly.blueprint.stand_in, assembly.transformer)
     )
     assert planned == real
     assert {dtype for _, dtype in real.values()} == {torch.float32, torch.bfloat16, torch.int8}
@@ -100,7 +99,7 @@ def test_bad_model_files_are_named(config, tmp_path):
     }
     for name, reason in reasons.items():
         with pytest.raises(CheckpointError, match=rf"{name}\.safetensors.*{reason}"):
-            Assembly(load_config(config(tmp_path / f"{name}.safetensors")), start_accelerator())
+            make_blueprint(load_config(config(tmp_path / f"{name}.safetensors")))
 
 
 def test_a_file_must_fit_the_encoders_and_a_pruned_one_takes_only_a_lora(config, checkpoint):
