@@ -19,7 +19,6 @@ settings.load_profile("quick")
 QUICK = (
     "tests/config/",
     "tests/custom_modules/",
-    "tests/integration/test_against_pipeline.py",
     "tests/integration/test_release.py",
     "tests/test_",
     "tests/weights/",

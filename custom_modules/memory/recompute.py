@@ -96,5 +96,10 @@ def run_compilable(block: Callable[..., torch.Tensor], keep: Keep, *arguments: A
     if keep == "all":
         return block(*arguments)
     options: dict[str, Any] = {"context_fn": SELECTIVE} if keep == "attention" else {}
-    output: torch.Tensor = checkpoint(block, *arguments, use_reentrant=False, **options)
+
+    # torch 2.11 guards on every argument of a checkpoint, so the layout would make a new graph for each caption.
+    def run(rows: torch.Tensor) -> torch.Tensor:
+        return block(rows, *arguments[1:])
+
+    output: torch.Tensor = checkpoint(run, arguments[0], use_reentrant=False, **options)
     return output
