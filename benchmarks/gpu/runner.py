@@ -57,6 +57,8 @@ def run_case(case: Case, seconds: float) -> Result:
         try:
             while result["status"] == "out of time" and receiver.poll(max(0, started + seconds - time.monotonic())):
                 result |= receiver.recv()
+            if result["status"] != "out of time":
+                process.join(timeout=5)  # to clean up after itself
         except EOFError:  # as when the system runs out of RAM
             process.join()
             result |= {"status": "died", "exit_code": process.exitcode}
