@@ -2,7 +2,7 @@
 
 The clip is 480x832x124 and the loss is the plain one. Each case has a process of its own. The default limit is for an
 H100, by arithmetic: at about 10 s a step, four steps and a minute to start make 100 s for each of three budgets, the
-baseline takes up to 95 s and the gradients 45 s. The lower budgets pin up to 45 GiB of host memory.
+baseline takes up to 95 s and the gradients 45 s. The lower budgets need up to 50 GiB of host memory.
 """
 
 from __future__ import annotations
