@@ -1,4 +1,5 @@
 # A character and their voice, from speaking clips and photos, on a 16 GB card.
+# It needs ComfyUI's pruned int8 file as `transformer_path` and 32 GB of RAM, or more RAM without that file.
 #
 # Caption what should stay changeable (place, clothes, light, other sounds), and leave the face and the voice to the
 # trigger word. Put what is said in <d> tags, word for word, after its language. clips/market.txt might read:

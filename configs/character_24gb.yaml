@@ -1,6 +1,6 @@
 # A character and their voice, from speaking clips and photos, on a 24 GB card.
-# The frozen blocks wait in host memory, which needs about 48 GB free. With less, add `memory.quantize=nf4`, or give
-# ComfyUI's int8 file as `transformer_path`. `h3core plan --config run.yaml --budget-gib 22` shows what it takes.
+# With ComfyUI's pruned int8 file as `transformer_path` it fits 32 GB of RAM, also on Windows and WSL; in bf16 it needs
+# 64 GB. `h3core plan --config run.yaml` shows what it takes on this machine.
 #
 # Caption what should stay changeable (place, clothes, light, other sounds), and leave the face and the voice to the
 # trigger word. Put what is said in <d> tags, word for word, after its language. clips/market.txt might read:

@@ -52,6 +52,8 @@ class BasicTrainer(FlowPasses, ValidationHooks):
 
     #: False for a trainer that reads its own data; `dataset_name` is then not looked at.
     uses_cache: ClassVar[bool] = True
+    #: The manifest's further columns that the trainer reads from `sample.columns`. Others are reported as unused.
+    uses_columns: ClassVar[tuple[str, ...]] = ()
     #: True to get a whole `Group` in each `forward_step`. `train_batch_size` then counts groups.
     takes_groups: ClassVar[bool] = False
     #: True to give a group's samples one seed, and so the same noise level and, at equal sizes, the same noise.

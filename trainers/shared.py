@@ -12,6 +12,7 @@ from h3core.data.cache.keys import Keys
 from h3core.data.cache.store import Cache
 from h3core.data.conditions import Source
 from h3core.data.dataset import read_conditions, read_text
+from h3core.data.encoders import vaes
 from h3core.device import release_memory
 from h3core.errors import DataError
 from h3core.geometry import Geometry
@@ -23,17 +24,17 @@ from h3core.weights.pretrained import Pretrained
 
 
 class SharedModules(dict[str, Any]):
-    """`vae`, `audio_vae`, `scheduler` and `audio_scheduler` load on first use, as items or as attributes.
+    """What the trainers of a run share. `vae`, `audio_vae`, `scheduler` and `audio_scheduler` load on first use.
 
-    Trainers add their own under any other name: `shared_modules.load("scorer", load_scorer)`.
+    They are both items and attributes. Trainers add their own under any other name, with `load`.
     """
 
     def __init__(self, model: Pretrained, cache: Cache, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
-        self.model, self.cache, self.device = model, cache, device
+        self.model, self.cache, self.device, self.dtype = model, cache, device, dtype
         self._loaders: dict[str, Callable[[], Any]] = {
-            "vae": lambda: components.load_vae(model, dtype),
-            "audio_vae": lambda: components.load_audio_vae(model),
+            "vae": lambda: vaes.load_vae(model, dtype),
+            "audio_vae": lambda: vaes.load_audio_vae(model),
             "scheduler": lambda: components.load_scheduler(model, "scheduler"),
             "audio_scheduler": lambda: components.load_scheduler(model, "audio_scheduler"),
         }
@@ -53,17 +54,19 @@ class SharedModules(dict[str, Any]):
         return self[name]
 
     def frozen_tensors(self) -> set[torch.Tensor]:
-        """Those of the modules with nothing to train. A trainer that holds such a module does not save it."""
+        """The tensors of the modules with nothing to train. A trainer that holds such a module does not save it."""
         modules = (module for module in self.values() if isinstance(module, torch.nn.Module))
         frozen = (module for module in modules if not any(weight.requires_grad for weight in module.parameters()))
         return {tensor for module in frozen for tensor in (*module.parameters(), *module.buffers())}
 
     @property
     def geometry(self) -> Geometry:
+        """The model's dimensions: how frames, pixels and samples map to latents and rows."""
         return self.model.geometry
 
     @cached_property
     def cache_keys(self) -> Keys:
+        """Which cache entry holds what."""
         return Keys(self.model, self.cache)
 
     def text(self, prompt: str, conditions: Sequence[Source] = ()) -> Text:
@@ -73,19 +76,33 @@ class SharedModules(dict[str, Any]):
         return read_text(self.cache, entry)
 
     def conditions(self, sources: Sequence[Source]) -> tuple[Condition, ...]:
+        """A validation prompt's keyframes or references, encoded."""
         return read_conditions(self.cache, ((source.kind, *self.cache_keys.condition(source)) for source in sources))
 
     def sampler(self, transformer: torch.nn.Module) -> Sampler:
+        """A sampler on `transformer` that decodes with the shared VAEs."""
         return Sampler(transformer, self["scheduler"], self["audio_scheduler"], self.geometry, self.decode)
 
     def decode(self, latents: Latents) -> Clip:
-        """The VAEs wait on the host, and visit the device only for this."""
-        vaes = (self["vae"], self["audio_vae"])
+        """Turn latents into frames and sound.
+
+        On a GPU the VAEs are read from disk for each clip, which takes far less time than sampling it did and leaves
+        the host's memory to the streamed blocks. If a trainer holds them, they visit the device instead.
+        """
+        if self.device.type == "cpu":
+            return decode_latents(latents, self["vae"], self["audio_vae"], self.geometry)
+        held = {name: next(self[name].parameters()).device for name in ("vae", "audio_vae") if name in self}
+        release_memory()  # what the allocator has cached is of other sizes
         try:
-            vae, audio_vae = (torch.nn.Module.to(vae, self.device) for vae in vaes)
-            return decode_latents(latents, vae, audio_vae, self.geometry)
+            return decode_latents(latents, self._on_device("vae"), self._on_device("audio_vae"), self.geometry)
         finally:
-            if self.device.type != "cpu":
-                for vae in vaes:
-                    torch.nn.Module.to(vae, "cpu")
-                release_memory()
+            for name, place in held.items():
+                torch.nn.Module.to(self[name], place)
+            release_memory()
+
+    def _on_device(self, name: str) -> Any:
+        if name in self:
+            return torch.nn.Module.to(self[name], self.device)
+        if name == "vae":
+            return vaes.load_vae(self.model, self.dtype, device=self.device)
+        return vaes.load_audio_vae(self.model, device=self.device)

@@ -87,13 +87,18 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """0: done. 2: mend the config or the data. 1: any other failure. 128 + n: saved and stopped by signal n."""
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = build_parser()
     args, rest = parser.parse_known_args(argv)  # overrides may stand on both sides of a flag
     if any(word.startswith("-") or not hasattr(args, "overrides") for word in rest):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     args.overrides = [*getattr(args, "overrides", []), *rest]
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. The result is 0, 2 for a bad config or data, 1 for other failures, or 128 + n after signal n."""
+    args = parse_arguments(argv)
     prepare_process()
     try:
         return int(importlib.import_module(f"h3core.cli.{args.command}").run(args))

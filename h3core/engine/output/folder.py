@@ -110,6 +110,7 @@ def identity(config: RunConfig) -> dict[str, Any]:
     values: dict[str, Any] = {
         "output_dir": config.output_dir,  # what other paths are compared from, if the project has moved
         "pretrained_model_name_or_path": config.pretrained_model_name_or_path,
+        "revision": config.revision,
         "transformer_path": config.transformer_path,
         "transformer_qkv": config.transformer_qkv,
         "trainers.0.task": "ref2va" if config.partition == "transformer_ref" else "t2va or fl2va",
