@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -35,6 +35,8 @@ class Sample:
     conditions: tuple[Condition, ...] = ()  # `text` and `blank` were encoded with them
     blank: Text | None = None  # the blank prompt, if the trainer `uses_blank`
     mask: torch.Tensor | None = None  # (latent frames or 1, height, width): each latent's weight in the loss
+    #: The manifest's further columns. A CSV file's cells are text, and an empty cell is None.
+    columns: dict[str, Any] = field(default_factory=dict)
 
 
 class Draw(NamedTuple):
@@ -87,6 +89,7 @@ class LatentDataset(torch.utils.data.Dataset[Sample]):
             "has_video": [item.has_video for item in items],
             "group": [item.group for item in items],
             "repeats": [item.repeats for item in items],
+            "columns": [json.dumps(item.columns) for item in items],
         }
         self.table = datasets.Dataset(pa.table(columns), fingerprint="latents")
 
@@ -115,4 +118,5 @@ class LatentDataset(torch.utils.data.Dataset[Sample]):
             conditions=read_conditions(cache, variant["conditions"]),
             blank=blank,
             mask=cache.read(row["mask"])["weights"] if row["mask"] else None,
+            columns=json.loads(row["columns"]),
         )

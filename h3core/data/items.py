@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ class Item:
     conditions: tuple[Source, ...] = ()
     keyframe_shares: tuple[tuple[str, float], ...] = ()  # none: always all conditions
     mask: Mask | None = None
+    columns: dict[str, Any] = field(default_factory=dict, hash=False)  # the manifest's further ones
 
     @property
     def has_audio(self) -> bool:

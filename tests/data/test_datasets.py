@@ -24,34 +24,8 @@ from h3core.data.order import StreamSampler
 from h3core.data.scan.survey import survey
 from h3core.data.sources import manifest
 from h3core.geometry import Geometry
-from tests.footage import beep, frame_numbers, numbered_frames, onset, write_sound, write_video
-
-
-@pytest.fixture(scope="module")
-def clip(tmp_path_factory):
-    return write_video(tmp_path_factory.mktemp("clip") / "clip.mp4", numbered_frames(48))
-
-
-@pytest.fixture
-def put(clip, tmp_path):
-    """`put("a.mp4", "sub/b.mp4")` copies the clip; `put(**{"a.txt": "text"})` writes text."""
-
-    def write(*names, **texts):
-        for name in (*names, *texts):
-            (path := tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
-            content = texts.get(name, clip.read_bytes())
-            path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return tmp_path / "data"
-
-    return write
-
-
-def look(name, **config):
-    return survey(DataConfig(dataset_name=str(name), resolution=64, **config), Geometry(), Cache(None))
-
-
-def captions(name, **config):
-    return {item.file: " | ".join(item.captions) for item in look(name, **config).train}
+from tests.data.support import captions, look
+from tests.footage import beep, frame_numbers, onset, write_sound, write_video
 
 
 def test_a_folder(put):

@@ -9,12 +9,12 @@ import random
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import NamedTuple
 
 from h3core.data.cache.store import Cache
 from h3core.data.config import DataConfig
 from h3core.data.items import Item
 from h3core.data.scan.captions import captions_of
+from h3core.data.scan.selection import Skipped, in_whole_groups, split, without
 from h3core.data.scan.shaping import Shaping, shape
 from h3core.data.sources.companions import with_companions
 from h3core.data.sources.entries import Entry
@@ -27,16 +27,13 @@ from h3core.media.clip import DECODING_VERSION
 from h3core.media.container import is_image, is_sound
 from h3core.reporting.console import progress
 
+__all__ = ["Skipped", "Survey", "survey"]
+
 logger = logging.getLogger(__name__)
 
 # These choose among the items or say how to draw them; all other keys decide what the items are.
 SELECTION_KEYS = {"caption_dropout", "max_train_samples", "holdout_dataset_name", "holdout_fraction", "strict", "seed"}
 BATCH = 64
-
-
-class Skipped(NamedTuple):
-    file: str
-    reason: str
 
 
 @dataclass
@@ -58,57 +55,31 @@ class Survey:
             logger.warning("Leaving out %d of the files in %s:%s", len(self.skipped), config.dataset_name, listing)
 
 
-def survey(config: DataConfig, geometry: Geometry, cache: Cache) -> Survey:
-    result = Survey()
-    result.train = survey_source("dataset_name", config, geometry, cache, result.skipped)
+def survey(config: DataConfig, geometry: Geometry, cache: Cache, columns: Sequence[str] = ()) -> Survey:
+    """Scan a trainer's datasets. `columns` are the manifest's further columns that the trainer reads."""
+    size, skipped, held_out = config.pair_sampler_group_size, list[Skipped](), []
+    train = survey_source("dataset_name", config, geometry, cache, skipped, columns)
+    train = in_whole_groups(train, size, skipped)
     if config.holdout_dataset_name:
-        result.held_out = survey_source("holdout_dataset_name", config, geometry, cache, result.skipped)
-        if not result.held_out:
-            result.skipped.append(Skipped(config.holdout_dataset_name, "this held-out set has no usable file"))
-        result.train = without(result.train, result.held_out)
-    elif config.holdout_fraction and result.train:
-        result.train, result.held_out = split(result.train, config.holdout_fraction, config.seed or 0)
-    result.train = result.train[: config.max_train_samples]
-    return result
+        held_out = survey_source("holdout_dataset_name", config, geometry, cache, skipped, columns)
+        train = without(train, held_out)
+        held_out = in_whole_groups(held_out, size, skipped)
+        if not held_out:
+            skipped.append(Skipped(config.holdout_dataset_name, "this held-out set has no usable file"))
+    elif config.holdout_fraction and train:
+        train, held_out = split(train, config.holdout_fraction, config.seed or 0)
+    return Survey(in_whole_groups(train[: config.max_train_samples], size, skipped), held_out, skipped)
 
 
-def without(items: list[Item], held_out: list[Item]) -> list[Item]:
-    """The held-out set may lie inside the dataset's folder, or be listed by both manifests."""
-    held = {(os.path.realpath(item.path), item.video_id, item.audio_id) for item in held_out}
-    kept = [item for item in items if (os.path.realpath(item.path), item.video_id, item.audio_id) not in held]
-    if items and not kept:
-        raise ConfigError("holdout_dataset_name", "holds all of the dataset. Give other files, or holdout_fraction.")
-    if len(kept) < len(items):
-        logger.info(
-            "%d of the dataset's items are in the held-out set, and are not trained on.", len(items) - len(kept)
-        )
-    return kept
-
-
-def split(items: list[Item], fraction: float, seed: int) -> tuple[list[Item], list[Item]]:
-    """Whole groups are held out, along with all other cuts of their files, so that nothing leaks."""
-    family: dict[int | str, int | str] = {}  # a union-find over groups and files
-
-    def root(node: int | str) -> int | str:
-        while (parent := family.setdefault(node, node)) != node:
-            family[node] = family[parent]
-            node = parent
-        return node
-
-    for item in items:
-        family[root(item.group)] = root(item.file)
-    families = sorted({root(item.file) for item in items}, key=lambda name: digest(seed, name))
-    if len(families) < 2:
-        raise ConfigError("holdout_fraction", "the dataset has only one file or group. Set it to 0.")
-    held = set(families[: min(max(1, round(fraction * len(families))), len(families) - 1)])
-    return [i for i in items if root(i.file) not in held], [i for i in items if root(i.file) in held]
-
-
-def survey_source(key: str, config: DataConfig, geometry: Geometry, cache: Cache, skipped: list[Skipped]) -> list[Item]:
+def survey_source(
+    key: str, config: DataConfig, geometry: Geometry, cache: Cache, skipped: list[Skipped], columns: Sequence[str]
+) -> list[Item]:
     name = getattr(config, key)
     settings = {f.name: getattr(config, f.name) for f in fields(DataConfig) if f.name not in SELECTION_KEYS}
     if config.media == "all":
         del settings["media"]  # listings that were stored without this key stay valid
+    if columns:
+        settings["columns"] = list(columns)
     listing = digest(settings | {"dataset_name": name}, asdict(geometry))
     try:
         contents = list_contents(name, config, geometry, cache)
@@ -117,7 +88,7 @@ def survey_source(key: str, config: DataConfig, geometry: Geometry, cache: Cache
             raise
         contents = []
     gone = not any(isinstance(part, Item) or part.path is None or os.path.exists(part.path) for part in contents)
-    listed = contents_digest(contents)
+    listed = contents_digest(contents, columns)
     stored = cache.read_lines(f"listings/{listing}") if gone else None
     if stored is not None and (next(stored) == listed or not contents):  # a manifest must still say what it said
         logger.warning("The files of %s are gone or out of reach. Using what the cache holds of them.", name)
@@ -125,6 +96,7 @@ def survey_source(key: str, config: DataConfig, geometry: Geometry, cache: Cache
     if not contents and not os.path.exists(name):
         raise ConfigError(key, f"{name} does not exist. Give a folder, a manifest or a hub id.")
 
+    check_columns(name, contents, columns)
     if config.media != "all":
         contents = [part for part in contents if is_still(part) == (config.media == "stills")]
     items, contents = [], with_companions(contents, config)
@@ -140,9 +112,19 @@ def survey_source(key: str, config: DataConfig, geometry: Geometry, cache: Cache
     return items
 
 
-def contents_digest(contents: Sequence[Entry | Item]) -> str:
+def contents_digest(contents: Sequence[Entry | Item], columns: Sequence[str]) -> str:
     entries = (part for part in contents if isinstance(part, Entry))
-    return digest([digest(repr(entry.without_paths())) for entry in entries])
+    return digest([digest(repr(entry.without_paths()), *map(entry.columns.get, columns)) for entry in entries])
+
+
+def check_columns(name: str, contents: Sequence[Entry | Item], used: Sequence[str]) -> None:
+    """Name the further columns that the trainer does not read, and those that it reads in vain."""
+    present = dict.fromkeys(column for part in contents for column in part.columns)
+    if unused := [column for column in present if column not in used]:
+        mend = "docs/data.md has the names that are read; a trainer of your own lists others in `uses_columns`."
+        logger.warning("These columns of %s are not used: %s. %s", name, ", ".join(unused), mend)
+    if missing := [column for column in used if column not in present]:
+        logger.warning("The trainer reads these columns, which %s does not have: %s.", name, ", ".join(missing))
 
 
 def inspect_all(
@@ -199,4 +181,5 @@ def inspect(part: Entry | Item, config: DataConfig, geometry: Geometry, cache: C
     key = (DECODING_VERSION, [file_stamp(file) for file in files], roles, asdict(shaping))
     plains = cache.memoised("items", key, lambda: [item.to_plain() for item in shape(part, shaping)])
     repeats = part.repeats or config.repeats
-    return [replace(Item.from_plain(plain), file=part.file, captions=captions, repeats=repeats) for plain in plains]
+    items = map(Item.from_plain, plains)
+    return [replace(item, file=part.file, captions=captions, repeats=repeats, columns=part.columns) for item in items]

@@ -7,7 +7,7 @@ import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,8 @@ class Entry:
     references: tuple[Path, ...] = ()
     mask: Path | None = None
     problem: str | None = None
+    # Stored listings hold a digest of the repr, so later fields stay out of it.
+    columns: dict[str, Any] = field(default_factory=dict, repr=False, hash=False)
 
     def companions(self) -> list[Path]:
         return [*filter(None, (self.first_frame, self.last_frame, self.mask)), *self.references]
@@ -84,8 +86,10 @@ class RowReader:
             )
 
         known = {name for columns in self.columns.values() for name in columns}
-        if not self.columns["caption"] and (others := [name for name in present.values() if name not in known]):
-            logger.warning("%s has no usual caption column. If one of %s is it, set caption_column.", source, others)
+        self.further = [name for name in present.values() if name not in known]
+        if self.further and not self.columns["caption"]:
+            mend = f"If one of {self.further} is it, set caption_column."
+            logger.warning("%s has no usual caption column. %s", source, mend)
 
     def cell(self, row: Mapping[str, Any], role: str) -> Any:
         values = (row.get(column) for column in self.columns[role])
@@ -115,6 +119,7 @@ class RowReader:
                 frame_stride=read_count(self.cell(row, "frame_stride"), "frame_stride"),
                 crop=read_crop(self.cell(row, "crop")),
                 repeats=read_count(self.cell(row, "repeats"), "repeats"),
+                columns={name: plain_value(row.get(name)) for name in self.further},
             )
             if entry.end is not None and entry.end <= entry.start:
                 raise DataError(f"its end ({entry.end:g} s) is not after its start ({entry.start:g} s)")
@@ -127,6 +132,13 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+
+
+def plain_value(cell: Any) -> Any:
+    """What JSON can hold of a cell: dates and the like become text, and embedded files and empty cells None."""
+    if is_blank(cell):
+        return None
+    return json.loads(json.dumps(cell, default=lambda value: None if isinstance(value, bytes) else str(value)))
 
 
 def read_captions(value: Any) -> tuple[str, ...]:
