@@ -221,7 +221,7 @@ class BasicTrainer(FlowPasses, ValidationHooks):
         """Read the dataset, if it is needed, and the validation prompts' files."""
         geometry, cache = self.shared_modules.geometry, self.shared_modules.cache
         if self.uses_cache and (training or self.validates_with_data):
-            self.survey = self.usable_data(self.cfg, survey(self.cfg, geometry, cache))
+            self.survey = self.usable_data(self.cfg, survey(self.cfg, geometry, cache, self.uses_columns))
             self.survey.require_usable(self.cfg)
         geometry = self.cfg.reference_geometry(geometry)
         self.requests = inspect_prompts(self.cfg.validation_prompts, self.validation_shape(), geometry, cache)

@@ -36,11 +36,15 @@ class LoraConfig:
 
     path: str | None = setting(None, "A LoRA of any dialect to go on from, here or on the hub.")
     qkv: Qkv | None = setting(None, "That file's QKV order, where its dialect's usual one is wrong.")
+    path_alpha: float | None = setting(None, "That file's alpha, if it states none or a wrong one.", above=0)
+    path_scale: float = setting(1.0, "The strength at which that file is taken over.")
     helper: bool = setting(False, "It only serves the training, as a critic does: checkpointed, but never exported.")
 
     def __post_init__(self) -> None:
         if not self.target_modules:
             raise ConfigError("target_modules", "is empty. Name a layer, such as to_q.")
+        if not self.path and (self.path_alpha or self.path_scale != 1):
+            raise ConfigError("path", "is needed beside path_alpha and path_scale.")
 
 
 @dataclass(kw_only=True)
@@ -49,6 +53,7 @@ class FrozenAdapterConfig:
     use: Literal["training", "validation", "both"] = setting(REQUIRED, "When it is active. It is never exported.")
     scale: float = setting(1.0, "Its strength.")
     qkv: Qkv | None = setting(None, "The file's QKV order, where its dialect's usual one is wrong.")
+    alpha: float | None = setting(None, "The file's alpha, if it states none or a wrong one.", above=0)
 
 
 def matches(pattern: str, name: str) -> bool:

@@ -80,6 +80,8 @@ def make(args: argparse.Namespace) -> tuple[Blueprint, Plan]:
 def run(args: argparse.Namespace) -> int:
     blueprint, plan = make(args)
     use = disk_use(blueprint)
+    if args.config is None:  # the usual job has no folder and no length
+        use = replace(use, output_bytes=0)
     if args.json:
         sizes = {"download_gib": use.downloads.total_bytes / GIB, "output_gib": use.output_bytes / GIB}
         print(json.dumps(plan.to_dict() | sizes))

@@ -61,8 +61,9 @@ class DiskUse:
 
     def __str__(self) -> str:
         lines = ["Nothing to download."]
-        if self.downloads.total_bytes or self.downloads.unknown:
-            lines = [str(self.downloads)]
+        if self.downloads:
+            lines = ["To download, less the encoders if the latent cache is full already:"]
+            lines += [f"  {download}" for download in self.downloads.items]
         needs = []
         if self.downloads.total_bytes:
             needs.append(describe_need(self.downloads.total_bytes, "downloads", self.downloads.folder))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from h3core.config.schema import build, under
 from h3core.custom_modules.lora.adapters import FrozenAdapterConfig
 from h3core.custom_modules.parallel.processes import Processes, run_on_all_ranks
 from h3core.data.sources import fastvideo
@@ -135,24 +136,26 @@ def sample(
     *,
     prompts: Sequence[str | Mapping[str, Any]] = (),
     step: int | None = None,
-    loras: Sequence[str] = (),
+    loras: Sequence[str | Mapping[str, Any]] = (),
     lora_qkv: Qkv | None = None,
     output_dir: str | os.PathLike[str] | None = None,
 ) -> list[Path]:
     """Validate a saved result again, and return the files written.
 
     `config` may be the run's folder. `prompts`, texts or mappings as in the config, replace every trainer's own.
-    `step` picks an earlier LoRA, and 0 the base model. `loras` are files of any dialect to add, in `lora_qkv` order.
-    The processors are those that the result was trained with, unless an override names `attn_config`.
+    `step` picks an earlier LoRA, and 0 the base model. `loras` are added: files of any dialect in `lora_qkv` order,
+    or mappings with `path`, `scale` and `alpha`. The processors are those that the result was trained with, unless an
+    override names `attn_config`.
     """
     moved = Path(config).absolute() if isinstance(config, str | os.PathLike) and Path(config).is_dir() else None
     run = load_config(moved / "config.yaml" if moved else config, overrides)
     folder = moved or Path(run.output_dir)
     saved = None if step == 0 else saved_result(run, folder, step)
     recorded.adopt_adapters(run, saved)
+    added = [added_lora(lora, lora_qkv) for lora in loras]
     if not any("attn_config" in override.partition("=")[0] for override in overrides):
-        recorded.adopt_processors(run, saved, list(loras))
-    run.frozen_adapters += [FrozenAdapterConfig(path=path, use="validation", qkv=lora_qkv) for path in loras]
+        recorded.adopt_processors(run, saved, [adapter.path for adapter in added])
+    run.frozen_adapters += added
     for trainer_config in run.trainers:
         if run.trains_helper(trainer_config):  # no result holds its adapter
             trainer_config.validation_prompts = []
@@ -180,6 +183,12 @@ def sample(
             with evaluating(trainer):
                 trainer.do_validation(step, final=True)
     return blueprint.gallery.written
+
+
+def added_lora(lora: str | Mapping[str, Any], qkv: Qkv | None) -> FrozenAdapterConfig:
+    keys = lora if isinstance(lora, Mapping) else {"path": lora}
+    with under("loras"):
+        return build(FrozenAdapterConfig, {"use": "validation", "qkv": qkv, **keys})
 
 
 def saved_result(run: RunConfig, folder: Path, step: int | None) -> Path:

@@ -29,7 +29,8 @@ def adopt_adapters(config: RunConfig, folder: Path | None) -> None:
     """The ranks, alphas and layers of the LoRAs in `folder`; None for the base. No starting file is needed."""
     config.frozen_adapters = [adapter for adapter in config.frozen_adapters if adapter.use != "training"]
     for name, lora in config.adapters_in_use().items():
-        lora.path = lora.qkv = None
+        lora.path = lora.qkv = lora.path_alpha = None
+        lora.path_scale = 1.0
         if folder and not lora.helper and (saved := peft_config(path := lora_path(folder, name), read_metadata(path))):
             lora.rank, lora.alpha = saved["r"], saved["lora_alpha"]
             lora.target_modules, lora.blocks = saved["target_modules"], None
