@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import builtins
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from h3core.config.schema import (
     REQUIRED,
@@ -24,24 +25,26 @@ from h3core.custom_modules.processors.attention import AttentionProcessor, Dense
 from h3core.custom_modules.processors.base import Processor
 from h3core.custom_modules.processors.frames import FrameAttention
 from h3core.custom_modules.processors.mlp import ChunkedMLP, MLPProcessor, PlainMLP
+from h3core.custom_modules.processors.routing import RandomRouting, RoutingProcessor
 from h3core.errors import ConfigError
 from h3core.files import digest
 
 P = TypeVar("P", bound=type[Processor])
-BASES: dict[str, type[Processor]] = {"attention": AttentionProcessor, "mlp": MLPProcessor}
+BASES: dict[str, type[Processor]] = {"attention": AttentionProcessor, "mlp": MLPProcessor, "routing": RoutingProcessor}
 REGISTERED: dict[str, dict[str, type[Processor]]] = {
     "attention": {"dense": DenseAttention, "frames": FrameAttention},
     "mlp": {"plain": PlainMLP, "chunked": ChunkedMLP},
+    "routing": {"random": RandomRouting},
 }
 
 
 def register_processor(name: str) -> Callable[[P], P]:
-    """A class decorator that makes `type: <name>` select an attention or MLP processor."""
+    """Return a class decorator that makes `type: <name>` select a processor, once its module is imported."""
 
     def register(cls: P) -> P:
         kinds = [kind for kind, base in BASES.items() if issubclass(cls, base)]
         if not kinds:
-            raise TypeError(f"{cls.__name__} must be a subclass of AttentionProcessor or MLPProcessor.")
+            raise TypeError(f"{cls.__name__} must subclass AttentionProcessor, MLPProcessor or RoutingProcessor.")
         known = REGISTERED[kinds[0]].get(name, cls)
         if (known.__module__, known.__qualname__) != (cls.__module__, cls.__qualname__):
             raise ValueError(f"The name {name!r} is taken by {known.__name__}. Choose another.")
@@ -61,7 +64,7 @@ class ProcessorSpec:
 
     @classmethod
     def read(cls, kind: str, value: Any) -> ProcessorSpec:
-        """From "chunked" or {"type": "chunked", "chunk_size": 512}."""
+        """Check and read a processor of this kind, given as "chunked" or {"type": "chunked", "chunk_size": 512}."""
         if isinstance(value, ProcessorSpec):
             return value
         options = convert(dict, {"type": value} if isinstance(parsed(value), str) else value)
@@ -75,6 +78,7 @@ class ProcessorSpec:
 
     @property
     def options(self) -> dict[str, Any]:
+        """The options, as plain values."""
         options: dict[str, Any] = json.loads(self.options_json)
         return options
 
@@ -83,12 +87,34 @@ class ProcessorSpec:
         """Its name in a block's `processors`, and so in `extra_weights.safetensors`."""
         return f"{self.kind}_{re.split('[.:]', self.type)[-1]}_{digest(self.options_json)[:6]}"
 
+    @property
+    def qualified_key(self) -> str:
+        """Its name in a block where another module's class of the same name came first, and has `key`."""
+        return f"{self.key}_{digest(self.type)[:6]}"
+
+    def find_class(self) -> builtins.type[Processor]:
+        """Import the processor's class."""
+        return find_class(self.type, REGISTERED[self.kind], BASES[self.kind])
+
     def create(self) -> Processor:
-        cls = find_class(self.type, REGISTERED[self.kind], BASES[self.kind])
+        """Make a new instance, not yet built."""
+        cls = self.find_class()
         return cls(**typed_options(cls, self.options))
 
     def to_plain(self) -> dict[str, Any]:
+        """The mapping that `read` takes."""
         return {"type": self.type, **self.options}
+
+
+class BlockSpecs(NamedTuple):
+    """The processors of one block."""
+
+    attention: ProcessorSpec
+    mlp: ProcessorSpec
+
+
+def read_routing(value: Any) -> ProcessorSpec | None:
+    return None if parsed(value) == "none" else ProcessorSpec.read("routing", value)
 
 
 def parse_blocks(value: Any) -> tuple[int, int] | None:
@@ -133,36 +159,75 @@ class BlockOverride:
 
 @dataclass(frozen=True)
 class AttnConfig:
-    """`AttnConfig(mlp={"type": "chunked", "chunk_size": 512})` computes what the stock model does, in less memory."""
+    """Which processors and adapters are active. It is frozen, and takes the same plain values as YAML.
+
+    `AttnConfig(mlp={"type": "chunked", "chunk_size": 512})` computes what the stock model does, in less memory.
+    """
 
     attention: Any = setting("dense", "The attention processor: a name, or `type` and its options.")
     mlp: Any = setting("plain", "The MLP processor: a name, or `type` and its options.")
     overrides: Sequence[Any] = setting((), "Other processors for ranges of blocks; the last match wins.")
     adapters: Sequence[str] | None = setting(None, "The active adapters. In a run, null is the one under `lora`.")
+    routing: Any = setting(None, "The routing processor, which lets rows skip blocks in training. Default: none.")
 
     def __post_init__(self) -> None:
-        for kind in BASES:
+        for kind in BlockSpecs._fields:
             with under(kind):
                 object.__setattr__(self, kind, ProcessorSpec.read(kind, getattr(self, kind) or {}))
         with under("overrides"):
             object.__setattr__(self, "overrides", convert(tuple[BlockOverride, ...], self.overrides or ()))
         normalise(self, "adapters", lambda value: tuple(dict.fromkeys(convert(list[str], value))))
+        normalise(self, "routing", read_routing)
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> AttnConfig:
+        """Check and read the plain values that `to_dict` gives."""
         return build(cls, values)
 
     def to_dict(self) -> dict[str, Any]:
+        """Its plain values, as exports record them. `routing` is there only if it is set."""
         values: dict[str, Any] = to_plain(self)
+        if self.routing is None:
+            del values["routing"]
         return values
 
-    def for_block(self, index: int) -> tuple[ProcessorSpec, ProcessorSpec]:
+    def for_block(self, index: int) -> BlockSpecs:
+        """The attention and MLP processors of a block, after the overrides."""
         attention, mlp = self.attention, self.mlp
         for override in self.overrides:
-            if override.blocks[0] <= index <= override.blocks[1]:
+            first, last = override.blocks
+            if first <= index <= last:
                 attention, mlp = override.attention or attention, override.mlp or mlp
-        return attention, mlp
+        return BlockSpecs(attention, mlp)
 
     def specs(self) -> Iterator[ProcessorSpec]:
+        """Every processor that it names."""
         for part in (self, *self.overrides):
             yield from filter(None, (part.attention, part.mlp))
+        if self.routing:
+            yield self.routing
+
+    @cached_property
+    def routed_blocks(self) -> range:
+        """The blocks that `routing` lets rows skip."""
+        if self.routing is None:
+            return range(0)
+        first, last = self.routing.create().blocks
+        return range(first, last + 1)
+
+    def check_against(self, num_layers: int) -> None:
+        """Refuse blocks that the model lacks, and processors that need whole frames where rows are routed past."""
+        for number, override in enumerate(self.overrides):
+            with under(f"overrides.{number}"):
+                check_blocks(override.blocks, num_layers)
+        if self.routing:
+            with under("routing"):
+                check_blocks((self.routed_blocks[0], self.routed_blocks[-1]), num_layers)
+        for index in self.routed_blocks:
+            for spec in self.for_block(index):
+                if spec.find_class().needs_frames:
+                    raise ConfigError(
+                        "routing",
+                        f"{self.routing.type} takes rows out of the frames in block {index}, where the {spec.kind} "
+                        f"processor {spec.type} needs them whole. Give the two different blocks, or remove one.",
+                    )

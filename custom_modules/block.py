@@ -2,24 +2,41 @@
 
 from __future__ import annotations
 
-from functools import partial
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3TransformerBlock
 
+from h3core.custom_modules.attn_config import ProcessorSpec
 from h3core.custom_modules.memory.pointwise import Rotary
-from h3core.custom_modules.modulation import Modulation
+from h3core.custom_modules.modulation import Modulation, Runs
 from h3core.custom_modules.parallel.sequence import SequenceGroup
+from h3core.custom_modules.passes import Visit
 from h3core.custom_modules.processors.attention import AttentionProcessor
 from h3core.custom_modules.processors.mlp import MLPProcessor
 from h3core.packing import PackedLayout
 
 
+@dataclass(frozen=True)
+class BlockCall:
+    """All that a block gets beside its rows. A recomputation gets the same, whatever is active by then."""
+
+    rotary_emb: Rotary
+    layout: PackedLayout
+    runs: Runs | torch.Tensor
+    attention: AttentionProcessor
+    mlp: MLPProcessor
+    group: SequenceGroup | None
+    visit: Visit
+
+
 class ConfigurableBlock(MiniMaxH3TransformerBlock):
-    """Processors are arguments, so a recomputation always uses the ones that the forward pass used."""
+    """A stock block that holds the processors installed for it, and is told in each call which to use."""
 
     index: int
     processors: torch.nn.ModuleDict
+    processor_keys: dict[ProcessorSpec, str]
 
     @classmethod
     def adopt(cls, index: int, block: MiniMaxH3TransformerBlock) -> ConfigurableBlock:
@@ -28,22 +45,37 @@ class ConfigurableBlock(MiniMaxH3TransformerBlock):
         torch.nn.Module.__init__(adopted)
         for name, module in block.named_children():
             adopted.add_module(name, module)
-        adopted.index, adopted.processors = index, torch.nn.ModuleDict()
+        adopted.index, adopted.processors, adopted.processor_keys = index, torch.nn.ModuleDict(), {}
         return adopted
 
-    def forward(
-        self,
-        hidden_states: torch.Tensor,
-        temb: torch.Tensor,
-        rotary_emb: Rotary,
-        layout: PackedLayout,
-        runs: tuple[tuple[int, int], ...] | torch.Tensor,
-        attention: AttentionProcessor,
-        mlp: MLPProcessor,
-        group: SequenceGroup | None = None,
-    ) -> torch.Tensor:
+    def install(self, spec: ProcessorSpec, config: Any) -> None:
+        """Create a processor, unless the block has one of that class with those options."""
+        if spec in self.processor_keys:
+            return
+        key = spec.key
+        if key in self.processors and type(self.processors[key]) is not spec.find_class():
+            key = spec.qualified_key
+        if key not in self.processors:
+            processor = spec.create()
+            if not hasattr(processor, "block_index"):  # or else it is one of the processor's own options
+                processor.block_index = self.index
+            processor.build(config)
+            like = self.norm1.weight
+            self.processors[key] = processor.to(like.device, like.dtype).train(self.training)
+        self.processor_keys[spec] = key
+
+    def processor(self, spec: ProcessorSpec) -> Any:
+        return self.processors[self.processor_keys[spec]]
+
+    def forward(self, hidden_states: torch.Tensor, temb: torch.Tensor, call: BlockCall) -> torch.Tensor:
         table = torch.stack(self.adaln_proj(temb), dim=1)  # (times x modalities, 6, hidden)
-        adaln = Modulation(self.norm1, table[:, :3], runs)
-        attend = attention if group is None else partial(group.attend, attention)
-        hidden_states = adaln.leave(hidden_states, attend(self.attn, adaln.enter(hidden_states), rotary_emb, layout))
-        return mlp._half_block(self.ff, hidden_states, Modulation(self.norm2, table[:, 3:], runs), layout)
+        adaln = Modulation(self.norm1, table[:, :3], call.runs)
+        hidden_states = adaln.leave(hidden_states, self._attend(adaln.enter(hidden_states), call))
+        adaln = Modulation(self.norm2, table[:, 3:], call.runs)
+        return call.mlp._half_block(self.ff, hidden_states, adaln, call.layout, call.visit)
+
+    def _attend(self, rows: torch.Tensor, call: BlockCall) -> torch.Tensor:
+        if call.group is not None:
+            return call.group.attend(call.attention, self.attn, rows, call.rotary_emb, call.layout)
+        output: torch.Tensor = call.attention(self.attn, rows, call.rotary_emb, call.layout)
+        return output

@@ -5,34 +5,48 @@ from __future__ import annotations
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from diffusers import MiniMaxH3Transformer3DModel
 from diffusers.models.modeling_utils import get_parameter_dtype
 from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3TransformerOutput
 from diffusers.utils import apply_lora_scale
-from peft.tuners.tuners_utils import BaseTunerLayer
 
 from h3core import stock
-from h3core.config.schema import under
-from h3core.custom_modules.attn_config import AttnConfig, check_blocks
+from h3core.custom_modules.attn_config import AttnConfig, ProcessorSpec
 from h3core.custom_modules.block import ConfigurableBlock
+from h3core.custom_modules.lora.switching import AdapterState, Strength, adapter_layers, set_strength
 from h3core.custom_modules.memory.folding import look_up
-from h3core.custom_modules.memory.recompute import BlockPlan, Keep, Offload, run_compilable, run_recomputed
+from h3core.custom_modules.memory.recompute import BlockPlan, Keep, run_compilable
 from h3core.custom_modules.memory.streaming import Streamer
-from h3core.custom_modules.modulation import MODALITIES, runs_between, table_runs
+from h3core.custom_modules.modulation import MODALITIES
 from h3core.custom_modules.parallel.sequence import SequenceGroup
-from h3core.custom_modules.processors.mlp import ChunkedMLP
-from h3core.errors import ConfigError, ProcessorError, suggest
+from h3core.custom_modules.passes import Reports
+from h3core.custom_modules.rows import PackedSequence
+from h3core.custom_modules.runner import BlockRunner
+from h3core.errors import ConfigError, suggest
 from h3core.packing import PackedLayout
+
+Part = Literal["route", "block", "rejoin", "head"]  # of a forward pass, after the embedding
+
+
+class InstalledProcessor(NamedTuple):
+    """A processor in one block. `name` is its module's path, with which its weights' names begin."""
+
+    name: str
+    spec: ProcessorSpec
+    processor: Any
 
 
 class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
-    """Has the stock config and state-dict keys, and computes the same until an `AttnConfig` says otherwise."""
+    """H3's transformer, with the stock config and state-dict keys, and stock's results under the default `AttnConfig`.
+
+    `forward` is `embed`, `run_blocks` and `head`; a subclass may replace any of them.
+    """
 
     _no_split_modules = [*MiniMaxH3Transformer3DModel._no_split_modules, "ConfigurableBlock"]  # noqa: RUF012
 
@@ -51,47 +65,93 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
         self.streamer = Streamer()
         self.sequence_group: SequenceGroup | None = None
         self.compiled_block: Callable[..., torch.Tensor] | None = None
+        self.route_seed: int | None = None  # within `routed_by`
+        self.collectors: list[Reports] = []  # of the open `collect` scopes
+        self.unknown_kernels: set[ProcessorSpec] = set()  # that `keep: attention` has warned of
+        self.on_part: Callable[[Part, torch.Tensor], None] = ignore_part  # the planner listens here
         self.attn_config = AttnConfig()
         self.install(self.attn_config)
 
     def install(self, attn_config: AttnConfig) -> None:
         """Create the processors that `attn_config` names. Call it before building an optimizer over their weights."""
-        for number, override in enumerate(attn_config.overrides):
-            with under(f"overrides.{number}"):
-                check_blocks(override.blocks, self.config.num_layers)
+        attn_config.check_against(self.config.num_layers)
+        for block, spec in self._placements(attn_config):
+            block.install(spec, self.config)
+
+    def installed_processors(self, attn_config: AttnConfig | None = None) -> list[InstalledProcessor]:
+        """The processors of an installed `AttnConfig`, by default the active one, block by block."""
+        found = []
+        for block, spec in self._placements(attn_config or self.attn_config):
+            name = f"transformer_blocks.{block.index}.processors.{block.processor_keys[spec]}"
+            found.append(InstalledProcessor(name, spec, block.processor(spec)))
+        return found
+
+    def _placements(self, attn_config: AttnConfig) -> Iterator[tuple[ConfigurableBlock, ProcessorSpec]]:
         for block in self.transformer_blocks:
             for spec in attn_config.for_block(block.index):
-                if spec.key not in block.processors:
-                    processor = spec.create()
-                    processor.build(self.config)
-                    like = block.norm1.weight
-                    block.processors[spec.key] = processor.to(like.device, like.dtype).train(self.training)
+                yield block, spec
+            if attn_config.routing and block.index == attn_config.routed_blocks[0]:
+                yield block, attn_config.routing
 
     def set_attn_config(self, attn_config: AttnConfig) -> None:
-        """Switch for good. `adapters=None` leaves the active adapters as they are."""
+        """Switch processors and adapters for good. `adapters=None` leaves the active adapters as they are."""
         self.install(attn_config)
         if attn_config.adapters is not None:
             known = getattr(self, "peft_config", {})
             for name in attn_config.adapters:
                 if name not in known:
                     raise ConfigError("adapters", f"the model has no adapter {name!r}. {suggest(name, known)}")
-            self._switch_adapters(attn_config.adapters)
+            for layer in adapter_layers(self):
+                stock.set_active_adapters(layer, attn_config.adapters)
         self.attn_config = attn_config
 
     @contextmanager
-    def activate(self, attn_config: AttnConfig) -> Iterator[None]:
-        """Switch for one scope, which must hold both the forward and the backward pass."""
-        config, adapters = self.attn_config, self._active_adapters()
-        self.set_attn_config(attn_config)
+    def activate(self, attn_config: AttnConfig | None = None, strength: Strength | None = None) -> Iterator[None]:
+        """Switch processors, adapters or their strengths for one scope. What is not given stays as it is.
+
+        `strength` is one number for all active adapters but a run's frozen ones, or a number for each name; 1 is an
+        adapter as trained. A forward pass remembers all this, so its backward pass may come after the scope's end.
+        """
+        switches_adapters = attn_config is not None and attn_config.adapters is not None
+        layers = adapter_layers(self) if switches_adapters or strength is not None else []
+        earlier_config, earlier_adapters = self.attn_config, AdapterState(layers)
+        try:
+            if attn_config is not None:
+                self.set_attn_config(attn_config)
+            if strength is not None:
+                set_strength(layers, strength)
+            yield
+        finally:
+            self.attn_config = earlier_config
+            earlier_adapters.apply()
+
+    @contextmanager
+    def routed_by(self, seed: int) -> Iterator[None]:
+        """A scope for one training sample, whose passes, with gradient or without, draw one route from `seed`.
+
+        Outside it, each pass with gradient draws a route from torch's generator, and no other pass is routed.
+        """
+        earlier, self.route_seed = self.route_seed, seed
         try:
             yield
         finally:
-            self.attn_config = config
-            if attn_config.adapters is not None:
-                self._switch_adapters(adapters)
+            self.route_seed = earlier
+
+    @contextmanager
+    def collect(self) -> Iterator[Reports]:
+        """Gather what processors `report` in this scope's forward passes: a list of tensors for each name.
+
+        The lists are in the order of passes and then of blocks. A recomputation adds nothing to them.
+        """
+        reports: Reports = {}
+        self.collectors.append(reports)
+        try:
+            yield reports
+        finally:
+            self.collectors.pop()
 
     def set_keep(self, keep: Keep) -> None:
-        """What the backward pass keeps of every block: its `inputs`, its `attention` outputs too, or `all`."""
+        """Set what the backward pass keeps of every block: its `inputs`, its `attention` outputs too, or `all`."""
         if keep not in get_args(Keep):
             raise ConfigError("keep", f"{keep!r} is not a choice. {suggest(keep, get_args(Keep))}")
         self.block_plans = [
@@ -102,26 +162,14 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
         """Compile one graph that all blocks share, recomputation included. Streamed and offloaded ones stay eager."""
         self.compiled_block = torch.compile(run_compilable, **options)
 
+    def enable_gradient_checkpointing(self, gradient_checkpointing_func: Any = None) -> None:
+        """Recompute the main blocks, as `set_keep("inputs")` does, unless there are `block_plans`."""
+        super().enable_gradient_checkpointing(gradient_checkpointing_func)
+        self.token_refiner.gradient_checkpointing = False  # its recomputation would not bring back the adapters
+
     def set_attention_backend(self, backend: str) -> None:
+        """Refuse: the backend is an option of the attention processor."""
         raise ConfigError("", f"Choose the backend with AttnConfig(attention={{'backend': {backend!r}}}).")
-
-    def _adapter_layers(self) -> Iterator[BaseTunerLayer]:
-        modules = self.modules() if getattr(self, "peft_config", None) else ()
-        return (module for module in modules if isinstance(module, BaseTunerLayer))
-
-    def _active_adapters(self) -> tuple[str, ...]:
-        return next(map(stock.active_adapters, self._adapter_layers()), ())
-
-    def _switch_adapters(self, names: Sequence[str]) -> None:
-        for layer in self._adapter_layers():
-            stock.set_active_adapters(layer, names)
-
-    def _refuse_switch(self, adapters: tuple[str, ...], _: torch.Tensor) -> None:
-        if adapters != self._active_adapters():
-            raise ProcessorError(
-                f"The forward pass ran with the adapters {list(adapters)}, but {list(self._active_adapters())} are "
-                "active now, so recomputed gradients would be wrong. Call backward() inside the same activate()."
-            )
 
     @apply_lora_scale("attention_kwargs")
     def forward(
@@ -140,80 +188,94 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
         return_dict: bool = True,
         layout: PackedLayout | None = None,
     ) -> MiniMaxH3TransformerOutput | tuple[torch.Tensor, torch.Tensor]:
-        """The stock arguments. Without `layout` it is read off the tensors, which waits for the device."""
+        """Predict the video's and the sound's velocities from the stock arguments.
+
+        Without `layout` it is read off the tensors, which waits for the device.
+        """
         layout = layout or PackedLayout.from_tensors(token_tags, timestep_indices, position_ids)
         if layout.num_rows != len(position_ids):
             raise ValueError(f"The layout has {layout.num_rows} rows, but position_ids has {len(position_ids)}.")
-
-        text = self.token_refiner(in_own_dtype(self.context_embedder, encoder_hidden_states))
-        with without_autocast(text.device):
+        with without_autocast(position_ids.device):
             rotary_emb = self.rope(position_ids)
-            coordinates = None if self.time_table is None else look_up(self.time_table, timestep)
-            # A pruned file has only the table.
-            temb = in_own_dtype(self.time_embedder, self.time_proj(timestep)) if self.time_embedder else coordinates
-            rows = text.new_empty(len(text), layout.num_rows, text.shape[-1]).index_copy_(1, text_indices, text)
-            rows.index_copy_(1, video_indices, in_own_dtype(self.proj_in, hidden_states).to(text.dtype))
-            rows.index_copy_(1, audio_indices, in_own_dtype(self.audio_proj_in, audio_hidden_states).to(text.dtype))
-
-        times = temb if coordinates is None else coordinates
-        row_indices = timestep_indices * MODALITIES + token_tags
-        if group := self.sequence_group:
-            span = group.span(layout.num_rows)
-            rows, rotary_emb = rows[:, span].clone(), (rotary_emb[0][span], rotary_emb[1][span])
-
-        plans = self.block_plans or itertools.repeat(BlockPlan("inputs" if self.gradient_checkpointing else "all"))
-        offload = None
-        for block, plan in zip(self.transformer_blocks, plans, strict=False):
-            earlier = offload
-            offload = Offload(earlier) if plan.offload and torch.is_grad_enabled() else None
-            rows = self._run_block(block, plan, offload, row_indices, rows, times, rotary_emb, layout)
-            if earlier:  # its copies had this block's time to finish
-                earlier.settle()
-        if group:
-            rows = group.gather(rows, layout.num_rows)
-        if rows.requires_grad:
-            rows.register_hook(functools.partial(self._refuse_switch, self._active_adapters()))
-
-        rows = self.norm_out(rows, temb, timestep_indices)
-        with without_autocast(text.device):
-            video = in_own_dtype(self.proj_out, rows.index_select(1, video_indices))
-            audio = in_own_dtype(self.audio_proj_out, rows.index_select(1, audio_indices))
-        video, audio = video.clone(), audio.clone()  # an in-place change of a view would drop FSDP2's backward hook
+            temb, block_temb = self._embed_times(timestep)
+        sequence = PackedSequence(
+            layout=layout,
+            timestep=timestep,
+            timestep_indices=timestep_indices,
+            table_rows=timestep_indices * MODALITIES + token_tags,
+            text_indices=text_indices,
+            video_indices=video_indices,
+            audio_indices=audio_indices,
+            rotary_emb=rotary_emb,
+            temb=temb,
+            block_temb=block_temb,
+        )
+        # One expression, so that no name here holds the embedded rows while the blocks run.
+        video, audio = self.head(
+            self.run_blocks(self.embed(hidden_states, audio_hidden_states, encoder_hidden_states, sequence), sequence),
+            sequence,
+        )
         return MiniMaxH3TransformerOutput(sample=video, audio_sample=audio) if return_dict else (video, audio)
 
-    def _run_block(
-        self,
-        block: ConfigurableBlock,
-        plan: BlockPlan,
-        offload: Offload | None,
-        row_indices: torch.Tensor,
-        *inputs: Any,
+    def _embed_times(self, timestep: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The times as the head reads them, and as the blocks do."""
+        coordinates = None if self.time_table is None else look_up(self.time_table, timestep)
+        if self.time_embedder is None:  # a pruned file has only the table
+            assert coordinates is not None
+            return coordinates, coordinates
+        temb = in_own_dtype(self.time_embedder, self.time_proj(timestep))
+        return temb, temb if coordinates is None else coordinates
+
+    def embed(
+        self, video: torch.Tensor, audio: torch.Tensor, text: torch.Tensor, sequence: PackedSequence
     ) -> torch.Tensor:
-        processors = [block.processors[spec.key] for spec in self.attn_config.for_block(block.index)]
-        keep = plan.keep if torch.is_grad_enabled() else "all"
-        self.streamer.enter(block.index, backward=False)
-        # With no checkpoint around it, a compiled chunked MLP would keep its whole activation.
-        unchunks = keep == "all" and torch.is_grad_enabled() and isinstance(processors[1], ChunkedMLP)
-        if self.compiled_block and not (plan.stream or plan.offload or unchunks):
-            for tensor, dim in ((inputs[0], 1), (inputs[1], 0), (row_indices, 0), *((part, 0) for part in inputs[2])):
-                stock.mark_dynamic(tensor, dim)
-            return self.compiled_block(block, keep, *inputs, row_indices, *processors)
-        runs, group = table_runs(layout := inputs[-1]), self.sequence_group
+        """Project each modality's rows, refine the text's, and pack them all into (batch, rows, hidden)."""
+        text = self.token_refiner(in_own_dtype(self.context_embedder, text))
+        rows = text.new_empty(len(text), sequence.layout.num_rows, text.shape[-1])
+        with without_autocast(text.device):
+            rows.index_copy_(1, sequence.text_indices, text)
+            rows.index_copy_(1, sequence.video_indices, in_own_dtype(self.proj_in, video).to(text.dtype))
+            rows.index_copy_(1, sequence.audio_indices, in_own_dtype(self.audio_proj_in, audio).to(text.dtype))
+        return rows
+
+    def run_blocks(self, rows: torch.Tensor, sequence: PackedSequence) -> torch.Tensor:
+        """Take (batch, rows, hidden) through all blocks, with the active processors, route and memory plans."""
+        runner, group, num_rows = BlockRunner(self, sequence), self.sequence_group, sequence.layout.num_rows
         if group:
-            span = group.span(layout.num_rows)
-            runs = runs_between(runs, span.start, span.stop)
-        arguments = (*inputs, runs, *processors, group)
-        if keep == "all":
-            output: torch.Tensor = block(*arguments)
-            return output
-        on_recompute = functools.partial(self.streamer.enter, block.index, backward=True)
-        return run_recomputed(block, keep, offload, on_recompute, *arguments)
+            rows = rows[:, group.span(num_rows)].clone()
+        for stretch in runner.stretches():
+            route = None
+            if stretch.is_routed:
+                self.on_part("route", rows)
+                route = runner.choose_route(stretch.blocks[0], rows)
+            if route:
+                rows = route.take(rows)
+            for block, plan in zip(stretch.blocks, stretch.plans, strict=True):
+                self.on_part("block", rows)
+                rows = runner.run_block(block, plan, rows, route.row_set if route else runner.all_rows)
+            if route:
+                self.on_part("rejoin", rows)
+                rows = route.put_back(rows)
+        self.on_part("head", rows)
+        return group.gather(rows, num_rows) if group else rows
+
+    def head(self, rows: torch.Tensor, sequence: PackedSequence) -> tuple[torch.Tensor, torch.Tensor]:
+        """Turn the last block's rows into the video's and the sound's velocities, conditions' rows included."""
+        rows = self.norm_out(rows, sequence.temb, sequence.timestep_indices)
+        with without_autocast(rows.device):
+            video = in_own_dtype(self.proj_out, rows.index_select(1, sequence.video_indices))
+            audio = in_own_dtype(self.audio_proj_out, rows.index_select(1, sequence.audio_indices))
+        return video.clone(), audio.clone()  # an in-place change of a view would drop FSDP2's backward hook
 
     def to_json_string(self) -> str:
-        """Saved configs name the stock class, the only one that stock loaders know."""
+        """The config as JSON. It names the stock class, the only one that stock loaders know."""
         config = json.loads(super().to_json_string()) | {"_class_name": MiniMaxH3Transformer3DModel.__name__}
         config.pop("_name_or_path", None)
         return json.dumps(config, indent=2, sort_keys=True) + "\n"
+
+
+def ignore_part(part: Part, rows: torch.Tensor) -> None:
+    pass
 
 
 def in_own_dtype(module: torch.nn.Module, inputs: torch.Tensor) -> torch.Tensor:
@@ -221,6 +283,6 @@ def in_own_dtype(module: torch.nn.Module, inputs: torch.Tensor) -> torch.Tensor:
     return output
 
 
-def without_autocast(device: torch.device) -> Any:
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """Autocast would round the float32 modules to bf16, where the conditions' time of 0.999 is 1."""
     return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)

@@ -19,6 +19,8 @@ from diffusers.modular_pipelines.minimax_h3.modular_pipeline import (
     MINIMAX_H3_VIDEO_TAG,
 )
 
+from h3core.errors import ProcessorError
+
 __all__ = ["Condition", "PackedLayout", "Run", "Text", "audio_to_rows", "pack", "video_to_rows"]
 
 CONDITION_TIME = 0.999
@@ -63,13 +65,19 @@ class PackedLayout:
     rows_per_frame: int
 
     @property
+    def video_rows(self) -> int:
+        """The number of the target video's rows."""
+        return self.latent_frames * self.rows_per_frame
+
+    @property
     def num_rows(self) -> int:
+        """The number of all rows."""
         return sum(run.length for run in self.runs)
 
     @property
     def video_start(self) -> int:
         """The first row of the target video. Text, conditions and audio come before it."""
-        return self.num_rows - self.latent_frames * self.rows_per_frame
+        return self.num_rows - self.video_rows
 
     @classmethod
     def from_tensors(
@@ -81,6 +89,35 @@ class PackedLayout:
         video_rows = runs[-1].length if runs[-1].tag == MINIMAX_H3_VIDEO_TAG else 0
         frames = len(torch.unique_consecutive(position_ids[len(position_ids) - video_rows :, 0]))
         return cls(runs, frames, video_rows // max(frames, 1))
+
+
+class RoutedLayout(PackedLayout):
+    """The layout within routed blocks, where `passing` of the target video's rows are left, and so no whole frames."""
+
+    def __init__(self, whole: PackedLayout, passing: int) -> None:
+        *others, video = whole.runs
+        object.__setattr__(self, "runs", (*others, video._replace(length=passing)))
+
+    @property
+    def video_rows(self) -> int:
+        return self.runs[-1].length
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("latent_frames", "rows_per_frame"):
+            raise ProcessorError(
+                f"A processor read layout.{name} in a block that rows are routed past, where no frame is whole. "
+                "Use it outside attn_config.routing.blocks only, or remove the routing."
+            )
+        raise AttributeError(name)
+
+    def __repr__(self) -> str:
+        return f"RoutedLayout(runs={self.runs})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RoutedLayout) and self.runs == other.runs
+
+    def __hash__(self) -> int:
+        return hash(self.runs)
 
 
 def video_to_rows(latents: torch.Tensor, patch_size: tuple[int, int, int]) -> torch.Tensor:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 from diffusers.modular_pipelines import InputParam
@@ -26,15 +27,66 @@ from h3core.packing import (
     video_to_rows,
 )
 
-__all__ = ["Latents", "Sampler", "decode_latents"]
+__all__ = ["Latents", "Sampler", "SamplingStep", "decode_latents"]
 
 MIN_DECODABLE_FRAMES = 7  # latent frames
 
 
 @dataclass(frozen=True)
 class Latents:
+    """A clip as the VAEs encode it, normalised."""
+
     video: torch.Tensor  # (channels, frames, height, width)
     audio: torch.Tensor  # (2, channels, latents)
+
+
+@dataclass(frozen=True)
+class SamplingStep:
+    """Where the sampler is. Processors find it in `current_pass.step`, and a callback is given it.
+
+    Attributes:
+        phase: `denoising` or `inversion`.
+        index: the step's place in the whole schedule, from 0 at pure noise. Inversion counts down, and its step has
+            the index and the times of the denoising step that will undo it.
+        count: the steps of the whole schedule, which is `num_inference_steps - 1`.
+        blank: True in true guidance's second pass, whose prompt is blank and so has fewer rows.
+        iteration: which of an inversion step's `passes` this is, from 0. The last is the nearest to denoising's.
+    """
+
+    phase: Literal["denoising", "inversion"]
+    index: int
+    count: int
+    blank: bool = False
+    iteration: int = 0
+
+
+#: Called after each step with the latents that it reached, on the CPU. Latents that it returns replace those.
+StepCallback = Callable[[SamplingStep, Latents], Latents | None]
+
+CURRENT_STEP: ContextVar[SamplingStep | None] = ContextVar("sampling_step", default=None)
+
+
+def current_step() -> SamplingStep | None:
+    return CURRENT_STEP.get()
+
+
+@contextmanager
+def at_step(step: SamplingStep) -> Iterator[None]:
+    token = CURRENT_STEP.set(step)
+    try:
+        yield
+    finally:
+        CURRENT_STEP.reset(token)
+
+
+def call_back(callback: StepCallback, step: SamplingStep, latents: Latents) -> Latents:
+    changed = callback(step, latents)
+    if changed is None:
+        return latents
+    shapes = (latents.video.shape, latents.audio.shape)
+    if not isinstance(changed, Latents) or (changed.video.shape, changed.audio.shape) != shapes:
+        raise ValueError("A sampler's callback must return None, or Latents of the shapes that it was given.")
+    return changed
 
 
 class LayoutStep(before_denoise.MiniMaxH3PrepareLayoutStep):
@@ -68,14 +120,21 @@ class TimestepsStep(before_denoise.MiniMaxH3SetTimestepsStep):
 
     def __call__(self, components: Any, state: Any) -> Any:
         components, state = super().__call__(components, state)
-        count = steps_for(state.get("strength"), len(state.get("timesteps")))
+        state.set("schedule_length", len(state.get("timesteps")))
+        count = steps_for(state.get("strength"), state.get("schedule_length"))
         for name in ("timesteps", "audio_timesteps", "row_timestep_plan"):
             state.set(name, state.get(name)[-count:])
         return components, state
 
 
 def steps_for(strength: float, steps: int) -> int:
+    """How many of a schedule's last steps an edit of this strength takes."""
     return max(1, round(strength * steps))
+
+
+def denoising_step(state: Any, i: int) -> SamplingStep:
+    """The loop's step `i`, which in an edit starts part of the way through the schedule."""
+    return SamplingStep("denoising", state.schedule_length - len(state.timesteps) + i, state.schedule_length)
 
 
 class GuidedDenoiser(denoise.MiniMaxH3LoopDenoiser):
@@ -84,10 +143,12 @@ class GuidedDenoiser(denoise.MiniMaxH3LoopDenoiser):
     @property
     def inputs(self) -> list[InputParam]:
         names = ("blank", "guidance_scale", "audio_timesteps", "num_latent_frames", "latent_height", "latent_width")
-        return [*super().inputs, *(InputParam(name) for name in (*names, "conditions"))]
+        return [*super().inputs, *(InputParam(name) for name in (*names, "conditions", "schedule_length"))]
 
     def __call__(self, components: Any, block_state: Any, i: int, t: torch.Tensor) -> Any:
-        components, state = super().__call__(components, block_state, i, t)
+        step = denoising_step(block_state, i)
+        with at_step(step):
+            components, state = super().__call__(components, block_state, i, t)
         if state.guidance_scale != 1:
             inputs = pack(
                 state.blank,
@@ -100,19 +161,45 @@ class GuidedDenoiser(denoise.MiniMaxH3LoopDenoiser):
                 device=state.latents.device,
                 conditions=state.conditions,
             )
-            video, audio = components.transformer(**inputs, return_dict=False)
+            with at_step(replace(step, blank=True)):
+                video, audio = components.transformer(**inputs, return_dict=False)
             state.noise_pred = video.lerp(state.noise_pred, state.guidance_scale)
             state.audio_noise_pred = audio.lerp(state.audio_noise_pred, state.guidance_scale)
         return components, state
 
 
+class UpdateStep(denoise.MiniMaxH3LoopSchedulerStep):
+    """The stock update of the latents, and then the callback."""
+
+    @property
+    def inputs(self) -> list[InputParam]:
+        return [*super().inputs, InputParam("callback")]
+
+    def __call__(self, components: Any, block_state: Any, i: int, t: torch.Tensor) -> Any:
+        components, state = super().__call__(components, block_state, i, t)
+        if state.callback is not None:
+            video = state.latents[state.num_condition_video_rows :]
+            audio = state.audio_latents[state.num_condition_audio_rows :]
+            shape = (state.num_latent_frames, state.latent_height, state.latent_width)
+            reached = Latents(
+                rows_to_video(video.cpu(), shape, components.patch_size), rows_to_audio(audio.to("cpu", copy=True))
+            )
+            reached = call_back(state.callback, denoising_step(state, i), reached)
+            video.copy_(video_to_rows(reached.video, components.patch_size))
+            audio.copy_(audio_to_rows(reached.audio))
+        return components, state
+
+
 class GuidedLoop(denoise.MiniMaxH3DenoiseLoopWrapper):
-    block_classes = (GuidedDenoiser, denoise.MiniMaxH3LoopSchedulerStep)
+    block_classes = (GuidedDenoiser, UpdateStep)
     block_names = ("denoiser", "update")
 
 
 class Sampler:
-    """`denoise` needs only the transformer; `decode` is given, so that the VAEs load when they are first needed."""
+    """Makes latents with a transformer and the two schedulers. A trainer gets one from `shared_modules.sampler`.
+
+    `decode` turns latents into a clip. It is given, so that the VAEs load only when they are needed.
+    """
 
     def __init__(
         self,
@@ -147,8 +234,13 @@ class Sampler:
         conditions: Sequence[Condition] = (),
         start: Latents | None = None,
         strength: float = 1.0,
+        callback: StepCallback | None = None,
     ) -> Latents:
-        """From noise, or from the `start` that `invert` gave for the same `strength`."""
+        """Sample latents from noise, or from the `start` that `invert` gave for the same `strength`.
+
+        A `guidance_scale` above 1 needs the `blank` prompt. `callback(step, latents)` runs after each step, and
+        any latents that it returns replace those reached.
+        """
         given = {
             "condition_latents": [c.video[None] for c in conditions if c.video is not None],
             "audio_condition_latents": [audio_to_rows(c.audio) for c in conditions if c.audio is not None],
@@ -165,6 +257,7 @@ class Sampler:
             blank=blank,
             conditions=conditions,
             strength=strength,
+            callback=callback,
             latents=start and start.video[None].clone(),
             audio_latents=start and start.audio.clone(),
             **(given if conditions else {}),
@@ -182,36 +275,46 @@ class Sampler:
         strength: float,
         passes: int,
         conditions: Sequence[Condition] = (),
+        callback: StepCallback | None = None,
     ) -> Latents:
-        """Retrace the last steps of `denoise`. Each used the velocity at its noisier end, found by iteration."""
+        """Take clean latents toward noise by retracing the last steps of `denoise`, a share `strength` of them.
+
+        Each step used the velocity at its noisier end, which `passes` iterations find. `callback` is as in `denoise`.
+        """
         patch, shape = self.geometry.patch_size, tuple(clean.video.shape[1:])
         given = condition_rows(conditions, patch, torch.Generator().manual_seed(seed))
         for scheduler in self.schedulers:
             scheduler.set_timesteps(num_inference_steps)
-        sigmas = torch.stack([scheduler.sigmas.cpu() for scheduler in self.schedulers], dim=1).flip(0)  # from zero up
-        rows = [video_to_rows(clean.video, patch), audio_to_rows(clean.audio)]
-        for low, high in itertools.pairwise(sigmas[: 1 + steps_for(strength, len(sigmas) - 1)]):
-            guess = rows
-            for _ in range(passes):
+        sigmas = torch.stack([scheduler.sigmas.cpu() for scheduler in self.schedulers], dim=1)  # (steps + 1, 2)
+        count, latents = len(sigmas) - 1, clean
+        for index in reversed(range(count)[-steps_for(strength, count) :]):
+            step, high, low = SamplingStep("inversion", index, count), sigmas[index], sigmas[index + 1]
+            video_time, audio_time = (1 - high).tolist()
+            guess = rows = [video_to_rows(latents.video, patch), audio_to_rows(latents.audio)]
+            for iteration in range(passes):
                 inputs = pack(
                     text,
                     *(torch.cat([*first, rest]) for first, rest in zip(given, guess, strict=True)),
                     latent_shape=shape,
                     patch_size=patch,
-                    video_time=float(1 - high[0]),
-                    audio_time=float(1 - high[1]),
+                    video_time=video_time,
+                    audio_time=audio_time,
                     device=self.plain.device,
                     conditions=conditions,
                 )
-                velocities = self.transformer(**inputs, return_dict=False)
-                steps = zip(rows, high - low, velocities, strict=True)
-                guess = [x - size * velocity[0, -len(x) :].float().cpu() for x, size, velocity in steps]
-            rows = guess
-        return Latents(rows_to_video(rows[0], shape, patch), rows_to_audio(rows[1]))
+                with at_step(replace(step, iteration=iteration)):
+                    velocities = self.transformer(**inputs, return_dict=False)
+                streams = zip(rows, high - low, velocities, strict=True)
+                guess = [x - size * velocity[0, -len(x) :].float().cpu() for x, size, velocity in streams]
+            video, audio = guess
+            latents = Latents(rows_to_video(video, shape, patch), rows_to_audio(audio))
+            if callback is not None:
+                latents = call_back(callback, step, latents)
+        return latents
 
 
 def decode_latents(latents: Latents, vae: Any, audio_vae: Any, geometry: Geometry) -> Clip:
-    """On the VAEs' device."""
+    """Decode latents into a clip, on the VAEs' device."""
     count = latents.video.shape[1]
     padded = latents.video[:, torch.arange(max(count, MIN_DECODABLE_FRAMES)).clamp(max=count - 1)]
     steps: list[type] = [decoders.MiniMaxH3VideoDecodeStep, decoders.MiniMaxH3AudioDecodeStep]

@@ -13,12 +13,15 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = [
+    "INT8_PRODUCT",
     "TorchDispatchMode",
     "active_adapters",
     "apply_rotary",
     "empty_host_cache",
     "flash_attention",
+    "has_hooks",
     "mark_dynamic",
+    "output_is_watched",
     "prepare_attention_backend",
     "set_active_adapters",
     "set_allocator_settings",
@@ -26,6 +29,8 @@ __all__ = [
     "unregister",
     "with_lora_layer",
 ]
+
+INT8_PRODUCT = torch.ops.aten._int_mm.default  # two int8 matrices to one of int32
 
 
 def apply_rotary(states: torch.Tensor, rotary_emb: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
@@ -36,6 +41,19 @@ def apply_rotary(states: torch.Tensor, rotary_emb: tuple[torch.Tensor, torch.Ten
 def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
     """Have `torch.compile` treat this size as variable from the first call on."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def output_is_watched(module: torch.nn.Module) -> bool:
+    """Whether a hook or a patched `forward` may read the module's output. FSDP2's hooks only pass it on."""
+    hooks = [*module._forward_hooks.values(), *torch.nn.modules.module._global_forward_hooks.values()]
+    sources = [getattr(hook, "__module__", None) or "" for hook in hooks]
+    return "forward" in vars(module) or not all(source.startswith("torch.distributed.fsdp") for source in sources)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether a hook or a patched `forward` may read the module's input or output."""
+    before = module._forward_pre_hooks or torch.nn.modules.module._global_forward_pre_hooks
+    return bool(before) or output_is_watched(module)
 
 
 def flash_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

@@ -30,6 +30,8 @@ def check_processors(attn_config: AttnConfig, device: torch.device = CPU, dtype:
     """
     for spec in dict.fromkeys(attn_config.specs()):
         processor = spec.create()
+        if processor.exact and spec.kind == "routing":
+            raise ProcessorError(f"The routing processor {spec.type} cannot be exact. Remove `exact` from its class.")
         if processor.exact and spec not in set(AttnConfig().specs()):
             sizes = [value for value in vars(processor).values() if type(value) is int and 1 < value <= MOST_ROWS]
             where = (CPU, torch.float64) if processor.supports_float64 else (device, dtype)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
@@ -49,12 +51,22 @@ class QuantizedLinear(torch.nn.Linear):
         self.weight, self.scales = (torch.nn.Parameter(tensor, requires_grad=False) for tensor in (codes, scales))
         rotation = rotation_matrix(coding.group).to(scales.device) if coding.group else None
         self.register_buffer("rotation", rotation, persistent=False)
+        self.skips = False
+
+    @contextmanager
+    def skipped(self) -> Iterator[None]:
+        """A scope in which the product is zeros, with the true one's gradients."""
+        self.skips = True
+        try:
+            yield
+        finally:
+            self.skips = False
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         if self.rotation is not None:  # turning the input instead of the weight back gives the same product
             inputs = rotate_groups(inputs, self.rotation)
         shape = (self.out_features, self.in_features)
-        output: torch.Tensor = QuantizedProduct.apply(inputs, self.weight, self.scales, self.scheme, shape)
+        output: torch.Tensor = QuantizedProduct.apply(inputs, self.weight, self.scales, self.scheme, shape, self.skips)
         return output if self.bias is None else output + self.bias
 
 
@@ -89,12 +101,15 @@ class QuantizedProduct(torch.autograd.Function):
         scales: torch.Tensor,
         scheme: Scheme,
         shape: tuple[int, int],
+        skips: bool,
     ) -> torch.Tensor:
         ctx.save_for_backward(codes, scales)
         ctx.scheme, ctx.shape = scheme, shape
+        if skips:
+            return inputs.new_zeros(*inputs.shape[:-1], shape[0])
         return torch.nn.functional.linear(inputs, dequantize(codes, scales, scheme, shape, inputs.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         codes, scales = ctx.saved_tensors
-        return grad @ dequantize(codes, scales, ctx.scheme, ctx.shape, grad.dtype), None, None, None, None
+        return grad @ dequantize(codes, scales, ctx.scheme, ctx.shape, grad.dtype), None, None, None, None, None

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from h3core.custom_modules.memory.host import HostTensor
-from h3core.custom_modules.memory.replay import KeptAttention, is_attention, keep_on_device, recomputing
+from h3core.custom_modules.memory.replay import Kept, KeptAttention, is_attention, keep_on_device
 
+if TYPE_CHECKING:
+    from h3core.custom_modules.block import BlockCall
+
+Block = Callable[..., torch.Tensor]
 Keep = Literal["inputs", "attention", "all"]
 SMALL = 64  # elements: a kernel's random state stays where it is
 
 
 @dataclass(frozen=True)
 class BlockPlan:
+    """What one block keeps for the backward pass, and what of it waits on the host."""
+
     keep: Keep = "all"
     offload: bool = False  # what is kept waits on the host
     stream: bool = False  # so do the frozen weights
@@ -37,7 +42,7 @@ class Offload:
         self.earlier = earlier
         self.tensors: list[HostTensor] = []
 
-    def keep(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    def keep(self, tensor: torch.Tensor) -> Kept:
         if tensor.numel() <= SMALL:
             return keep_on_device(tensor)
         kept = HostTensor(tensor, tensor.device)
@@ -56,31 +61,25 @@ class Offload:
 
 
 def run_recomputed(
-    block: Callable[..., torch.Tensor],
-    keep: Keep,
+    block: Block,
+    rows: torch.Tensor,
+    temb: torch.Tensor,
+    call: BlockCall,
+    attention: KeptAttention | None,
     offload: Offload | None,
-    on_recompute: Callable[[], None],
-    *arguments: Any,
 ) -> torch.Tensor:
-    """`arguments` start with the rows."""
-    store = offload.keep if offload else keep_on_device
-    attention = KeptAttention(store) if keep == "attention" else nullcontext()
-    calls, rows = itertools.count(), id(arguments[0])
+    """Run a block under a checkpoint, which keeps its rows and whatever `attention` records."""
+    rows_id = id(rows)  # the graph holds `pack`, which must not hold the rows
 
-    def run(*arguments: Any) -> torch.Tensor:
-        again = next(calls) > 0
-        if again:
-            on_recompute()
-            if offload:
-                offload.hand_on()
-        with recomputing() if again else nullcontext(), attention:
-            return block(*arguments)
+    def run(rows: torch.Tensor, temb: torch.Tensor) -> torch.Tensor:
+        with call.visit.again(), attention or nullcontext():
+            return block(rows, temb, call)
 
-    def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-        return store(tensor) if id(tensor) == rows else keep_on_device(tensor)
+    def pack(tensor: torch.Tensor) -> Kept:
+        return offload.keep(tensor) if offload and id(tensor) == rows_id else keep_on_device(tensor)
 
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda get: get()) if offload else nullcontext():
-        output: torch.Tensor = checkpoint(run, *arguments, use_reentrant=False)
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept()) if offload else nullcontext():
+        output: torch.Tensor = checkpoint(run, rows, temb, use_reentrant=False)
     return output
 
 
@@ -91,15 +90,17 @@ def keep_attention(_: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPoli
 SELECTIVE = partial(create_selective_checkpoint_contexts, keep_attention)
 
 
-def run_compilable(block: Callable[..., torch.Tensor], keep: Keep, *arguments: Any) -> torch.Tensor:
-    """One graph for `torch.compile`, which drops from the recomputation whatever no gradient needs."""
+def run_compilable(block: Block, keep: Keep, rows: torch.Tensor, temb: torch.Tensor, call: BlockCall) -> torch.Tensor:
+    """Run a block as one graph for `torch.compile`, which drops from the recomputation whatever no gradient needs."""
+
+    def run(rows: torch.Tensor, temb: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_compiling():
+            return block(rows, temb, call)
+        with call.visit.again():  # a processor broke the graph, so torch recomputes eagerly
+            return block(rows, temb, call)
+
     if keep == "all":
-        return block(*arguments)
+        return block(rows, temb, call)
     options: dict[str, Any] = {"context_fn": SELECTIVE} if keep == "attention" else {}
-
-    # torch 2.11 guards on every argument of a checkpoint, so the layout would make a new graph for each caption.
-    def run(rows: torch.Tensor) -> torch.Tensor:
-        return block(rows, *arguments[1:])
-
-    output: torch.Tensor = checkpoint(run, arguments[0], use_reentrant=False, **options)
+    output: torch.Tensor = checkpoint(run, rows, temb, use_reentrant=False, **options)
     return output

@@ -2,82 +2,98 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
+from diffusers.models.attention import FeedForward
+from peft.tuners import lora
 
-from h3core.stock import TorchDispatchMode
+from h3core import stock
+from h3core.custom_modules.lora.layer import InPlaceLora
+from h3core.custom_modules.memory.quantization import QuantizedLinear
+from h3core.custom_modules.passes import Visit
 
-RECOMPUTING: ContextVar[bool] = ContextVar("recomputing", default=False)
+FUSED_ATTENTION = re.compile("scaled_dot_product|flash_att|efficient_attention|cudnn_attention")
 
-
-@contextmanager
-def recomputing() -> Iterator[None]:
-    token = RECOMPUTING.set(True)
-    try:
-        yield
-    finally:
-        RECOMPUTING.reset(token)
+Kept = Callable[[], torch.Tensor]  # gives a kept tensor back
 
 
+@cache
 def is_attention(op: Any) -> bool:
-    """The forward operator of torch's fused kernels or of FlashAttention."""
+    """Whether this is the forward operator of a fused attention kernel: torch's, FlashAttention's or xFormers'."""
     name = str(op)
-    return ("scaled_dot_product" in name or "flash_attn" in name) and "backward" not in name
+    return bool(FUSED_ATTENTION.search(name)) and "backward" not in name and "bwd" not in name
 
 
-class KeptAttention(TorchDispatchMode):
+class KeptOutput(NamedTuple):
+    is_tuple: bool
+    parts: list[Any]  # a `Kept` for each tensor, and other values as they are
+
+
+class KeptAttention(stock.TorchDispatchMode):
     """Records attention's outputs in the forward pass, and gives them back in the recomputation.
 
     torch's selective checkpointing does the same, but cannot move what it keeps to the host.
     """
 
-    def __init__(self, keep: Callable[[torch.Tensor], Callable[[], torch.Tensor]]) -> None:
+    def __init__(self, visit: Visit, keep: Callable[[torch.Tensor], Kept]) -> None:
         super().__init__()
-        self.keep = keep
-        self.outputs: deque[tuple[bool, list[Any]]] = deque()
+        self.visit, self.keep = visit, keep
+        self.outputs: deque[KeptOutput] = deque()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not is_attention(op):
             return op(*args, **kwargs or {})
-        if RECOMPUTING.get() and self.outputs:  # a second backward pass finds none, and computes them
-            single, kept = self.outputs.popleft()
-            parts = tuple(part() if callable(part) else part for part in kept)
-            return parts[0] if single else parts
+        if self.visit.is_repeat and self.outputs:  # a second backward pass finds none, and computes them
+            kept = self.outputs.popleft()
+            parts = tuple(part() if callable(part) else part for part in kept.parts)
+            return parts if kept.is_tuple else parts[0]
         result = op(*args, **kwargs or {})
-        if not RECOMPUTING.get():
-            single = torch.is_tensor(result)
-            self.outputs.append(
-                (single, [self.keep(p) if torch.is_tensor(p) else p for p in ([result] if single else result)])
-            )
+        if not self.visit.is_repeat:
+            is_tuple = not torch.is_tensor(result)
+            parts = result if is_tuple else (result,)
+            self.outputs.append(KeptOutput(is_tuple, [self.keep(p) if torch.is_tensor(p) else p for p in parts]))
         return result
 
 
-def keep_on_device(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+def keep_on_device(tensor: torch.Tensor) -> Kept:
     return tensor.detach().detach
 
 
-class SkipProduct(TorchDispatchMode):
-    """Gives zeros for the product with any weight of this shape. It acts below autograd, so gradients are untouched."""
+class SkipProduct(stock.TorchDispatchMode):
+    """Gives zeros for the product with this very weight. It acts below autograd, so gradients are untouched."""
 
-    def __init__(self, shape: tuple[int, int]) -> None:
+    def __init__(self, weight: torch.Tensor) -> None:
         super().__init__()
-        self.transposed = shape[::-1]
+        self.weight = weight
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is torch.ops.aten.mm.default and args[1].shape == self.transposed:
-            return args[0].new_zeros(len(args[0]), self.transposed[1])
+        if op is torch.ops.aten.mm.default:
+            inputs, factor = args
+            same_memory = factor.untyped_storage() is self.weight.untyped_storage()
+            if same_memory and factor.storage_offset() == self.weight.storage_offset():
+                return inputs.new_zeros(len(inputs), factor.shape[1])
         return op(*args, **kwargs or {})
 
 
-def without_down_projection(ff: Any) -> Any:
-    """For a recomputation in which only the gradients of the MLP's output matter: a fifth of a block's products."""
-    down = ff.net[2]
-    shape = (down.out_features, down.in_features)
-    alike = [m for m in ff.modules() if isinstance(m, torch.nn.Linear) and (m.out_features, m.in_features) == shape]
-    needs_value = getattr(down, "lora_variant", None) or len(alike) != 1  # DoRA scales the value
-    return nullcontext() if needs_value else SkipProduct(shape)
+def without_down_projection(block: Any, processor: torch.nn.Module) -> AbstractContextManager[Any]:
+    """A scope that leaves out the MLP's last product, a fifth of a block's, if nothing can read its value.
+
+    That is known only of the stock MLP with at most plain LoRAs, and with no hook on the value's way out of the block.
+    """
+    ff, nothing_skipped = block.ff, nullcontext()
+    if type(ff) is not FeedForward or len(ff.net) != 3:
+        return nothing_skipped
+    down = layer = ff.net[2]
+    if type(down) in (lora.Linear, InPlaceLora) and not down.lora_variant:  # a variant, such as DoRA, scales the value
+        layer = down.base_layer
+    if any(map(stock.output_is_watched, (layer, down, ff, processor, block))):
+        return nothing_skipped
+    if type(layer) is QuantizedLinear:
+        return layer.skipped()
+    return SkipProduct(layer.weight) if type(layer) is torch.nn.Linear else nothing_skipped

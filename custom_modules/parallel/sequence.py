@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from h3core.packing import PackedLayout
 
 @dataclass(frozen=True)
 class SequenceGroup:
-    """Without `group` nothing is sent, and only the shapes are right: that serves the planner."""
+    """The processes that share a sample's rows. Without `group` nothing is sent, which serves the planner."""
 
     size: int
     rank: int = 0
@@ -36,9 +37,8 @@ class SequenceGroup:
         lengths = self.lengths(layout.num_rows)
         own = [lengths[self.rank]] * self.size
 
-        def to_heads(
-            states: torch.Tensor,
-        ) -> torch.Tensor:  # (batch, own rows, heads, d) -> (batch, rows, own heads, d)
+        def to_heads(states: torch.Tensor) -> torch.Tensor:
+            """(batch, own rows, heads, head_dim) -> (batch, rows, own heads, head_dim)"""
             by_receiver = states.unflatten(2, (self.size, -1)).permute(2, 1, 0, 3, 4).flatten(0, 1)
             received: torch.Tensor = Exchange.apply(by_receiver, own, lengths, self.group)
             return received.transpose(0, 1)
@@ -49,10 +49,24 @@ class SequenceGroup:
         projected: torch.Tensor = attn.to_out[0](by_sender.permute(2, 1, 0, 3, 4).flatten(2).type_as(rows))
         return projected
 
+    def redistribute(self, rows: torch.Tensor, old: list[int], new: list[int]) -> torch.Tensor:
+        """Move rows between processes, in order. `old` and `new` are the numbers of rows that each one holds."""
+        sent, received = overlaps(old, self.rank, new), overlaps(new, self.rank, old)
+        moved: torch.Tensor = Exchange.apply(rows.transpose(0, 1), sent, received, self.group)
+        return moved.transpose(0, 1)
+
     def gather(self, rows: torch.Tensor, num_rows: int) -> torch.Tensor:
         """All rows, on every process."""
         whole: torch.Tensor = Gather.apply(rows, self, num_rows)
         return whole
+
+
+def overlaps(lengths: list[int], rank: int, other_lengths: list[int]) -> list[int]:
+    """How many rows of one span, of a split into `lengths`, lie in each span of another split."""
+    start = sum(lengths[:rank])
+    stop = start + lengths[rank]
+    spans = itertools.pairwise(itertools.accumulate(other_lengths, initial=0))
+    return [max(0, min(stop, other_stop) - max(start, other_start)) for other_start, other_stop in spans]
 
 
 def exchange(tensor: torch.Tensor, sent: list[int], received: list[int], group: Any) -> torch.Tensor:

@@ -15,10 +15,14 @@ from h3core.packing import PackedLayout
 
 
 class AttentionProcessor(Processor):
-    """Override `attend` to change which rows meet, or `forward` to change the projections too."""
+    """Computes a block's attention, between AdaLN's modulation and its gate.
+
+    A subclass defines `attend` to change which rows meet, or `forward` to change the projections too. Both run in
+    each forward pass, and again in a recomputation.
+    """
 
     def forward(self, attn: Any, hidden_states: torch.Tensor, rotary_emb: Rotary, layout: PackedLayout) -> torch.Tensor:
-        """`attn` is the block's stock attention module. (batch, rows, hidden) in and out."""
+        """Return attention's output, (batch, rows, hidden) like `hidden_states`. `attn` is the stock module."""
         attended = self.attend(*self.project(attn, hidden_states, rotary_emb), layout)
         output: torch.Tensor = attn.to_out[0](attended.flatten(2).type_as(hidden_states))
         return output
@@ -26,14 +30,14 @@ class AttentionProcessor(Processor):
     def project(
         self, attn: Any, hidden_states: torch.Tensor, rotary_emb: Rotary
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Query, key and value."""
+        """Return query, key and value, each (batch, rows, heads, head_dim), the first two normalised and rotated."""
         # One after another, so that only one of them has temporaries at a time.
         query = rotate(normalise(attn.norm_q, attn.to_q(hidden_states).unflatten(-1, (-1, attn.head_dim))), rotary_emb)
         key = rotate(normalise(attn.norm_k, attn.to_k(hidden_states).unflatten(-1, (-1, attn.head_dim))), rotary_emb)
         return query, key, attn.to_v(hidden_states).unflatten(-1, (-1, attn.head_dim))
 
     def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: PackedLayout) -> torch.Tensor:
-        """(batch, rows, heads, head_dim) in and out."""
+        """Return the attended values, (batch, rows, heads, head_dim) like the arguments, which `project` made."""
         raise NotImplementedError(f"{type(self).__name__} must define `attend` or `forward`.")
 
 

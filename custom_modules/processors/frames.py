@@ -21,6 +21,7 @@ class FrameAttention(DenseAttention):
 
     exact = False
     splits = True
+    needs_frames = True
 
     def __init__(
         self,
@@ -34,13 +35,14 @@ class FrameAttention(DenseAttention):
         self.frames = (*frames, *(() if window is None else range(-window, window + 1)))
 
     def visible(self, frame: int, count: int) -> list[int]:
+        """The frames, of `count`, that `frame` attends to."""
         named = {"first": 0, "mid": (count - 1) // 2, "last": count - 1}
         chosen = {named[choice] if isinstance(choice, str) else frame + choice for choice in self.frames}
         return [other for other in range(count) if other in chosen]
 
     def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: PackedLayout) -> torch.Tensor:
         count = layout.latent_frames
-        sizes = [query.shape[1] - count * layout.rows_per_frame, *[layout.rows_per_frame] * count]
+        sizes = [layout.video_start, *[layout.rows_per_frame] * count]
         queries, keys, values = (tensor.split(sizes, dim=1) for tensor in (query, key, value))
         outputs = [super().attend(queries[0], key, value, layout)]
         for frame in range(count):

@@ -2,35 +2,50 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
-from h3core.custom_modules.memory.chunking import map_rows
-from h3core.custom_modules.memory.replay import RECOMPUTING, without_down_projection
+from h3core import stock
+from h3core.custom_modules.memory.chunking import Chunking, map_rows
+from h3core.custom_modules.memory.replay import without_down_projection
 from h3core.custom_modules.modulation import Modulation
+from h3core.custom_modules.passes import Visit
 from h3core.custom_modules.processors.base import Processor
 from h3core.errors import ConfigError
 from h3core.packing import PackedLayout
 
 
 class MLPProcessor(Processor):
-    """Override `forward`."""
+    """Computes a block's MLP, between AdaLN's modulation and its gate. A subclass defines `forward`."""
 
     def forward(self, ff: Any, hidden_states: torch.Tensor, layout: PackedLayout) -> torch.Tensor:
-        """`ff` is the block's stock SwiGLU module. (batch, rows, hidden) in and out."""
+        """Return the MLP's output, (batch, rows, hidden) like `hidden_states`. `ff` is the block's stock SwiGLU.
+
+        It runs in each forward pass, and again in a recomputation.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define `forward`.")
 
     def _half_block(
-        self, ff: Any, hidden_states: torch.Tensor, adaln: Modulation, layout: PackedLayout
+        self, ff: Any, hidden_states: torch.Tensor, adaln: Modulation, layout: PackedLayout, visit: Visit
     ) -> torch.Tensor:
+        """The block's second half: norm, modulation, MLP, gate and residual."""
         if torch.compiler.is_compiling():
             return adaln.leave(hidden_states, self(ff, adaln.enter(hidden_states), layout))
-        # Only a trained gate, or a subclass's own arithmetic, needs the value of a recomputed output.
-        unneeded = RECOMPUTING.get() and not adaln.table.requires_grad and type(self).forward is PlainMLP.forward
-        with without_down_projection(ff) if unneeded else nullcontext():
-            return adaln.leave(hidden_states, self(ff, adaln.enter(hidden_states), layout))
+        modulated = adaln.enter(hidden_states)
+        with self._without_unread_work(adaln, visit):
+            update = self(ff, modulated, layout)
+        del modulated
+        return adaln.leave(hidden_states, update)
+
+    def _without_unread_work(self, adaln: Modulation, visit: Visit) -> AbstractContextManager[Any]:
+        # A trained gate, or a subclass's own arithmetic, needs the value of a recomputed output.
+        if visit.is_repeat and not adaln.table.requires_grad and type(self).forward is PlainMLP.forward:
+            return without_down_projection(visit.block, self)
+        return nullcontext()
 
 
 class PlainMLP(MLPProcessor):
@@ -47,7 +62,7 @@ class PlainMLP(MLPProcessor):
 class ChunkedMLP(PlainMLP):
     """The stock MLP on `chunk_size` rows at a time, so the wide SwiGLU activation never exists whole.
 
-    A subclass's `forward` gets one chunk at a time.
+    A subclass's `forward` gets one chunk at a time, and what it reports arrives once for each chunk.
     """
 
     splits = True
@@ -59,19 +74,32 @@ class ChunkedMLP(PlainMLP):
         self.chunk_size = chunk_size
 
     def _half_block(
-        self, ff: Any, hidden_states: torch.Tensor, adaln: Modulation, layout: PackedLayout
+        self, ff: Any, hidden_states: torch.Tensor, adaln: Modulation, layout: PackedLayout, visit: Visit
     ) -> torch.Tensor:
         def on_chunk(chunk: torch.Tensor, table: torch.Tensor, start: int) -> torch.Tensor:
             local = Modulation(adaln.norm, table, adaln.runs).for_rows(start, start + chunk.shape[1])
-            return MLPProcessor._half_block(self, ff, chunk, local, layout)
+            return MLPProcessor._half_block(self, ff, chunk, local, layout, visit)
+
+        def on_checkpointed_chunk(chunk: torch.Tensor, table: torch.Tensor, start: int) -> torch.Tensor:
+            with visit.again():
+                return on_chunk(chunk, table, start)
 
         if torch.compiler.is_compiling():
             # The number of chunks follows from the video's rows alone, so that every caption gets the same graph.
-            count = -(-layout.latent_frames * layout.rows_per_frame // self.chunk_size) or 1
+            count = max(1, math.ceil(layout.video_rows / self.chunk_size))
             size = hidden_states.shape[1] // count
             ends = [(i * size, (i + 1) * size if i < count - 1 else None) for i in range(count)]
             return torch.cat(
                 [on_chunk(hidden_states[:, start:stop], adaln.table, start) for start, stop in ends], dim=1
             )
-        weights = [weight for owner in (ff, adaln.norm, self) for weight in owner.parameters() if weight.requires_grad]
-        return map_rows(on_chunk, hidden_states, adaln.table, weights, self.chunk_size)
+        owners = (ff, adaln.norm, self)
+        if torch.is_grad_enabled() and any(stock.has_hooks(module) for owner in owners for module in owner.modules()):
+            # A hook may take a loss, so it must see tensors with gradients, which `map_rows` does not make.
+            chunks = hidden_states.split(self.chunk_size, dim=1)
+            outputs = [
+                checkpoint(on_checkpointed_chunk, chunk, adaln.table, number * self.chunk_size, use_reentrant=False)
+                for number, chunk in enumerate(chunks)
+            ]
+            return torch.cat(outputs, dim=1)
+        weights = [weight for owner in owners for weight in owner.parameters() if weight.requires_grad]
+        return map_rows(Chunking(on_chunk, self.chunk_size, visit), hidden_states, adaln.table, weights)

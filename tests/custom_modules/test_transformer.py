@@ -92,15 +92,16 @@ def test_saves_as_the_stock_class(tmp_path):
 
 
 class Widest(TorchDispatchMode):
-    """The most rows of any tensor as wide as the SwiGLU activation."""
+    """The most rows of any tensor as wide as the SwiGLU activation, and how many rows went through its SiLU."""
 
-    rows = 0
+    rows = activated = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         widths = (TRANSFORMER["ffn_dim"], 2 * TRANSFORMER["ffn_dim"])
         if torch.is_tensor(result) and result.ndim == 3 and result.shape[-1] in widths:
             self.rows = max(self.rows, result.shape[1])
+            self.activated += result.shape[1] if func is torch.ops.aten.silu.default else 0
         return result
 
 
@@ -109,11 +110,10 @@ class Widest(TorchDispatchMode):
 def test_mlp_runs_twice_under_checkpointing_and_chunked_never_whole(mlp, widest, lora):
     _, model = twins(lora)
     model.enable_gradient_checkpointing()
-    rows = []
-    model.transformer_blocks[1].ff.net[0].register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[1]))
+    model.token_refiner.refiner_blocks = torch.nn.ModuleList()
     with model.activate(AttnConfig(mlp=mlp)), Widest() as seen:
         outputs_and_gradients(model, random_inputs(dtype=torch.float64))
-    assert (sum(rows), seen.rows) == (2 * 37, widest)
+    assert (seen.activated, seen.rows) == (2 * 2 * 37, widest)  # in two blocks
 
 
 def test_chunked_recomputation_repeats_dropout():
@@ -203,14 +203,6 @@ def test_switching_adapters_keeps_them_trainable_and_the_idle_one_without_gradie
         model(**random_inputs()).sample.sum().backward()
     assert all(weight.grad is not None for weight in lora_weights(model, "a").values())
     assert all(weight.grad is None and weight.requires_grad for weight in lora_weights(model, "b").values())
-
-
-def test_backward_after_a_switch_is_refused(checkpoint):
-    model = with_adapters(checkpoint)
-    with model.activate(AttnConfig(adapters=["a"])):
-        loss = model(**random_inputs()).sample.sum()
-    with model.activate(AttnConfig(adapters=["b"])), pytest.raises(ProcessorError, match="same activate"):
-        loss.backward()
 
 
 @pytest.mark.parametrize(

@@ -8,20 +8,25 @@ from typing import Any
 
 import torch
 
-from h3core.stock import TorchDispatchMode
+from h3core.stock import INT8_PRODUCT, TorchDispatchMode
 
 aten = torch.ops.aten
 # Where each has its left factor.
-PRODUCTS = {aten.mm.default: 0, aten.bmm.default: 0}
+PRODUCTS = {aten.mm.default: 0, aten.bmm.default: 0, INT8_PRODUCT: 0}
 PRODUCTS |= dict.fromkeys((aten.addmm.default, aten.addmm_.default, aten.baddbmm.default), 1)
 
 
-def count_flops(op: Any, args: tuple[Any, ...]) -> int:
-    """Products and attention. torch's own counter takes attention on the CPU as free."""
-    if op in PRODUCTS:
-        left, right = args[PRODUCTS[op] : PRODUCTS[op] + 2]
-        return int(2 * left.numel() * right.shape[-1])
-    if "scaled_dot_product" not in (name := str(op)):
+def product_flops(op: Any, args: tuple[Any, ...]) -> int:
+    if op not in PRODUCTS:
+        return 0
+    left, right = args[PRODUCTS[op] : PRODUCTS[op] + 2]
+    return int(2 * left.numel() * right.shape[-1])
+
+
+def attention_flops(op: Any, args: tuple[Any, ...]) -> int:
+    """Those of a fused kernel. torch's own counter takes attention on the CPU as free."""
+    name = str(op)
+    if "scaled_dot_product" not in name:
         return 0
     query, key = args[1:3] if "backward" in name else args[:2]  # (batch, heads, rows, head_dim)
     return int((10 if "backward" in name else 4) * query.numel() * key.shape[-2])
@@ -36,18 +41,26 @@ def tensors_in(values: Any) -> Iterator[torch.Tensor]:
 
 
 class Meter(TorchDispatchMode):
-    """`live` and `peak` are the bytes of the tensors made inside it."""
+    """Counts what runs in its scope.
+
+    `live` and `peak` are the bytes of the tensors made there. `flops` include `attention_flops` and `int8_flops`.
+    """
 
     def __init__(self, ignore: Callable[[torch.Tensor], bool] = lambda _: False) -> None:
         super().__init__()
         self.ignore = ignore
-        self.live = self.peak = self.flops = 0
+        self.live = self.peak = 0
+        self.flops = self.attention_flops = self.int8_flops = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
         if op.is_view:
             return result
-        self.flops += count_flops(op, args)
+        products, attention = product_flops(op, args), attention_flops(op, args)
+        self.flops += products + attention
+        self.attention_flops += attention
+        if op is INT8_PRODUCT:
+            self.int8_flops += products
         known = {id(tensor.untyped_storage()) for tensor in tensors_in([args, list((kwargs or {}).values())])}
         for tensor in tensors_in(result):
             if id(storage := tensor.untyped_storage()) not in known and not self.ignore(tensor):

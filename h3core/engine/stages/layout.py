@@ -2,29 +2,42 @@
 
 from __future__ import annotations
 
-from h3core.custom_modules import AttentionProcessor, ConfigurableH3Transformer
+from h3core.config.schema import under
+from h3core.custom_modules import AttentionProcessor, AttnConfig, ConfigurableH3Transformer
 from h3core.custom_modules.loading import Storage
 from h3core.engine.config import RunConfig
 from h3core.errors import ConfigError
 
+SPLITS_IF = {
+    "attention": "defines only `attend` and treats all heads alike",
+    "mlp": "treats all rows alike",
+    "routing": "chooses without reading the rows, of which each process has only some",
+}
+
+
+def check_splits(attn_config: AttnConfig) -> None:
+    """Refuse the processors that do not allow sequence parallelism."""
+    for spec in attn_config.specs():
+        cls = spec.find_class()
+        own_forward = issubclass(cls, AttentionProcessor) and cls.forward is not AttentionProcessor.forward
+        if own_forward or not vars(cls).get("splits"):
+            problem = f"{spec.type} cannot be used with parallel.sequence unless it {SPLITS_IF[spec.kind]}."
+            raise ConfigError("", f"{problem} If so, set `splits = True` on its class.")
+
 
 def check_layout(config: RunConfig, model: ConfigurableH3Transformer, storage: Storage) -> None:
+    """Refuse settings that cannot work with the run's sharding or sequence parallelism."""
     shard, sequence, memory = config.parallel.shard, config.parallel.sequence, config.memory
     if memory.compile and max(shard, sequence) > 1:
         raise ConfigError("memory.compile", "a compiled block holds no collectives. Turn it off, or use replicas only.")
     if (heads := model.config.num_attention_heads) % sequence:
         sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
         raise ConfigError("parallel.sequence", f"must divide the model's {heads} heads. Choose from: {sizes}.")
-    for index, trainer in enumerate(config.trainers if sequence > 1 else ()):
-        for spec in (spec for attn_config in trainer.attn_configs().values() for spec in attn_config.specs()):
-            cls = type(spec.create())
-            own_forward = issubclass(cls, AttentionProcessor) and cls.forward is not AttentionProcessor.forward
-            if own_forward or not vars(cls).get("splits"):
-                alike = "defines only `attend` and treats all heads" if spec.kind == "attention" else "treats all rows"
-                problem = f"{spec.type} cannot be used with parallel.sequence unless it {alike} alike."
-                raise ConfigError(
-                    f"trainers.{index}.attn_config", f"{problem} If so, set `splits = True` on its class."
-                )
+    if sequence > 1:
+        for index, trainer in enumerate(config.trainers):
+            for key, attn_config in trainer.attn_configs().items():
+                with under(f"trainers.{index}.{key}"):
+                    check_splits(attn_config)
     if shard == 1:
         return
     for key, asked in (

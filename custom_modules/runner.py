@@ -1,0 +1,173 @@
+"""Take the rows of one forward pass through the blocks, each as its plan and the route say."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from diffusers.modular_pipelines.minimax_h3.modular_pipeline import MINIMAX_H3_AUDIO_TAG
+
+from h3core import stock
+from h3core.custom_modules.block import BlockCall, ConfigurableBlock
+from h3core.custom_modules.lora.switching import AdapterState, adapter_layers
+from h3core.custom_modules.memory.recompute import BlockPlan, Offload, run_recomputed
+from h3core.custom_modules.memory.replay import KeptAttention, keep_on_device
+from h3core.custom_modules.memory.streaming import Streamer
+from h3core.custom_modules.passes import ForwardPass, PassKind, Visit
+from h3core.custom_modules.processors.mlp import ChunkedMLP
+from h3core.custom_modules.rows import PackedSequence, Route, RowSet, check_chosen
+from h3core.files import derive_seed
+from h3core.sampling import current_step
+
+if TYPE_CHECKING:
+    from h3core.custom_modules.transformer import ConfigurableH3Transformer
+
+logger = logging.getLogger(__name__)
+
+KEEP_ALL = BlockPlan("all")
+
+
+class Stretch(NamedTuple):
+    """Neighbouring blocks that get the same rows."""
+
+    blocks: list[ConfigurableBlock]
+    plans: list[BlockPlan]
+    is_routed: bool
+
+
+def describe_pass(sequence: PackedSequence) -> ForwardPass:
+    step, runs = current_step(), sequence.layout.runs
+    kind: PassKind = "gradient" if torch.is_grad_enabled() else "no_gradient"
+    video = runs[-1]
+    audio = next((run for run in reversed(runs) if run.tag == MINIMAX_H3_AUDIO_TAG), video)
+    times = sequence.timestep[video.time_index], sequence.timestep[audio.time_index]
+    return ForwardPass("sampling" if step else kind, *times, step)
+
+
+class BlockRunner:
+    """The blocks' part of one forward pass."""
+
+    def __init__(self, model: ConfigurableH3Transformer, sequence: PackedSequence) -> None:
+        self.model, self.sequence, self.group = model, sequence, model.sequence_group
+        self.forward_pass = describe_pass(sequence)
+        self.all_rows = RowSet.share(sequence.layout, sequence.rotary_emb, sequence.table_rows, self.group)
+        self.offload: Offload | None = None  # of the block before
+
+    def stretches(self) -> Iterator[Stretch]:
+        blocks, routed = self.model.transformer_blocks, self.routed_blocks()
+        plans = self.model.block_plans
+        if not plans:
+            plans = [BlockPlan("inputs" if self.model.gradient_checkpointing else "all")] * len(blocks)
+        for is_routed, group in itertools.groupby(range(len(blocks)), lambda place: blocks[place].index in routed):
+            places = list(group)
+            yield Stretch([blocks[place] for place in places], [plans[place] for place in places], is_routed)
+
+    def routed_blocks(self) -> range:
+        """Empty for a still and outside training, to which a pass without gradient belongs only by its seed."""
+        kind = self.forward_pass.kind
+        in_training = kind == "gradient" or (kind == "no_gradient" and self.model.route_seed is not None)
+        if in_training and self.sequence.layout.latent_frames > 1:
+            return self.model.attn_config.routed_blocks
+        return range(0)
+
+    def choose_route(self, first: ConfigurableBlock, rows: torch.Tensor) -> Route | None:
+        spec, seed, layout = self.model.attn_config.routing, self.model.route_seed, self.sequence.layout
+        if seed is None:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+        generator = torch.Generator().manual_seed(derive_seed(seed, "route"))
+        with self.visit(first).first():
+            chosen = first.processor(spec)(rows, layout, generator)
+        if chosen is None:
+            return None
+        check_chosen(chosen, layout, f"The routing processor {spec.type}")
+        return Route(chosen, self.sequence, self.group)
+
+    def run_block(self, block: ConfigurableBlock, plan: BlockPlan, rows: torch.Tensor, row_set: RowSet) -> torch.Tensor:
+        if not self.needs_backward(block, rows):
+            plan = KEEP_ALL  # which is nothing
+        earlier = self.offload
+        self.offload = Offload(earlier) if plan.offload else None
+        specs = self.model.attn_config.for_block(block.index)
+        attention, mlp = block.processor(specs.attention), block.processor(specs.mlp)
+        visit = self.visit(block, self.offload)
+        call = BlockCall(row_set.rotary_emb, row_set.layout, row_set.runs, attention, mlp, self.group, visit)
+
+        self.model.streamer.enter(block.index, backward=False)
+        with visit.first():
+            if self.compiles(block, plan, rows, call):
+                rows = self.run_compiled(block, plan, rows, replace(call, runs=row_set.table_rows))
+            else:
+                rows = self.run_eagerly(block, plan, rows, call)
+        if earlier:  # its copies had this block's time to finish
+            earlier.settle()
+        return rows
+
+    def needs_backward(self, block: ConfigurableBlock, rows: torch.Tensor) -> bool:
+        """False without gradient, and for the blocks before the first trained one."""
+        if not torch.is_grad_enabled():
+            return False
+        tensors = itertools.chain([rows, self.sequence.block_temb], block.parameters())
+        return any(tensor.requires_grad for tensor in tensors)
+
+    def visit(self, block: ConfigurableBlock, offload: Offload | None = None) -> Visit:
+        adapters = AdapterState(adapter_layers(block) if torch.is_grad_enabled() else ())
+        restore = partial(restored, self.model.streamer, block.index, offload, adapters)
+        return Visit(block, self.forward_pass, tuple(self.model.collectors), restore)
+
+    def compiles(self, block: ConfigurableBlock, plan: BlockPlan, rows: torch.Tensor, call: BlockCall) -> bool:
+        if self.model.compiled_block is None or plan.stream or plan.offload:
+            return False
+        # With no checkpoint around it, a compiled chunked MLP would keep its whole activation.
+        return not (plan.keep == "all" and isinstance(call.mlp, ChunkedMLP) and self.needs_backward(block, rows))
+
+    def run_eagerly(
+        self, block: ConfigurableBlock, plan: BlockPlan, rows: torch.Tensor, call: BlockCall
+    ) -> torch.Tensor:
+        temb = self.sequence.block_temb
+        if plan.keep == "all":
+            output: torch.Tensor = block(rows, temb, call)
+            return output
+        kept = None
+        if plan.keep == "attention":
+            kept = KeptAttention(call.visit, self.offload.keep if self.offload else keep_on_device)
+        output = run_recomputed(block, rows, temb, call, kept, self.offload)
+        if kept is not None and not kept.outputs and not rows.is_meta:
+            self.warn_of_unknown_kernel(block)
+        return output
+
+    def run_compiled(
+        self, block: ConfigurableBlock, plan: BlockPlan, rows: torch.Tensor, call: BlockCall
+    ) -> torch.Tensor:
+        assert self.model.compiled_block is not None
+        assert isinstance(call.runs, torch.Tensor)
+        temb = self.sequence.block_temb
+        stock.mark_dynamic(rows, 1)
+        for tensor in (temb, call.runs, *call.rotary_emb):
+            stock.mark_dynamic(tensor, 0)
+        return self.model.compiled_block(block, plan.keep, rows, temb, call)
+
+    def warn_of_unknown_kernel(self, block: ConfigurableBlock) -> None:
+        spec = self.model.attn_config.for_block(block.index).attention
+        if spec not in self.model.unknown_kernels:
+            self.model.unknown_kernels.add(spec)
+            logger.warning(
+                "keep: attention saves no time with the attention processor %s. It calls no fused kernel whose "
+                "output can be kept, so attention is recomputed, as under keep: inputs.",
+                spec.to_plain(),
+            )
+
+
+@contextmanager
+def restored(streamer: Streamer, index: int, offload: Offload | None, adapters: AdapterState) -> Iterator[None]:
+    """The backward pass has come to block `index`: bring back its weights and adapters."""
+    streamer.enter(index, backward=True)
+    if offload:
+        offload.hand_on()
+    with adapters.applied():
+        yield
