@@ -48,8 +48,6 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
     `forward` is `embed`, `run_blocks` and `head`; a subclass may replace any of them.
     """
 
-    _no_split_modules = [*MiniMaxH3Transformer3DModel._no_split_modules, "ConfigurableBlock"]  # noqa: RUF012
-
     transformer_blocks: Any  # a ModuleList of ConfigurableBlock
     time_table: torch.Tensor | None
 
@@ -272,6 +270,9 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
         config = json.loads(super().to_json_string()) | {"_class_name": MiniMaxH3Transformer3DModel.__name__}
         config.pop("_name_or_path", None)
         return json.dumps(config, indent=2, sort_keys=True) + "\n"
+
+
+stock.never_split(ConfigurableH3Transformer, ConfigurableBlock)
 
 
 def ignore_part(part: Part, rows: torch.Tensor) -> None:

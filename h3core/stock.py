@@ -21,6 +21,7 @@ __all__ = [
     "flash_attention",
     "has_hooks",
     "mark_dynamic",
+    "never_split",
     "output_is_watched",
     "prepare_attention_backend",
     "set_active_adapters",
@@ -74,6 +75,11 @@ def empty_host_cache() -> None:
 
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
+
+
+def never_split(model: type[MiniMaxH3Transformer3DModel], block: type[torch.nn.Module]) -> None:
+    """Have a `device_map` keep each block of this class on one device."""
+    model._no_split_modules = [*model._no_split_modules, block.__name__]
 
 
 def stays_float32(name: str) -> bool:

@@ -192,7 +192,7 @@ def test_the_sampler_tells_processors_and_its_callback_of_each_step():
     assert [(step.phase[:3], step.index) for step, _ in called] == [("inv", 3), ("inv", 2), ("den", 2), ("den", 3)]
     assert [(one.step.iteration, one.step.blank) for one in seen] == [(0, 0), (1, 0)] * 2 + [(0, 0), (0, 1)] * 2
     assert {one.kind for one in seen} == {"sampling"}
-    assert [one.video_time for one in seen[:4]] == pytest.approx([one.video_time for one in seen[:3:-1]])
+    assert [float(one.video_time) for one in seen[:4]] == pytest.approx([float(one.video_time) for one in seen[:3:-1]])
 
     settings["callback"] = lambda step, latents: (
         Latents(latents.video.flip(0), latents.audio) if step.index == 3 else None
