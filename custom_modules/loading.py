@@ -13,7 +13,7 @@ import torch
 from h3core import stock
 from h3core.custom_modules.lora.adapters import PROJECTIONS
 from h3core.custom_modules.memory.folding import TABLE_ROWS, USUAL_WIDTH, FoldedAdaLN, FoldedNormOut, TimeBasis
-from h3core.custom_modules.memory.quantization import QuantizedLinear, Scheme
+from h3core.custom_modules.memory.quantization import Quantize, QuantizedLinear, coding_for
 from h3core.custom_modules.transformer import ConfigurableH3Transformer
 from h3core.errors import CheckpointError
 from h3core.reporting.console import progress
@@ -32,7 +32,7 @@ class Storage:
     """How the main blocks' large frozen weights are held."""
 
     fold_adaln: bool = False
-    quantize: Scheme | None = None
+    quantize: Quantize | None = None
     trained: Collection[str] = ()  # these stay as they are
     codings: Mapping[str, Coding] = field(default_factory=dict)  # weights that come quantised stay so
 
@@ -49,7 +49,9 @@ class Storage:
     def coding(self, name: str) -> Coding | None:
         if not self.is_movable(name):
             return None
-        return self.codings.get(name) or (Coding(self.quantize) if self.quantize and "adaln" not in name else None)
+        if name in self.codings:
+            return self.codings[name]
+        return coding_for(self.quantize) if self.quantize and "adaln" not in name else None
 
 
 def empty_transformer(

@@ -5,23 +5,25 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from diffusers.modular_pipelines.minimax_h3.modular_pipeline import MINIMAX_H3_AUDIO_TAG
 
 from h3core import stock
+from h3core.custom_modules.attn_config import ProcessorSpec
 from h3core.custom_modules.block import BlockCall, ConfigurableBlock
 from h3core.custom_modules.lora.switching import AdapterState, adapter_layers
-from h3core.custom_modules.memory.recompute import BlockPlan, Offload, run_recomputed
+from h3core.custom_modules.memory.recompute import BlockPlan, Offload, run_recomputed, saving_elsewhere
 from h3core.custom_modules.memory.replay import KeptAttention, keep_on_device
 from h3core.custom_modules.memory.streaming import Streamer
 from h3core.custom_modules.passes import ForwardPass, PassKind, Visit
 from h3core.custom_modules.processors.mlp import ChunkedMLP
 from h3core.custom_modules.rows import PackedSequence, Route, RowSet, check_chosen
+from h3core.device import own_randomness
 from h3core.files import derive_seed
 from h3core.sampling import current_step
 
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 KEEP_ALL = BlockPlan("all")
+MOST_GRAPHS = 64  # torch's 8 are too few for blocks with and without adapters, routes and gradients
 
 
 class Stretch(NamedTuple):
@@ -95,11 +98,11 @@ class BlockRunner:
         self.offload = Offload(earlier) if plan.offload else None
         specs = self.model.attn_config.for_block(block.index)
         attention, mlp = block.processor(specs.attention), block.processor(specs.mlp)
-        visit = self.visit(block, self.offload)
+        visit = self.visit(block)
         call = BlockCall(row_set.rotary_emb, row_set.layout, row_set.runs, attention, mlp, self.group, visit)
 
         self.model.streamer.enter(block.index, backward=False)
-        with visit.first():
+        with visit.first(), self.saving(block, plan, row_set):
             if self.compiles(block, plan, rows, call):
                 rows = self.run_compiled(block, plan, rows, replace(call, runs=row_set.table_rows))
             else:
@@ -115,13 +118,20 @@ class BlockRunner:
         tensors = itertools.chain([rows, self.sequence.block_temb], block.parameters())
         return any(tensor.requires_grad for tensor in tensors)
 
-    def visit(self, block: ConfigurableBlock, offload: Offload | None = None) -> Visit:
+    def visit(self, block: ConfigurableBlock) -> Visit:
         adapters = AdapterState(adapter_layers(block) if torch.is_grad_enabled() else ())
-        restore = partial(restored, self.model.streamer, block.index, offload, adapters)
+        restore = partial(restored, self.model.streamer, block.index, adapters)
         return Visit(block, self.forward_pass, tuple(self.model.collectors), restore)
 
+    def saving(self, block: ConfigurableBlock, plan: BlockPlan, row_set: RowSet) -> AbstractContextManager[Any]:
+        if not (plan.offload or plan.stream):
+            return nullcontext()
+        shared = (self.sequence.block_temb, row_set.table_rows, *row_set.rotary_emb)
+        staying = itertools.chain(shared, block.parameters(), block.buffers())
+        return saving_elsewhere(self.model.streamer, block.index, self.offload, staying)
+
     def compiles(self, block: ConfigurableBlock, plan: BlockPlan, rows: torch.Tensor, call: BlockCall) -> bool:
-        if self.model.compiled_block is None or plan.stream or plan.offload:
+        if self.model.compiled_block is None:
             return False
         # With no checkpoint around it, a compiled chunked MLP would keep its whole activation.
         return not (plan.keep == "all" and isinstance(call.mlp, ChunkedMLP) and self.needs_backward(block, rows))
@@ -136,9 +146,9 @@ class BlockRunner:
         kept = None
         if plan.keep == "attention":
             kept = KeptAttention(call.visit, self.offload.keep if self.offload else keep_on_device)
-        output = run_recomputed(block, rows, temb, call, kept, self.offload)
-        if kept is not None and not kept.outputs and not rows.is_meta:
-            self.warn_of_unknown_kernel(block)
+        output = run_recomputed(block, rows, temb, call, kept)
+        if kept is not None and not rows.is_meta:
+            self.note_kernel(block, kept)
         return output
 
     def run_compiled(
@@ -150,24 +160,36 @@ class BlockRunner:
         stock.mark_dynamic(rows, 1)
         for tensor in (temb, call.runs, *call.rotary_emb):
             stock.mark_dynamic(tensor, 0)
-        return self.model.compiled_block(block, plan.keep, rows, temb, call)
+        if plan.keep == "attention" and self.attention_spec(block) not in self.model.checked_kernels:
+            self.try_kernel(block, rows, call)
+        with torch.compiler.config.patch(recompile_limit=MOST_GRAPHS):  # type: ignore[attr-defined]
+            return self.model.compiled_block(block, plan.keep, rows, temb, call)
 
-    def warn_of_unknown_kernel(self, block: ConfigurableBlock) -> None:
-        spec = self.model.attn_config.for_block(block.index).attention
-        if spec not in self.model.unknown_kernels:
-            self.model.unknown_kernels.add(spec)
+    def attention_spec(self, block: ConfigurableBlock) -> ProcessorSpec:
+        return self.model.attn_config.for_block(block.index).attention
+
+    def try_kernel(self, block: ConfigurableBlock, rows: torch.Tensor, call: BlockCall) -> None:
+        """Run attention once more, since a compiled graph does not tell what it keeps."""
+        visit = Visit(block, replace(self.forward_pass, kind="recomputation"), (), nullcontext)
+        with torch.no_grad(), own_randomness(rows.device), visit.first(), KeptAttention(visit, keep_on_device) as kept:
+            call.attention(block.attn, rows, call.rotary_emb, call.layout)
+        self.note_kernel(block, kept)
+
+    def note_kernel(self, block: ConfigurableBlock, kept: KeptAttention) -> None:
+        """Warn, once for each attention processor, if none of its outputs could be kept."""
+        spec = self.attention_spec(block)
+        if not kept.outputs and spec not in self.model.checked_kernels:
             logger.warning(
                 "keep: attention saves no time with the attention processor %s. It calls no fused kernel whose "
                 "output can be kept, so attention is recomputed, as under keep: inputs.",
                 spec.to_plain(),
             )
+        self.model.checked_kernels.add(spec)
 
 
 @contextmanager
-def restored(streamer: Streamer, index: int, offload: Offload | None, adapters: AdapterState) -> Iterator[None]:
+def restored(streamer: Streamer, index: int, adapters: AdapterState) -> Iterator[None]:
     """The backward pass has come to block `index`: bring back its weights and adapters."""
     streamer.enter(index, backward=True)
-    if offload:
-        offload.hand_on()
     with adapters.applied():
         yield

@@ -65,7 +65,7 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
         self.compiled_block: Callable[..., torch.Tensor] | None = None
         self.route_seed: int | None = None  # within `routed_by`
         self.collectors: list[Reports] = []  # of the open `collect` scopes
-        self.unknown_kernels: set[ProcessorSpec] = set()  # that `keep: attention` has warned of
+        self.checked_kernels: set[ProcessorSpec] = set()  # that `keep: attention` has met
         self.on_part: Callable[[Part, torch.Tensor], None] = ignore_part  # the planner listens here
         self.attn_config = AttnConfig()
         self.install(self.attn_config)
@@ -157,7 +157,7 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
         ]
 
     def compile_repeated_blocks(self, **options: Any) -> None:
-        """Compile one graph that all blocks share, recomputation included. Streamed and offloaded ones stay eager."""
+        """Compile one graph that all like blocks share, recomputation included. `options` go to `torch.compile`."""
         self.compiled_block = torch.compile(run_compilable, **options)
 
     def enable_gradient_checkpointing(self, gradient_checkpointing_func: Any = None) -> None:

@@ -20,6 +20,7 @@ __all__ = [
     "empty_host_cache",
     "flash_attention",
     "has_hooks",
+    "int8_product",
     "mark_dynamic",
     "never_split",
     "output_is_watched",
@@ -61,6 +62,11 @@ def flash_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor)
     """torch's fused kernel, whatever the device."""
     output: torch.Tensor = torch.ops.aten._scaled_dot_product_flash_attention(query, key, value)[0]
     return output
+
+
+def int8_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """The exact product of two int8 matrices, in int32."""
+    return torch._int_mm(left, right)
 
 
 def set_allocator_settings(settings: str) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from h3core.custom_modules.memory.host import HostTensor
 from h3core.custom_modules.memory.replay import Kept, KeptAttention, is_attention, keep_on_device
+from h3core.custom_modules.memory.streaming import Streamer
 
 if TYPE_CHECKING:
     from h3core.custom_modules.block import BlockCall
@@ -31,8 +32,8 @@ class BlockPlan:
     stream: bool = False  # so do the frozen weights
 
     def __post_init__(self) -> None:
-        if self.keep == "all" and (self.offload or self.stream):
-            raise ValueError("A block that keeps all its activations can be neither offloaded nor streamed.")
+        if self.keep == "all" and self.offload:
+            raise ValueError("A block that keeps all its activations cannot be offloaded.")
 
 
 class Offload:
@@ -60,26 +61,42 @@ class Offload:
         self.earlier = None
 
 
+def saving_elsewhere(
+    streamer: Streamer, index: int, offload: Offload | None, staying: Iterable[torch.Tensor]
+) -> AbstractContextManager[Any]:
+    """A scope in which the graph holds no streamed weight of block `index`.
+
+    With `offload`, all else that it saves goes to the host, but for `staying`: tensors that outlive the block anyway.
+    """
+    staying_ids = {id(tensor.untyped_storage()) for tensor in staying}
+
+    def pack(tensor: torch.Tensor) -> Kept:
+        reference = streamer.refer_to(index, tensor)
+        if reference is not None:
+            return reference
+        if offload and id(tensor.untyped_storage()) not in staying_ids:
+            return offload.keep(tensor)
+        return keep_on_device(tensor)
+
+    def unpack(kept: Kept) -> torch.Tensor:
+        tensor = kept()
+        if offload:
+            offload.hand_on()
+        return tensor
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
 def run_recomputed(
-    block: Block,
-    rows: torch.Tensor,
-    temb: torch.Tensor,
-    call: BlockCall,
-    attention: KeptAttention | None,
-    offload: Offload | None,
+    block: Block, rows: torch.Tensor, temb: torch.Tensor, call: BlockCall, attention: KeptAttention | None
 ) -> torch.Tensor:
     """Run a block under a checkpoint, which keeps its rows and whatever `attention` records."""
-    rows_id = id(rows)  # the graph holds `pack`, which must not hold the rows
 
     def run(rows: torch.Tensor, temb: torch.Tensor) -> torch.Tensor:
         with call.visit.again(), attention or nullcontext():
             return block(rows, temb, call)
 
-    def pack(tensor: torch.Tensor) -> Kept:
-        return offload.keep(tensor) if offload and id(tensor) == rows_id else keep_on_device(tensor)
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept()) if offload else nullcontext():
-        output: torch.Tensor = checkpoint(run, rows, temb, use_reentrant=False)
+    output: torch.Tensor = checkpoint(run, rows, temb, use_reentrant=False)
     return output
 
 

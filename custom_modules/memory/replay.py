@@ -46,6 +46,11 @@ class KeptAttention(stock.TorchDispatchMode):
         self.visit, self.keep = visit, keep
         self.outputs: deque[KeptOutput] = deque()
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or else `torch.compile` would be off in this mode, and a chunk's recomputation alone would be fused."""
+        return True
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not is_attention(op):
             return op(*args, **kwargs or {})

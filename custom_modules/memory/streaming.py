@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -62,6 +63,24 @@ class Streamer:
         self._next = upcoming
         for weight in self._weights(upcoming):
             weight.on_host.prefetch()
+
+    def refer_to(self, index: int, tensor: torch.Tensor) -> Callable[[], torch.Tensor] | None:
+        """If `tensor` is a streamed weight of block `index`, or a view of one, return a call that brings it back.
+
+        A graph saves that in its place, since the tensor would hold the weight on the device.
+        """
+        for weight in self._weights(index):
+            if weight.owner.get_parameter(weight.name).untyped_storage() is tensor.untyped_storage():
+                break
+        else:
+            return None
+        dtype, shape, strides, offset = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+
+        def bring_back() -> torch.Tensor:
+            self.enter(index, backward=True)
+            return weight.owner.get_parameter(weight.name).detach().view(dtype).as_strided(shape, strides, offset)
+
+        return bring_back
 
     def _weights(self, index: int | None) -> list[Streamed]:
         return [] if index is None else self.blocks.get(index, [])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -86,7 +85,7 @@ class ChunkedMLP(PlainMLP):
 
         if torch.compiler.is_compiling():
             # The number of chunks follows from the video's rows alone, so that every caption gets the same graph.
-            count = max(1, math.ceil(layout.video_rows / self.chunk_size))
+            count = max(1, (layout.video_rows + self.chunk_size - 1) // self.chunk_size)
             size = hidden_states.shape[1] // count
             ends = [(i * size, (i + 1) * size if i < count - 1 else None) for i in range(count)]
             return torch.cat(

@@ -1,7 +1,10 @@
 """Every way to hold less gives the stock model's gradients, and really holds or computes less."""
 
 import itertools
+import weakref
 from collections import Counter
+from contextlib import contextmanager
+from unittest import mock
 
 import peft
 import pytest
@@ -16,6 +19,7 @@ from h3core.custom_modules import AttentionProcessor, AttnConfig, FrameAttention
 from h3core.custom_modules.loading import Storage, empty_transformer, load_weights
 from h3core.custom_modules.lora.adapters import PROJECTIONS, LoraConfig, add_lora, lora_targets, lora_weights
 from h3core.custom_modules.lora.layer import InPlaceLora
+from h3core.custom_modules.memory import recompute
 from h3core.custom_modules.memory.folding import TimeBasis
 from h3core.custom_modules.memory.host import HostTensor, piece_sizes
 from h3core.custom_modules.memory.quantization import QuantizedLinear, dequantize
@@ -40,6 +44,7 @@ PLANS = {
     "offloaded": [BlockPlan("attention", offload=True)] * 4,
     "streamed": [BlockPlan("inputs", stream=True)] * 4,
     "mixed": MIXED,
+    "streamed and kept": [BlockPlan("all", stream=True)] * 4,
 }
 
 
@@ -312,17 +317,39 @@ def test_frame_attention_skips_the_work():
     assert meter.flops == 4 * 16 * (19 * 199 + 180 * (19 + 6))
 
 
+@pytest.mark.parametrize(("mlp", "quantize"), [("plain", None), (CHUNKED, "fp8")])
+def test_a_streamed_block_that_keeps_all_lets_its_weights_go(folder, mlp, quantize):
+    model = ours(folder, PLANS["streamed and kept"], mlp=mlp, quantize=quantize)
+    with weights_seen(model) as storages:
+        output = model(**random_inputs()).sample
+    assert [storage() is None for storage in storages] == [True, True, True, False]
+    assert output.requires_grad
+
+
+@contextmanager
+def weights_seen(model):
+    """Weak references to one streamed weight of each block, as it was in the forward pass."""
+    storages, enter = [], model.streamer.enter
+
+    def note(index, backward):
+        enter(index, backward)
+        storages.append(weakref.ref(model.transformer_blocks[index].attn.to_q.weight.untyped_storage()))
+
+    with mock.patch.object(model.streamer, "enter", note):
+        yield storages
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("keep", "mlp", "storage"),
+    ("plan", "mlp", "storage"),
     [
-        ("attention", {"type": "chunked", "chunk_size": 9}, {}),
-        ("inputs", "plain", {"quantize": "fp8", "fold_adaln": True}),
+        (BlockPlan("attention", offload=True, stream=True), {"type": "chunked", "chunk_size": 9}, {}),
+        (BlockPlan("inputs"), "plain", {"quantize": "fp8", "fold_adaln": True}),
     ],
 )
-def test_blocks_compile_to_one_graph_for_any_caption(folder, keep, mlp, storage):
+def test_blocks_compile_to_one_graph_for_any_caption(folder, plan, mlp, storage):
     torch.compiler.reset()
-    eager, model = (ours(folder, PLANS[keep], mlp=mlp, **storage) for _ in range(2))
+    eager, model = (ours(folder, [plan] * 4, mlp=mlp, **storage) for _ in range(2))
     model.compile_repeated_blocks(backend=(counter := CompileCounterWithBackend("aot_eager")), fullgraph=True)
     for text_rows in (5, 1, 12):
         inputs = random_inputs(text_rows=text_rows)
@@ -330,3 +357,11 @@ def test_blocks_compile_to_one_graph_for_any_caption(folder, keep, mlp, storage)
             outputs_and_gradients(model, inputs), outputs_and_gradients(eager, inputs), rtol=1e-3, atol=5e-5
         )
     assert counter.frame_count == 1
+    if plan.stream:
+        inputs["hidden_states"].requires_grad_()
+        with weights_seen(model) as storages, mock.patch.object(recompute, "HostTensor", wraps=HostTensor) as moved:
+            output = model(**inputs).sample
+        assert [storage() is None for storage in storages] == [True, True, True, False]
+        sizes = sorted(call.args[0].numel() for call in moved.call_args_list)
+        assert sizes == sorted([44 * 128, 44 * 3 * 48, 44 * 3] * 4)  # the rows, attention's output and its sums
+        assert output.requires_grad

@@ -48,11 +48,12 @@ def two_steps(gpu, folder, plans=EVERYTHING):
     [
         (EVERYTHING, math.inf, math.inf, None),
         (MIXED, math.inf, math.inf, None),
+        ([BlockPlan("all", stream=True)] * 4, math.inf, math.inf, None),
         (EVERYTHING, 2**21, math.inf, "at its limit"),
         (EVERYTHING, math.inf, 2**21, "(CUDA error: out of memory)"),
         (MIXED, 0, math.inf, "turned off"),
     ],
-    ids=["everything", "mixed", "limited", "pinning fails", "turned off"],
+    ids=["everything", "mixed", "all kept", "limited", "pinning fails", "turned off"],
 )
 def test_gradients_equal_stock_however_late_the_copies(gpu, folder, expected, caplog, plans, limit, pinnable, warning):
     gpu.pinnable = pinnable
