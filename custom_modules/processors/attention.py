@@ -42,19 +42,24 @@ class AttentionProcessor(Processor):
 
 
 class DenseAttention(AttentionProcessor):
-    """Every row attends to every row, through one of diffusers' backends."""
+    """Every row attends to every row, through one of diffusers' backends.
+
+    `backend: auto` is the default kernel until a run has timed those that its GPU has, and then the fastest.
+    """
 
     exact = True
     splits = True
 
     def __init__(self, backend: str | None = None) -> None:
         super().__init__()
-        self.backend = backend
-        self.supports_float64 = backend in (None, "native", "_native_math")
-        if backend is None:
+        self.backend_is_auto = backend == "auto"
+        self.backend = None if self.backend_is_auto else backend
+        self.supports_float64 = self.backend in (None, "native", "_native_math")
+        if backend is None or self.backend_is_auto:
             return
-        if backend not in (names := [member.value for member in AttentionBackendName]):
-            raise ConfigError("backend", f"unknown backend {backend!r}. {suggest(backend, names)}")
+        names = [member.value for member in AttentionBackendName]
+        if backend not in names:
+            raise ConfigError("backend", f"unknown backend {backend!r}. {suggest(backend, [*names, 'auto'])}")
         try:
             stock.prepare_attention_backend(backend)
         except (RuntimeError, ValueError, OSError) as error:
@@ -63,3 +68,8 @@ class DenseAttention(AttentionProcessor):
     def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: PackedLayout) -> torch.Tensor:
         output: torch.Tensor = dispatch_attention_fn(query, key, value, backend=self.backend)
         return output
+
+
+def is_auto(module: torch.nn.Module) -> bool:
+    """Whether this is an attention processor whose kernel is left to tuning."""
+    return isinstance(module, DenseAttention) and module.backend_is_auto

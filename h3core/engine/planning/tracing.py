@@ -52,7 +52,7 @@ class StepCosts:
     blocks: list[dict[Keep, Cost]] = field(default_factory=list)
     first_trained: int = 0  # the blocks before it keep nothing, and have no backward pass
     passes: int = 1  # that are held together
-    extra_passes: int = 0  # forward only
+    extra_passes: float = 0  # forward only, on average
     extra_flops: int = 0  # of all those, the next two included
     extra_attention_flops: int = 0
     extra_int8_flops: int = 0
@@ -68,15 +68,15 @@ class StepCosts:
             self.passes * sum(part.int8_flops for part in parts) + self.extra_int8_flops,
         )
 
-    def with_extra_passes(self, forward: StepCosts, count: int) -> StepCosts:
+    def with_extra_passes(self, forward: StepCosts, count: float) -> StepCosts:
         """These costs, with `count` passes without gradient that each cost `forward`."""
         each = forward.flops_by_kind(["all"] * len(forward.blocks))
         return replace(
             self,
             extra_passes=count,
-            extra_flops=count * each.total,
-            extra_attention_flops=count * each.attention,
-            extra_int8_flops=count * each.int8,
+            extra_flops=round(count * each.total),
+            extra_attention_flops=round(count * each.attention),
+            extra_int8_flops=round(count * each.int8),
         )
 
 
