@@ -13,9 +13,21 @@ from h3core.engine.planning.demand import total
 from h3core.engine.planning.fake import simulating
 
 META = torch.device("meta")
+SHORTHANDS = {
+    "routed": "trainers.0.attn_config.routing={type: random, share: 0.5, blocks: [2, 46]}",
+    "late": "lora.blocks=[20, 49]",
+    "guided": "trainers.0.guidance_loss_scale=3",
+    "int8": "memory.quantize=int8_convrot",
+}
 CASES = {
-    (480, 832): ["80", "80 --keep attention", "80 --keep inputs", "24", "16", "24 memory.quantize=nf4"],
-    (768, 1344): ["80", "80 memory.offload_activations=true", "24", "80 trainers.0.attn_config.attention=frames"],
+    (480, 832): [
+        *("80", "80 --keep attention", "80 --keep inputs", "24", "16", "24 memory.quantize=nf4"),
+        *("22 routed", "22 routed late", "22 routed late guided", "22 routed late int8 memory.int8_products=all"),
+    ],
+    (768, 1344): [
+        *("80", "80 memory.offload_activations=true", "24", "80 trainers.0.attn_config.attention=frames"),
+        "22 routed",
+    ],
 }
 
 
@@ -29,6 +41,8 @@ def baseline(height: int, width: int) -> tuple[float, float, int]:
 
 
 def main() -> None:
+    for word, override in SHORTHANDS.items():
+        print(f"{word}: {override}")
     print("| Clip | Budget and settings | Fits | Device GiB | Activations | Host | Copied | FLOPs | Choice |")
     print("|---" * 9 + "|")
     for (height, width), cases in CASES.items():
@@ -36,9 +50,9 @@ def main() -> None:
         figures = f"{weights + activations:.1f} | {activations:.1f} | 0 | 0 | {flops / 1e15:.2f} PFLOP"
         print(f"| {height}x{width} | baseline, without optimizer state | | {figures} | |", flush=True)
         for case in cases:
-            _, chosen = plan.make(
-                build_parser().parse_args(f"plan --resolution {height}x{width} --budget-gib {case}".split())
-            )
+            arguments = [SHORTHANDS.get(word, word) for word in case.split()]
+            command = ["plan", "--resolution", f"{height}x{width}", "--budget-gib", *arguments]
+            _, chosen = plan.make(build_parser().parse_args(command))
             result = chosen.to_dict()
             sizes = " | ".join(f"{result[f'{name}_gib']:.1f}" for name in ("device", "activation", "host", "moved"))
             choice = str(chosen).splitlines()[0].partition(": ")[2]

@@ -1,7 +1,8 @@
 """Seconds for one forward and backward pass: stock diffusers with a peft LoRA, against ours, interleaved.
 
-On the CPU the model has width 768 and 3 blocks, in float32. On a GPU it has the released width and 3 blocks, in
-bf16, on a 480x832x124 clip.
+`exact` has the settings that give stock's gradients, on 3 blocks of width 768. `routed` has token routing and a LoRA
+on the late blocks, on 10 blocks of width 384. That is on the CPU, in float32. On a GPU both have the released width,
+in bf16, on a 480x832x124 clip.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import peft
 import torch
@@ -23,10 +24,36 @@ from h3core.custom_modules.lora.adapters import DEFAULT_ADAPTER, PROJECTIONS, Lo
 from h3core.geometry import Geometry
 from h3core.packing import Text, pack
 
-CPU_MODEL = {"hidden_size": 768, "num_attention_heads": 8, "ffn_dim": 2048, "num_layers": 3, "num_refiner_layers": 1}
-CPU_MODEL |= {"text_dim": 256, "time_embed_hidden_dim": 768, "time_embed_dim": 384}
-CPU_CLIP, GPU_CLIP = (39, 384, 384), (124, 480, 832)
 TEXT_ROWS = 256
+
+
+class Job(NamedTuple):
+    model: dict[str, int]  # where it differs from the released one
+    clip: tuple[int, int, int]  # frames, height, width
+    rank: int
+
+
+SMALL_TEXT = {"num_refiner_layers": 1, "text_dim": 256}
+CPU_JOBS = {
+    "exact": Job(
+        {"hidden_size": 768, "num_attention_heads": 8, "ffn_dim": 2048, "num_layers": 3}
+        | {"time_embed_hidden_dim": 768, "time_embed_dim": 384, **SMALL_TEXT},
+        (39, 384, 384),
+        rank=8,
+    ),
+    "routed": Job(
+        {"hidden_size": 384, "num_attention_heads": 4, "ffn_dim": 1024, "num_layers": 10}
+        | {"time_embed_hidden_dim": 384, "time_embed_dim": 192, **SMALL_TEXT},
+        (39, 384, 416),
+        rank=8,
+    ),
+}
+GPU_JOBS = {
+    "exact": Job({"num_layers": 3}, (124, 480, 832), rank=32),
+    "routed": Job({"num_layers": 10}, (124, 480, 832), rank=32),
+}
+ROUTING = {"type": "random", "share": 0.5, "blocks": [1, 8]}
+LATE_BLOCKS = (4, 9)
 BASELINE = "baseline: stock, checkpointed"
 
 
@@ -41,10 +68,12 @@ class NestedChunks(torch.nn.Module):
         return torch.cat([checkpoint(self.ff, chunk, use_reentrant=False) for chunk in rows.split(1024, dim=1)], dim=1)
 
 
-def inputs_for(clip: tuple[int, int, int], text_dim: int, device: torch.device) -> dict[str, Any]:
+def inputs_for(
+    clip: tuple[int, int, int], text_dim: int, device: torch.device, text_rows: int = TEXT_ROWS
+) -> dict[str, Any]:
     geometry, (frames, height, width) = Geometry(), clip
     shape = (geometry.latent_frames(frames), height // 16, width // 16)
-    text = Text(torch.randn(TEXT_ROWS, text_dim), torch.ones(TEXT_ROWS, dtype=torch.long))
+    text = Text(torch.randn(text_rows, text_dim), torch.ones(text_rows, dtype=torch.long))
     video, audio = (
         torch.randn(shape[0] * shape[1] * shape[2] // 4, 96),
         torch.randn(2 * geometry.audio_latents(frames), 32),
@@ -54,7 +83,14 @@ def inputs_for(clip: tuple[int, int, int], text_dim: int, device: torch.device) 
     )
 
 
-def with_lora(cls: Any, config: dict[str, int], rank: int, dtype: torch.dtype, device: torch.device) -> Any:
+def with_lora(
+    cls: Any,
+    config: dict[str, int],
+    rank: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    blocks: tuple[int, int] | None = None,
+) -> Any:
     """The LoRA has the base's dtype, which is the faster choice for the baseline too."""
     with device:
         model = cls(**config).requires_grad_(False)
@@ -64,7 +100,7 @@ def with_lora(cls: Any, config: dict[str, int], rank: int, dtype: torch.dtype, d
             pattern = rf"transformer_blocks\..*({'|'.join(PROJECTIONS)})"
             model.add_adapter(peft.LoraConfig(r=rank, target_modules=pattern))
     if cls is ConfigurableH3Transformer:  # as a run adds it
-        lora = LoraConfig(rank=rank)
+        lora = LoraConfig(rank=rank, blocks=blocks)
         add_lora(model, DEFAULT_ADAPTER, lora, lora_targets(model, lora), seed=0)
     return model
 
@@ -88,57 +124,73 @@ def step_of(model: Any, inputs: dict[str, Any]) -> Callable[[], None]:
     return step
 
 
-def timed(step: Callable[[], None], device: torch.device) -> float:
+def timed(step: Callable[[], None], device: torch.device, clock: Callable[[], float] = time.perf_counter) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize()
-    started = time.perf_counter()
+    started = clock()
     step()
     if device.type == "cuda":
         torch.cuda.synchronize()
-    return time.perf_counter() - started
+    return clock() - started
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--compile", action="store_true", help="also time the compiled block")
-    args = parser.parse_args()
-    on_cpu = args.device.type == "cpu"
-    config, clip, rank, dtype = (
-        (CPU_MODEL, CPU_CLIP, 8, torch.float32) if on_cpu else ({"num_layers": 3}, GPU_CLIP, 32, torch.bfloat16)
-    )
-
+def build_models(table: str, job: Job, dtype: torch.dtype, device: torch.device, compiles: bool) -> dict[str, Any]:
     def theirs(**variant: bool) -> Any:
-        return stock_variant(with_lora(MiniMaxH3Transformer3DModel, config, rank, dtype, args.device), **variant)
+        return stock_variant(with_lora(MiniMaxH3Transformer3DModel, job.model, job.rank, dtype, device), **variant)
 
-    def ours(keep: Any, mlp: str, compiled: bool = False) -> Any:
-        model = with_lora(ConfigurableH3Transformer, config, rank, dtype, args.device)
-        model.set_attn_config(AttnConfig(mlp=mlp))
+    def ours(keep: Any, mlp: str, routing: Any = None, blocks: Any = None, compiled: bool = False) -> Any:
+        model = with_lora(ConfigurableH3Transformer, job.model, job.rank, dtype, device, blocks)
+        model.set_attn_config(AttnConfig(mlp=mlp, routing=routing))
         model.set_keep(keep)
         if compiled:
             model.compile_repeated_blocks()
         return model
 
-    models = {
-        BASELINE: theirs(checkpointed=True),
-        "stock, nested chunked MLP": theirs(checkpointed=True, nested=True),
-        "stock, no recomputation": theirs(checkpointed=False),
-        "ours, keep inputs, chunked": ours("inputs", "chunked"),
-        "ours, keep attention, chunked": ours("attention", "chunked"),
-        "ours, keep all, plain": ours("all", "plain"),
-    }
-    if args.compile:
+    models = {BASELINE: theirs(checkpointed=True)}
+    if table == "routed":
+        models["ours, keep attention, routed"] = ours("attention", "chunked", ROUTING)
+        models["the same, LoRA on blocks 4 to 9"] = ours("attention", "chunked", ROUTING, LATE_BLOCKS)
+        if compiles:
+            models["the same, compiled"] = ours("attention", "chunked", ROUTING, LATE_BLOCKS, compiled=True)
+        return models
+    models["stock, nested chunked MLP"] = theirs(checkpointed=True, nested=True)
+    models["stock, no recomputation"] = theirs(checkpointed=False)
+    models["ours, keep inputs, chunked"] = ours("inputs", "chunked")
+    models["ours, keep attention, chunked"] = ours("attention", "chunked")
+    models["ours, keep all, plain"] = ours("all", "plain")
+    if compiles:
         models["ours, keep attention, compiled"] = ours("attention", "chunked", compiled=True)
-    inputs = inputs_for(clip, models[BASELINE].config.text_dim, args.device)
+    return models
+
+
+def print_table(table: str, args: argparse.Namespace) -> None:
+    job, dtype = (CPU_JOBS[table], torch.float32) if args.device.type == "cpu" else (GPU_JOBS[table], torch.bfloat16)
+    models = build_models(table, job, dtype, args.device, args.compile)
+    inputs = inputs_for(job.clip, models[BASELINE].config.text_dim, args.device)
     steps = {name: step_of(model, inputs) for name, model in models.items()}
-    _, *rounds = ({name: timed(step, args.device) for name, step in steps.items()} for _ in range(args.rounds + 1))
-    print(f"{inputs['layout'].num_rows:,} rows, {dtype} on {args.device}, {torch.get_num_threads()} threads")
+    clock = time.process_time if args.cpu_time else time.perf_counter
+    _, *rounds = (
+        {name: timed(step, args.device, clock) for name, step in steps.items()} for _ in range(args.rounds + 1)
+    )
+    layout, threads = inputs["layout"], torch.get_num_threads()
+    print(f"{table}: {layout.num_rows:,} rows, {dtype} on {args.device}, {threads} threads")
     print("| | Seconds | Speed against the baseline: median (range) |\n|---|---|---|")
     for name in steps:
         ratios = [times[BASELINE] / times[name] for times in rounds]
         seconds = statistics.median(times[name] for times in rounds)
         print(f"| {name} | {seconds:.2f} | {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=list(CPU_JOBS), help="one of the two tables")
+    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--compile", action="store_true", help="also time the compiled block")
+    parser.add_argument("--cpu-time", action="store_true", help="this process's own time, for a busy machine")
+    args = parser.parse_args()
+    for table in [args.only] if args.only else CPU_JOBS:
+        print_table(table, args)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3Transf
 
 from h3core.custom_modules.attn_config import ProcessorSpec
 from h3core.custom_modules.memory.pointwise import Rotary
+from h3core.custom_modules.memory.replay import KeptAttention
 from h3core.custom_modules.modulation import Modulation, Runs
 from h3core.custom_modules.parallel.sequence import SequenceGroup
 from h3core.custom_modules.passes import Visit
@@ -29,6 +31,7 @@ class BlockCall:
     mlp: MLPProcessor
     group: SequenceGroup | None
     visit: Visit
+    kept_attention: KeptAttention | None = None
 
 
 class ConfigurableBlock(MiniMaxH3TransformerBlock):
@@ -75,7 +78,8 @@ class ConfigurableBlock(MiniMaxH3TransformerBlock):
         return call.mlp._half_block(self.ff, hidden_states, adaln, call.layout, call.visit)
 
     def _attend(self, rows: torch.Tensor, call: BlockCall) -> torch.Tensor:
-        if call.group is not None:
-            return call.group.attend(call.attention, self.attn, rows, call.rotary_emb, call.layout)
-        output: torch.Tensor = call.attention(self.attn, rows, call.rotary_emb, call.layout)
-        return output
+        with call.kept_attention or nullcontext():
+            if call.group is not None:
+                return call.group.attend(call.attention, self.attn, rows, call.rotary_emb, call.layout)
+            output: torch.Tensor = call.attention(self.attn, rows, call.rotary_emb, call.layout)
+            return output

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -11,7 +12,6 @@ from h3core.custom_modules.memory.pointwise import normalise
 from h3core.packing import PackedLayout
 
 MODALITIES = 3
-
 
 Runs = tuple[tuple[int, int], ...]  # (number of rows, row of the table)
 
@@ -21,12 +21,9 @@ def table_runs(layout: PackedLayout) -> Runs:
 
 
 def runs_between(runs: Runs, start: int, stop: int) -> Runs:
-    found, position = [], 0
-    for length, row in runs:
-        if (overlap := min(stop, position + length) - max(start, position)) > 0:
-            found.append((overlap, row))
-        position += length
-    return tuple(found)
+    """The runs of the rows from `start` up to `stop`."""
+    overlaps = ((min(stop, span.stop) - max(start, span.start), row) for span, row in spans(runs))
+    return tuple((length, row) for length, row in overlaps if length > 0)
 
 
 @dataclass(frozen=True)
@@ -45,14 +42,24 @@ class Modulation:
         return Modulation(self.norm, self.table, runs_between(self.runs, start, stop))
 
     def enter(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        """Normalise, scale and shift the half's input."""
         shift, scale = self.table[:, 0], 1 + self.table[:, 1]
-        return self._by_runs(
-            lambda row, x: torch.addcmul(shift[row], x, scale[row]), normalise(self.norm, hidden_states)
-        )
+        normalised = normalise(self.norm, hidden_states)
+        if self._is_frozen_with_runs():
+            output: torch.Tensor = ScaleByRuns.apply(normalised, scale, shift, None, self.runs)
+            return output
+        return self._by_runs(lambda row, x: torch.addcmul(shift[row], x, scale[row]), normalised)
 
     def leave(self, hidden_states: torch.Tensor, update: torch.Tensor) -> torch.Tensor:
+        """Add the half's gated output to its input."""
         gate = self.table[:, 2]
+        if self._is_frozen_with_runs():
+            output: torch.Tensor = ScaleByRuns.apply(update, gate, None, hidden_states, self.runs)
+            return output
         return self._by_runs(lambda row, x, y: torch.addcmul(x, y, gate[row]), hidden_states, update)
+
+    def _is_frozen_with_runs(self) -> bool:
+        return not isinstance(self.runs, torch.Tensor) and not self.table.requires_grad
 
     def _by_runs(self, function: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
         if isinstance(self.runs, torch.Tensor):
@@ -61,3 +68,43 @@ class Modulation:
         if len(rows) == 1:
             return function(rows[0], *tensors)
         return torch.cat(list(map(function, rows, *(tensor.split(lengths, dim=1) for tensor in tensors))), dim=1)
+
+
+def spans(runs: Runs) -> Iterator[tuple[slice, int]]:
+    """Each run's rows, and its row of the table."""
+    start = 0
+    for length, row in runs:
+        yield slice(start, start + length), row
+        start += length
+
+
+class ScaleByRuns(torch.autograd.Function):
+    """`values * scale + shift`, or `+ residual`, with frozen tables. Each run is written straight into its place."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        values: torch.Tensor,
+        scale: torch.Tensor,
+        shift: torch.Tensor | None,
+        residual: torch.Tensor | None,
+        runs: Runs,
+    ) -> torch.Tensor:
+        added = residual if shift is None else shift
+        assert added is not None
+        ctx.save_for_backward(scale)
+        ctx.runs = runs
+        output = values.new_empty(values.shape, dtype=torch.promote_types(values.dtype, added.dtype))
+        for span, row in spans(runs):
+            addend = added[:, span] if shift is None else added[row]
+            torch.addcmul(addend, values[:, span], scale[row], out=output[:, span])
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (scale,) = ctx.saved_tensors
+        values_grad = grad.new_empty(grad.shape)
+        for span, row in spans(ctx.runs):
+            torch.mul(grad[:, span], scale[row], out=values_grad[:, span])
+        return values_grad, None, None, grad if ctx.needs_input_grad[3] else None, None

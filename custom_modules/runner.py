@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 KEEP_ALL = BlockPlan("all")
-MOST_GRAPHS = 64  # torch's 8 are too few for blocks with and without adapters, routes and gradients
 
 
 class Stretch(NamedTuple):
@@ -146,7 +145,7 @@ class BlockRunner:
         kept = None
         if plan.keep == "attention":
             kept = KeptAttention(call.visit, self.offload.keep if self.offload else keep_on_device)
-        output = run_recomputed(block, rows, temb, call, kept)
+        output = run_recomputed(block, rows, temb, replace(call, kept_attention=kept))
         if kept is not None and not rows.is_meta:
             self.note_kernel(block, kept)
         return output
@@ -162,8 +161,7 @@ class BlockRunner:
             stock.mark_dynamic(tensor, 0)
         if plan.keep == "attention" and self.attention_spec(block) not in self.model.checked_kernels:
             self.try_kernel(block, rows, call)
-        with torch.compiler.config.patch(recompile_limit=MOST_GRAPHS):  # type: ignore[attr-defined]
-            return self.model.compiled_block(block, plan.keep, rows, temb, call)
+        return self.model.compiled_block(block, plan.keep, rows, temb, call)
 
     def attention_spec(self, block: ConfigurableBlock) -> ProcessorSpec:
         return self.model.attn_config.for_block(block.index).attention

@@ -20,6 +20,7 @@ from h3core import stock
 from h3core.custom_modules.attn_config import AttnConfig, ProcessorSpec
 from h3core.custom_modules.block import ConfigurableBlock
 from h3core.custom_modules.lora.switching import AdapterState, Strength, adapter_layers, set_strength
+from h3core.custom_modules.memory.compiling import with_many_graphs
 from h3core.custom_modules.memory.folding import look_up
 from h3core.custom_modules.memory.recompute import BlockPlan, Keep, run_compilable
 from h3core.custom_modules.memory.streaming import Streamer
@@ -158,7 +159,7 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
 
     def compile_repeated_blocks(self, **options: Any) -> None:
         """Compile one graph that all like blocks share, recomputation included. `options` go to `torch.compile`."""
-        self.compiled_block = torch.compile(run_compilable, **options)
+        self.compiled_block = with_many_graphs(torch.compile(run_compilable, **options))
 
     def enable_gradient_checkpointing(self, gradient_checkpointing_func: Any = None) -> None:
         """Recompute the main blocks, as `set_keep("inputs")` does, unless there are `block_plans`."""

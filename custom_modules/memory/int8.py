@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from h3core import stock
+from h3core.custom_modules.memory.compiling import with_many_graphs
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ UNFUSED = Steps()
 
 @cache
 def compiled_steps() -> Steps:
-    return Steps(*(torch.compile(step, dynamic=True) for step in UNFUSED))
+    return Steps(*(with_many_graphs(torch.compile(step, dynamic=True)) for step in UNFUSED))
 
 
 @cache

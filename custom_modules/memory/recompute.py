@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,7 +12,7 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from h3core.custom_modules.memory.host import HostTensor
-from h3core.custom_modules.memory.replay import Kept, KeptAttention, is_attention, keep_on_device
+from h3core.custom_modules.memory.replay import Kept, is_attention, keep_on_device
 from h3core.custom_modules.memory.streaming import Streamer
 
 if TYPE_CHECKING:
@@ -87,13 +87,11 @@ def saving_elsewhere(
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
-def run_recomputed(
-    block: Block, rows: torch.Tensor, temb: torch.Tensor, call: BlockCall, attention: KeptAttention | None
-) -> torch.Tensor:
-    """Run a block under a checkpoint, which keeps its rows and whatever `attention` records."""
+def run_recomputed(block: Block, rows: torch.Tensor, temb: torch.Tensor, call: BlockCall) -> torch.Tensor:
+    """Run a block under a checkpoint, which keeps its rows and whatever `call.kept_attention` records."""
 
     def run(rows: torch.Tensor, temb: torch.Tensor) -> torch.Tensor:
-        with call.visit.again(), attention or nullcontext():
+        with call.visit.again():
             return block(rows, temb, call)
 
     output: torch.Tensor = checkpoint(run, rows, temb, use_reentrant=False)

@@ -11,6 +11,8 @@ from h3core.custom_modules.processors.attention import DenseAttention
 from h3core.errors import ConfigError
 from h3core.packing import PackedLayout
 
+MOST_FRAMES = 1000  # latent ones; a clip of 15 seconds has about 100
+
 
 class FrameAttention(DenseAttention):
     """Each latent video frame attends to chosen frames only. Text, condition and audio rows stay global, both ways.
@@ -30,8 +32,10 @@ class FrameAttention(DenseAttention):
         backend: str | None = None,
     ) -> None:
         super().__init__(backend)
-        if window is not None and window < 0:
-            raise ConfigError("window", f"must be at least 0, or null, got {window}.")
+        if window is not None and not 0 <= window <= MOST_FRAMES:
+            raise ConfigError("window", f"must be from 0 to {MOST_FRAMES}, or null, got {window}.")
+        if len(frames) > MOST_FRAMES:
+            raise ConfigError("frames", f"has {len(frames)} entries, and may have {MOST_FRAMES}.")
         self.frames = (*frames, *(() if window is None else range(-window, window + 1)))
 
     def visible(self, frame: int, count: int) -> list[int]:

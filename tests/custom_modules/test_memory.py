@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from h3core import CheckpointError
+from h3core import CheckpointError, ConfigError
 from h3core.custom_modules import AttentionProcessor, AttnConfig, FrameAttention
 from h3core.custom_modules.loading import Storage, empty_transformer, load_weights
 from h3core.custom_modules.lora.adapters import PROJECTIONS, LoraConfig, add_lora, lora_targets, lora_weights
@@ -308,6 +308,12 @@ def test_frame_attention_equals_a_masked_one(monkeypatch, options, rule, keep):
     model.set_attn_config(AttnConfig(attention={"type": "frames", **options}))
     model.set_keep(keep)
     torch.testing.assert_close(outputs_and_gradients(model, inputs), outputs_and_gradients(oracle, inputs))
+
+
+@pytest.mark.parametrize("options", [{"window": 10**9}, {"frames": [0] * 1001}], ids=["window", "frames"])
+def test_frame_attention_has_limits(options):
+    with pytest.raises(ConfigError, match="1000"):
+        AttnConfig(attention={"type": "frames", **options})
 
 
 def test_frame_attention_skips_the_work():

@@ -104,6 +104,7 @@ class Repeats(RoutingProcessor):
         ({"attention": "frames"}, ConfigError, "routing.*block 1.*frames"),
         ({"overrides": [{"blocks": [2, 3], "attention": "frames"}]}, ConfigError, "routing.*block 2.*frames"),
         ({"routing": "random"}, ConfigError, r"routing\.blocks.*last block"),
+        ({"routing": {"blocks": [0, 10**12]}}, ConfigError, r"routing\.blocks.*last block"),
         ({"routing": {"share": 1}}, ConfigError, r"routing\.share"),
         ({"attention": f"{HERE}:ReadsFrames"}, ProcessorError, "latent_frames"),
         ({"routing": {"type": f"{HERE}:Repeats", "blocks": [1, 2]}}, ProcessorError, "Repeats.*distinct"),
