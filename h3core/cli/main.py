@@ -10,9 +10,21 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from typing import Any
 
 from h3core import __version__
 from h3core.errors import ConfigError, DataError, H3Error
+
+
+class LoraStrength(argparse.Action):
+    """Files its value under the number of LoRAs before it on the command line: `strengths[1]` is the first one's."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        count = len(namespace.lora if "lora" in namespace else namespace.merge)
+        own, key = namespace.strengths.get(count, {}), self.option_strings[0].removeprefix("--lora-")
+        if key in own:
+            parser.error(f"{flag} is given twice for one LoRA. Put each after its own file.")
+        namespace.strengths = namespace.strengths | {count: own | {key: value}}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -41,14 +53,17 @@ def build_parser() -> argparse.ArgumentParser:
     preprocess = add("preprocess", "Fill the latent cache, and stop.")
     preprocess.add_argument("--fastvideo", metavar="DIR", help="also write the samples as FastVideo's Parquet")
 
-    check = add("check", "List the data as it will be trained. Needs no weights.")
-    check.add_argument("--json", action="store_true", help="print JSON and nothing else")
+    check = add("check", "List the data as it will be trained, and check the config. Needs no weights.")
+    form = check.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON and nothing else")
+    form.add_argument("--summary", action="store_true", help="print the totals and the warnings, not every item")
     check.add_argument("--preview", metavar="DIR", help="write each item's exact frames and sound as MP4")
 
     plan = add("plan", "Show the settings and memory of a run, or of a rank-32 LoRA. Needs no weights or GPU.", False)
     plan.add_argument("--resolution", metavar="HxW")
     plan.add_argument("--frames", type=int)
     plan.add_argument("--text-rows", type=int, default=256, help="the caption's tokens; default: %(default)s")
+    plan.add_argument("--gpu", metavar="CARD", help="estimate the time on it, and take its memory: rtx4090, h100, ...")
     plan.add_argument("--budget-gib", type=float, help="device memory for tensors; a card needs about 8%% more")
     plan.add_argument("--host-budget-gib", type=float)
     plan.add_argument("--keep", choices=["auto", "inputs", "attention", "all"])
@@ -62,9 +77,14 @@ def build_parser() -> argparse.ArgumentParser:
     sample.add_argument("--edit", metavar="CLIP", help="invert it along the flow, and sample it under each prompt")
     sample.add_argument("--source-prompt", metavar="TEXT", help="what CLIP shows; default: the .txt file beside it")
     sample.add_argument("--strength", type=float, help="the share of the steps to invert CLIP by; default: 0.7")
-    sample.add_argument("--step", type=int, help="use loras/step-N; 0 is the base model")
+    sample.add_argument("--step", type=int, help="use that step; 0 is the base model")
     sample.add_argument("--lora", action="append", default=[], metavar="FILE", help="add a LoRA of any dialect")
     sample.add_argument("--output", metavar="DIR", help="default: a new folder in the run's samples/")
+
+    export = add("export", "Export an earlier step of a run, such as a checkpoint of a full fine-tune.", None)
+    export.add_argument("run", metavar="RUN", help="the folder of a run, or its config")
+    export.add_argument("--step", type=int, required=True)
+    export.add_argument("--output", metavar="DIR", help="default: exports/step-N in the run")
 
     convert = add("convert", "Convert a LoRA or a transformer. A transformer for diffusers is a folder.", None)
     convert.add_argument("source", metavar="SOURCE")
@@ -74,6 +94,9 @@ def build_parser() -> argparse.ArgumentParser:
     convert.add_argument("--merge", action="append", default=[], metavar="LORA", help="bake it into the transformer")
     for command in (sample, convert):
         command.add_argument("--lora-qkv", choices=["stacked", "interleaved"], help="those LoRAs' order, if not usual")
+        strength: dict[str, Any] = {"action": LoraStrength, "type": float, "dest": "strengths", "default": {}}
+        command.add_argument("--lora-scale", metavar="X", help="the strength of the LoRA before it", **strength)
+        command.add_argument("--lora-alpha", metavar="X", help="its alpha, if the file states none", **strength)
 
     verify = add("verify", "Check h3core against a checkpoint on this machine, and print a report.", None)
     verify.add_argument("model", metavar="MODEL", help="a hub id, a folder, or mini")
@@ -127,3 +150,21 @@ def prepare_process() -> None:
     logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)
     if not logger.handlers:
         logger.addHandler(AboveBars())
+    for handler in logger.handlers:
+        if isinstance(handler, AboveBars):
+            handler.filters = [SaidOnce()]
+
+
+class SaidOnce(logging.Filter):
+    """Drops a repeated message about the input. Two trainers may read one folder, and two stages one file."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.said: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not record.name.startswith(("h3core.data.", "h3core.weights.", "h3core.engine.base_model")):
+            return True
+        is_new = record.getMessage() not in self.said
+        self.said.add(record.getMessage())
+        return is_new

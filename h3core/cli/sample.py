@@ -19,6 +19,9 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("--prompt", "is needed beside keyframes, references or a clip to edit.")
     if "strength" in files and "edit" not in files:
         raise ConfigError("--strength", "has no effect without --edit.")
+    if 0 in args.strengths:
+        raise ConfigError("", "--lora-scale and --lora-alpha go after the --lora that they belong to.")
+    loras = [{"path": path, **args.strengths.get(count, {})} for count, path in enumerate(args.lora, 1)]
     prompts = [{"prompt": prompt, **files} if files else prompt for prompt in args.prompt]
     print(
         *sample(
@@ -26,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
             overrides,
             prompts=prompts,
             step=args.step,
-            loras=args.lora,
+            loras=loras,
             lora_qkv=args.lora_qkv,
             output_dir=args.output,
         ),

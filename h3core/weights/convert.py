@@ -15,7 +15,7 @@ from diffusers import MiniMaxH3Transformer3DModel
 from h3core.errors import CheckpointError, ConfigError, suggest
 from h3core.files import atomic
 from h3core.weights import codes, native
-from h3core.weights.lora_dialects import check_fits, lora_file_in, read_lora
+from h3core.weights.lora_dialects import Strength, check_fits, lora_file_in, read_lora
 from h3core.weights.lora_file import Lora, write_comfyui_lora, write_diffusers_lora
 from h3core.weights.shards import Shards, write_shards, write_tensors
 from h3core.weights.source import ROPE, TIME_TABLE, DiffusersSource, open_source
@@ -30,8 +30,10 @@ def convert(
     qkv: native.Qkv | None = None,
     merge: Sequence[Path] = (),
     lora_qkv: native.Qkv | None = None,
+    strength: Strength | None = None,
+    merge_strengths: Sequence[Strength] = (),
 ) -> None:
-    """`qkv` is the source's order and `lora_qkv` the merged LoRAs'. Nothing that exists is overwritten."""
+    """`qkv` and `strength` are the source's, and the others the merged LoRAs'. Nothing that exists is overwritten."""
     if (destination := destination.resolve()) == Path.cwd().resolve():
         raise ConfigError("", "The destination is the current folder. Name a new folder or file in it.")
     if lora_qkv and not merge:
@@ -46,8 +48,10 @@ def convert(
         raise ConfigError("", f"A {'LoRA' if is_lora else 'transformer'} for {to} is {form}, and {destination} is not.")
     if is_lora and merge:
         raise ConfigError("--merge", f"{source} is a LoRA. Give the transformer as the source, and the LoRA here.")
+    if not is_lora and strength not in (None, Strength()):
+        raise ConfigError("", f"{source} is no LoRA. Put --lora-scale and --lora-alpha after their --merge.")
     if is_lora:
-        lora, about = read_lora(source, qkv)
+        lora, about = read_lora(source, qkv, strength=strength)
         check_names(lora, source)
         (write_diffusers_lora if to == "diffusers" else write_comfyui_lora)(destination, lora, about)
         return
@@ -62,7 +66,8 @@ def convert(
     expected = {name for name in stock.state_dict() if model.time_table is None or not name.startswith("time_embedder")}
     if odd := expected ^ model.meta_tensors.keys():
         raise CheckpointError(f"{source} is no whole MiniMax H3 transformer: {min(odd)} is missing or unknown.")
-    loras = [read_lora(path, lora_qkv, stock.config.attention_head_dim)[0] for path in merge]
+    head_dim, strengths = stock.config.attention_head_dim, merge_strengths or [Strength()] * len(merge)
+    loras = [read_lora(path, lora_qkv, head_dim, own)[0] for path, own in zip(merge, strengths, strict=True)]
     for path, lora in zip(merge, loras, strict=True):
         check_fits(lora, {name.removesuffix(".weight"): form.shape for name, form in model.meta_tensors.items()}, path)
     if not is_folder:

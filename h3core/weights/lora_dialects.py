@@ -7,6 +7,7 @@ import logging
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from diffusers.loaders import MiniMaxH3LoraLoaderMixin
 from diffusers.loaders.lora_base import LORA_ADAPTER_METADATA_KEY
 from peft.utils.other import get_pattern_key
 
-from h3core.errors import CheckpointError, suggest
+from h3core.errors import CheckpointError, ConfigError, suggest
 from h3core.files import read_json
 from h3core.weights import native
 from h3core.weights.lora_file import LORA_FILE, PREFIX, Lora, Pair
@@ -28,6 +29,7 @@ WRAPPER = re.compile(r"^(base_model\.model\.|model\.|pipe\.dit\.|diffusion_model
 KEY = re.compile(r"(?P<layer>.+)\.(?:(?P<side>lora_A|lora_B|lora_down|lora_up)(?P<adapter>\.[^.]+)?\.weight|alpha)")
 SIDES = {"lora_A": "down", "lora_down": "down", "lora_B": "up", "lora_up": "up", None: "alpha"}
 RELEASED_HEAD_DIM = 128
+GATE_FIRST = "swiglu_gate_first"
 
 
 def lora_file_in(path: Path) -> Path | None:
@@ -39,28 +41,77 @@ def lora_file_in(path: Path) -> Path | None:
     )
 
 
+@dataclass(frozen=True)
+class Strength:
+    """What the user says of a LoRA: its `alpha` in place of the file's, and a `scale` on top."""
+
+    scale: float = 1.0
+    alpha: float | None = None
+
+    def __post_init__(self) -> None:
+        if not math.isfinite(self.scale) or not (self.alpha is None or 0 < self.alpha < math.inf):
+            raise ConfigError(
+                "", f"A LoRA needs a finite scale and an alpha above 0, not {self.scale} and {self.alpha}."
+            )
+
+
 def read_lora(
-    path: Path, qkv: native.Qkv | None = None, head_dim: int = RELEASED_HEAD_DIM
+    path: Path, qkv: native.Qkv | None = None, head_dim: int = RELEASED_HEAD_DIM, strength: Strength | None = None
 ) -> tuple[Lora, dict[str, Any]]:
     """The LoRA in float32, and what is known about it. Without `qkv`, DiffSynth's files are taken as interleaved."""
     if (file := lora_file_in(path)) is None:
         raise CheckpointError(f"{path} holds neither {LORA_FILE} nor {PEFT_FILE}. Give the LoRA's file.")
     tensors, metadata = read_tensors(file)
+    strength = strength or Strength()
     try:
         layers, named_adapter = group_by_layer(tensors)
-        config = peft_config(file, metadata)
-        shared_alpha = None if any("alpha" in parts for parts in layers.values()) else metadata.get("alpha")
-        lora = {name: pair_of(name, parts, config, shared_alpha) for name, parts in layers.items()}
-        if any(map(is_native, lora)):
+        config, about = peft_config(file, metadata), json_object(metadata.get("h3core", "{}"), "its h3core metadata")
+        in_native_names = any(map(is_native, layers))
+        if about and in_native_names and strength.alpha:
+            raise ValueError("h3core has folded its alpha into the weights. Give a scale instead.")
+        has_own_alphas = any("alpha" in parts for parts in layers.values())
+        shared_alpha = None if has_own_alphas else metadata.get("alpha")
+        lora = {name: pair_of(name, parts, config, shared_alpha, strength) for name, parts in layers.items()}
+        # ComfyUI plays its own dialect at a scale of 1, so those who write it fold the alpha in.
+        states_alpha = has_own_alphas or shared_alpha is not None or "lora_alpha" in config
+        if not states_alpha and not in_native_names and strength == Strength():
+            warn_of_no_alpha(file, lora)
+        if is_gate_first(config, metadata):
+            lora = with_value_first(lora)
+        if in_native_names:
             if named_adapter and qkv is None:
                 logger.info("%s is taken as interleaved. If it was trained on a ComfyUI file, say stacked.", file)
             lora = from_native(lora, qkv or ("interleaved" if named_adapter else "stacked"), head_dim)
-        about = json.loads(metadata.get("h3core", "{}"))
     except ValueError as error:
         raise CheckpointError(f"{file} cannot be read as an H3 LoRA: {error!s:.400}") from None
     if any(key.startswith("transformer_ref.") for key in tensors):
         about["partition"] = "transformer_ref"
+    if about.get("partition", "transformer") not in ("transformer", "transformer_ref"):
+        raise CheckpointError(f"{file} names an unknown partition, {about['partition']!r:.80}. Get the file again.")
     return lora, about
+
+
+def warn_of_no_alpha(file: Path, lora: Lora) -> None:
+    logger.warning(
+        "%s states no alpha, so its rank (%d) is taken. If it was trained with another, it is too strong or too weak: "
+        "give that as --lora-alpha, as `alpha` in frozen_adapters, or as `path_alpha` beside `path`.",
+        file,
+        max(len(pair.down) for pair in lora.values()),
+    )
+
+
+def is_gate_first(config: Mapping[str, Any], metadata: Mapping[str, str]) -> bool:
+    """SimpleTuner's mark on a file whose SwiGLU rows are in MiniMax's order, whatever their names."""
+    flag = config.get(GATE_FIRST, metadata.get(GATE_FIRST, False))
+    if str(flag).lower() not in ("true", "false", "1", "0", "none"):
+        raise ValueError(f"its {GATE_FIRST} is {flag!r:.80}, and must be true or false.")
+    return str(flag).lower() in ("true", "1")
+
+
+def with_value_first(lora: Lora) -> Lora:
+    """Layers under native names are gate first in any case, and are turned when their names are."""
+    gated = {name: pair for name, pair in lora.items() if name.endswith(".ff.net.0.proj")}
+    return lora | {name: pair._replace(up=native.swap_halves(pair.up)) for name, pair in gated.items()}
 
 
 def group_by_layer(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, dict[str, torch.Tensor]], bool]:
@@ -70,7 +121,8 @@ def group_by_layer(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, dict[
     for key, tensor in tensors.items():
         if (match := KEY.fullmatch(WRAPPER.sub("", key))) is None:
             raise ValueError(f"{key} is no plain LoRA key. DoRA, LoKr and full differences are not supported.")
-        if not (tensor := tensor.float()).isfinite().all():
+        tensor = tensor.float()
+        if match["side"] and not tensor.isfinite().all():
             raise ValueError(f"{key} holds values that are not finite. Its training diverged; take an earlier step.")
         parts = layers.setdefault(match["layer"], {})
         if SIDES[match["side"]] in parts:
@@ -81,32 +133,70 @@ def group_by_layer(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, dict[
     return layers, named
 
 
+def json_object(text: str, what: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError(f"{what} is no JSON object. Get the file again.")
+    return value
+
+
 def peft_config(file: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
     if file.name != PEFT_FILE:
-        return {
-            WRAPPER.sub("", key): value
-            for key, value in json.loads(metadata.get(LORA_ADAPTER_METADATA_KEY, "{}")).items()
-        }
-    if (config := read_json(file.with_name("adapter_config.json"))) is None:
-        raise ValueError("its alpha is in adapter_config.json, which is not beside it.")
-    return dict(config)
+        config = json_object(metadata.get(LORA_ADAPTER_METADATA_KEY, "{}"), f"its {LORA_ADAPTER_METADATA_KEY}")
+        return {WRAPPER.sub("", key): value for key, value in config.items()}
+    beside = read_json(file.with_name("adapter_config.json"))
+    if not isinstance(beside, dict):
+        raise ValueError("its alpha is in adapter_config.json, which is not beside it, or is damaged.")
+    return beside
 
 
-def pair_of(name: str, parts: Mapping[str, torch.Tensor], config: Mapping[str, Any], shared_alpha: str | None) -> Pair:
+def pair_of(
+    name: str,
+    parts: Mapping[str, torch.Tensor],
+    config: Mapping[str, Any],
+    shared_alpha: str | None,
+    strength: Strength,
+) -> Pair:
     down, up = parts.get("down"), parts.get("up")
     if down is None or up is None or (down.ndim, up.ndim) != (2, 2) or len(down) != up.shape[1]:
         raise ValueError(f"{name} needs two matrices of one rank.")
     rank = len(down)
-    if "alpha" in parts:
-        return Pair(down, up, parts["alpha"].item() / rank)
-    if "lora_alpha" in config:
-        patterns = config.get("alpha_pattern") or {}
-        # In a ComfyUI file of ours the config speaks of the layers as diffusers will name them.
-        names = (name, native.diffusers_names(f"{name}.weight")[0].removesuffix(".weight"))
-        keys = (get_pattern_key(patterns.keys(), spelling) for spelling in names)
-        alpha = next((patterns[key] for key in keys if key in patterns), config["lora_alpha"])
-        return Pair(down, up, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
-    return Pair(down, up, 1.0 if shared_alpha is None else float(shared_alpha) / rank)
+    if not rank:
+        raise ValueError(f"{name} has rank 0, so it holds nothing. Export the LoRA again.")
+    divisor = math.sqrt(rank) if config.get("use_rslora") and "alpha" not in parts else rank
+    if strength.alpha is not None:
+        alpha = strength.alpha
+    elif "alpha" in parts:
+        alpha = checked_alpha(parts["alpha"].squeeze().tolist(), name)
+    elif "lora_alpha" in config:
+        alpha = checked_alpha(configured_alpha(name, config), name)
+    else:
+        alpha = divisor if shared_alpha is None else checked_alpha(shared_alpha, name)
+    return Pair(down, up, strength.scale * alpha / divisor)
+
+
+def configured_alpha(name: str, config: Mapping[str, Any]) -> Any:
+    patterns = config.get("alpha_pattern") or {}
+    # In a ComfyUI file of ours the config speaks of the layers as diffusers will name them.
+    names = (name, native.diffusers_names(f"{name}.weight")[0].removesuffix(".weight"))
+    try:
+        keys = [get_pattern_key(patterns.keys(), spelling) for spelling in names]
+    except (AttributeError, re.error):
+        raise ValueError("its alpha_pattern must map patterns of layers to numbers.") from None
+    return next((patterns[key] for key in keys if key in patterns), config["lora_alpha"])
+
+
+def checked_alpha(value: Any, name: str) -> float:
+    try:
+        alpha = float(value)
+    except (TypeError, ValueError, OverflowError):
+        alpha = math.nan
+    if not math.isfinite(alpha):
+        raise ValueError(f"the alpha of {name} is {value!r:.80}, and must be a finite number. Give the right one.")
+    return alpha
 
 
 def is_native(layer: str) -> bool:

@@ -17,10 +17,11 @@ from h3core.custom_modules.lora.adapters import (
     lora_targets,
     lora_weights,
 )
+from h3core.custom_modules.lora.switching import FROZEN_PREFIX
 from h3core.engine.config import RunConfig
 from h3core.errors import ConfigError
 from h3core.weights.hub import locate
-from h3core.weights.lora_dialects import check_fits, is_adaln, read_lora
+from h3core.weights.lora_dialects import Strength, check_fits, is_adaln, read_lora
 from h3core.weights.lora_file import Lora
 from h3core.weights.native import Qkv
 
@@ -43,7 +44,8 @@ class AdapterSet:
         self.seed, self.adapters = config.seed, []
         for name, lora in config.adapters_in_use().items():
             with under("lora" if name == DEFAULT_ADAPTER else f"adapters.{name}"):
-                start = read_for(model, lora.path, lora.qkv, config.partition) if lora.path else {}
+                strength = Strength(lora.path_scale, lora.path_alpha)
+                start = read_for(model, lora.path, lora.qkv, strength, config.partition) if lora.path else {}
                 if (rank := largest_rank(start)) > lora.rank:
                     raise ConfigError("rank", f"is {lora.rank}, but {lora.path} has rank {rank}. Set it to that.")
                 targets = list(dict.fromkeys([*lora_targets(model, lora), *start]))
@@ -57,12 +59,10 @@ class AdapterSet:
                 )
         for index, frozen in enumerate(config.frozen_adapters):
             with under(f"frozen_adapters.{index}"):
-                start = {
-                    name: pair._replace(scale=pair.scale * frozen.scale)
-                    for name, pair in read_for(model, frozen.path, frozen.qkv, config.partition).items()
-                }
+                strength = Strength(frozen.scale, frozen.alpha)
+                start = read_for(model, frozen.path, frozen.qkv, strength, config.partition)
             self.adapters.append(
-                Adapter(f"frozen:{index}", LoraConfig(rank=largest_rank(start)), list(start), start, frozen.use)
+                Adapter(f"{FROZEN_PREFIX}{index}", LoraConfig(rank=largest_rank(start)), list(start), start, frozen.use)
             )
 
     @property
@@ -73,8 +73,9 @@ class AdapterSet:
         for adapter in self.adapters:
             add_lora(model, adapter.name, adapter.config, adapter.targets, self.seed)
             fill_lora(model, adapter.name, adapter.start)
-            for weight in lora_weights(model, adapter.name).values() if adapter.frozen_for else ():
-                weight.requires_grad_(False)
+            if adapter.frozen_for:
+                for weight in lora_weights(model, adapter.name).values():
+                    weight.requires_grad_(False)
 
     def active(self, attn_config: AttnConfig, phase: str) -> AttnConfig:
         """A trainer's AttnConfig, with the frozen adapters for `training` or `validation`."""
@@ -86,9 +87,9 @@ def largest_rank(lora: Lora) -> int:
     return max((len(pair.down) for pair in lora.values()), default=0)
 
 
-def read_for(model: ConfigurableH3Transformer, path: str, qkv: Qkv | None, partition: str) -> Lora:
+def read_for(model: ConfigurableH3Transformer, path: str, qkv: Qkv | None, strength: Strength, partition: str) -> Lora:
     with under("path"):
-        lora, about = read_lora(locate(path), qkv, model.config.attention_head_dim)
+        lora, about = read_lora(locate(path), qkv, model.config.attention_head_dim, strength)
     linears = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear))
     check_fits(lora, {name: (layer.out_features, layer.in_features) for name, layer in linears}, path)
     if about.get("partition", partition) != partition:
