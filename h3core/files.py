@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
-import codecs
+import functools
 import hashlib
 import json
 import os
+import re
 import shutil
+import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import chardet
 
 from h3core.errors import DataError
 
 PARTIAL = ".h3core-partial"
 NO_DATA = ".h3core-output"  # in a folder of our own pictures, which are no training data
+PREPARED = ".h3core-prepare"  # what `h3core prepare` keeps beside its manifest
+PREPARED_PAGE = "clips.html"
+# Legacy code pages cannot be told apart, and a wrong guess would train on garbled text.
+UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @contextmanager
@@ -86,26 +96,47 @@ def file_stamp(path: Path) -> list[Any]:
     return [os.path.abspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
 
 
+def once_per_file(most: int = 4096) -> Callable[[Function], Function]:
+    """Remember the last results of a function of a path, for as long as the file stays as it is."""
+
+    def decorate(function: Any) -> Any:
+        @functools.lru_cache(most)
+        def slot(*key: Any) -> tuple[threading.Lock, list[Any]]:
+            return threading.Lock(), []
+
+        @functools.wraps(function)
+        def remembered(path: Path, *arguments: Any) -> Any:
+            lock, results = slot(*file_stamp(path), *arguments)
+            with lock:  # threads that ask at once wait for the first
+                if not results:
+                    results.append(function(path, *arguments))
+            return results[0]
+
+        return remembered
+
+    return decorate
+
+
+def in_number_order(name: str) -> list[str | int]:
+    """A sort key that puts `2.png` before `10.png`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+
+
 def read_text(path: Path, max_bytes: int) -> str:
     """A user's text file, in UTF-8, -16 or -32, with its line ends made `\\n`."""
     if (size := path.stat().st_size) > max_bytes:
         raise DataError(f"{path.name} has {size:,} bytes, over the limit of {max_bytes:,}; shorten or split it")
     raw = path.read_bytes()
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif (head := raw.rstrip(b"\0")[:1024]).count(0) > len(head) / 8 and len(raw) % 2 == 0:  # UTF-16 without a mark
-        encoding = "utf-16-be" if head[::2].count(0) > head[1::2].count(0) else "utf-16-le"
-    else:
-        encoding = "utf-8"
+    sample = raw * 5 if size < 10 else raw  # chardet needs ten bytes
+    encoding = chardet.detect(
+        sample, include_encodings=UNICODE, no_match_encoding="utf-8", empty_input_encoding="utf-8"
+    )["encoding"]
     try:
-        text = raw.decode(encoding)
+        text = raw.decode(encoding or "utf-8").rstrip("\0\x1a")
     except UnicodeDecodeError as error:
-        # Legacy code pages cannot be told apart, and a wrong guess would train on garbled text.
         line = raw.count(b"\n", 0, error.start) + 1
         raise DataError(f"{path.name} is not UTF-8 or UTF-16 text (line {line}); save it as UTF-8") from None
-    if "\0" in (text := text.rstrip("\0\x1a")):
+    if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise DataError(f"{path.name} has a NUL character in line {line}; remove it, or save the file as UTF-8")
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")

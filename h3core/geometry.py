@@ -12,6 +12,9 @@ from h3core.errors import ConfigError
 FPS = 24
 AUDIO_LATENTS_PER_SECOND = 40
 MAX_ASPECT = 4.0
+# Far beyond what H3 was trained on: 15 s are 362 frames, and its canvas is 768x1344.
+MAX_FRAMES = 3_600
+MAX_SIDE = 8_192
 
 
 @dataclass(frozen=True)
@@ -78,11 +81,15 @@ class Geometry:
         return max(1, round(side / self.multiple)) * self.multiple
 
     def check_resolution(self, resolution: tuple[int, int]) -> None:
+        if max(resolution) > MAX_SIDE:
+            raise ConfigError("", f"a side may have at most {MAX_SIDE} pixels, got {list(resolution)}.")
         if any(side % self.multiple for side in resolution):
             nearest = [self.snap(side) for side in resolution]
             raise ConfigError("", f"sides must be multiples of {self.multiple}, got {list(resolution)}. Try {nearest}.")
 
     def check_num_frames(self, num_frames: int) -> None:
+        if num_frames > MAX_FRAMES:
+            raise ConfigError("", f"must be at most {MAX_FRAMES}, got {num_frames}.")
         if num_frames not in (1, below := self.longest_fit(num_frames)):
             form = f"{self.frames_per_chunk}n + {self.latents_per_chunk}"
             above = self.longest_fit(num_frames + self.frames_per_chunk)
@@ -92,7 +99,7 @@ class Geometry:
 def parse_resolution(value: Any) -> tuple[int, int]:
     """(height, width) from 1024, "1024", [480, 832], "[480, 832]" or "480x832"."""
     sides = value
-    if isinstance(value, str) and re.fullmatch(r"\s*[\[(]?\s*\d+\s*([,xX]\s*\d+\s*)?[\])]?\s*", value):
+    if isinstance(value, str) and re.fullmatch(r"\s*[\[(]?\s*\d{1,18}\s*([,xX]\s*\d{1,18}\s*)?[\])]?\s*", value):
         sides = [int(side) for side in re.findall(r"\d+", value)]
     sides = list(sides) if isinstance(sides, list | tuple) else [sides]
     if len(sides) not in (1, 2) or not all(type(side) is int and side > 0 for side in sides):

@@ -12,11 +12,16 @@ from typing import Any
 from h3core.config.schema import under
 from h3core.data.cache.store import Cache
 from h3core.data.items import Item
+from h3core.data.scan import review
 from h3core.data.scan.preview import write_previews
+from h3core.data.scan.prompts import inspect_prompts
 from h3core.data.scan.survey import Survey, survey
 from h3core.engine.base_model import open_base, peek_transformer
-from h3core.engine.config import load_config, trainer_class
+from h3core.engine.config import RunConfig, load_config, trainer_class
+from h3core.engine.stages.blueprint import check_trainers_processors, make_blueprint
+from h3core.errors import ConfigError
 from h3core.geometry import Geometry
+from h3core.weights.pretrained import Pretrained
 
 logger = logging.getLogger(__name__)
 
@@ -27,26 +32,46 @@ def run(args: argparse.Namespace) -> int:
     config = load_config(args.config, args.overrides)
     model = open_base(config, dimensions_only=True)
     peek_transformer(config, model, required=False)
-    geometry = model.geometry
-    cache, surveys = Cache(config.cache_dir), []
+    geometry, cache, surveys = model.geometry, Cache(config.cache_dir), []
     for index, trainer in enumerate(config.trainers):
-        if (cls := trainer_class(trainer.trainer_name)).uses_cache:
+        cls = trainer_class(trainer.trainer_name)
+        if cls.uses_cache:
             with under(f"trainers.{index}"):
                 trainer.check_against(geometry)
-                surveys.append((trainer, cls.usable_data(trainer, survey(trainer, geometry, cache))))
+                found = survey(trainer, geometry, cache, cls.uses_columns, most_names=3 if args.summary else None)
+                surveys.append((trainer, cls.usable_data(trainer, found)))
     if args.json:
         print(json.dumps({"items": [row for _, found in surveys for row in json_rows(found)]}))
     else:
         for trainer, found in surveys:
-            print(
-                f"{trainer.name}: {trainer.dataset_name}", *listing(found), "", *totals(found, geometry), "", sep="\n"
-            )
+            lines = [] if args.summary else [*listing(found), ""]
+            print(f"{trainer.name}: {trainer.dataset_name}", *lines, *totals(found, geometry), "", sep="\n", flush=True)
     if args.preview:
         items = [item for _, found in surveys for item in (*found.train, *found.held_out)]
         logger.info("Wrote %d previews to %s.", len(write_previews(items, geometry, Path(args.preview))), args.preview)
     for trainer, found in surveys:
         found.require_usable(trainer)
+    check_config(config, model, cache)
     return 0
+
+
+def check_config(config: RunConfig, model: Pretrained, cache: Cache) -> None:
+    """Build the run without its weights, which gives the errors and warnings about the config that `train` gives."""
+    try:
+        blueprint = make_blueprint(config, model=model)
+    except ConfigError as error:
+        if not error.key.endswith("path"):  # of weights, which may yet be fetched
+            raise
+        logger.warning("%s\nWithout that file the adapters, processors and trainers are not checked.", error)
+        return
+    check_trainers_processors(blueprint)
+    for trainer in blueprint.trainers:
+        geometry = trainer.cfg.reference_geometry(model.geometry)
+        try:
+            with under(f"trainers.{trainer.index}"):
+                inspect_prompts(trainer.cfg.validation_prompts, trainer.validation_shape(), geometry, cache)
+        except ConfigError as error:
+            logger.warning("%s `train` will stop at this.", error)
 
 
 def json_rows(found: Survey) -> list[dict[str, Any]]:
@@ -61,23 +86,29 @@ def json_rows(found: Survey) -> list[dict[str, Any]]:
 
 def listing(found: Survey) -> list[str]:
     lines = [describe(item, "ok") for item in found.train] + [describe(item, "held out") for item in found.held_out]
-    return lines + [f"  skipped   {file}: {reason}" for file, reason in found.skipped]
+    lines += [f"  skipped   {file}: {reason}" for file, reason in found.skipped]
+    return lines + [f"  in part   {use}" for use in review.used_in_part([*found.train, *found.held_out])]
 
 
 def describe(item: Item, status: str) -> str:
     cut = item.cut
-    notes = [
-        f"{cut.height}x{cut.width}x{cut.num_frames}" if item.has_video else f"{cut.num_frames} frames of sound alone",
-        ("sound" if item.has_audio else "no sound") * item.has_video,
-        *map(str, next(iter(item.variants()))),
-        f"mask {Path(item.mask.path).name}" if item.mask else "",
-        f"from {cut.start:.2f} s" if cut.start else "",
-        f"stride {cut.frame_stride}" if cut.frame_stride > 1 else "",
-        f"{item.repeats} repeats" if item.repeats > 1 else "",
-        f"{len(item.captions)} captions" if len(item.captions) > 1 else "",
-    ]
-    caption = " ".join(item.captions[0].split())
-    return f"  {status:<9} {item.file} ({', '.join(filter(None, notes))}): {caption[:70]}{'...' * (len(caption) > 70)}"
+    if item.has_video:
+        notes = [f"{cut.height}x{cut.width}x{cut.num_frames}", "sound" if item.has_audio else "no sound"]
+    else:
+        notes = [f"{cut.num_frames} frames of sound alone"]
+    notes += map(str, next(iter(item.variants())))
+    if item.mask:
+        notes.append(f"mask {Path(item.mask.path).name}")
+    if cut.start:
+        notes.append(f"from {cut.start:.2f} s")
+    if cut.frame_stride > 1:
+        notes.append(f"stride {cut.frame_stride}")
+    if item.repeats > 1:
+        notes.append(f"{item.repeats} repeats")
+    if len(item.captions) > 1:
+        notes.append(f"{len(item.captions)} captions")
+    caption = " ".join(item.captions[0].removeprefix("integrated_multimodal_description:").split())
+    return f"  {status:<9} {item.file} ({', '.join(notes)}): {caption[:70]}{'...' if len(caption) > 70 else ''}"
 
 
 def totals(found: Survey, geometry: Geometry) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,12 +16,12 @@ from diffusers.modular_pipelines.minimax_h3.modular_pipeline import resolve_canv
 from PIL import Image
 
 from h3core.errors import DataError
-from h3core.files import digest, file_digest
+from h3core.files import digest
 from h3core.geometry import FPS, MAX_ASPECT, Geometry
-from h3core.media.audio import read_sound, sound_duration
+from h3core.media.audio import Sound, inspect_sound, sound_duration
 from h3core.media.clip import DECODING_VERSION, Cut
 from h3core.media.container import is_sound
-from h3core.media.picture import probe_picture, read_picture
+from h3core.media.picture import media_digest, picture_digest, probe_picture, read_picture
 from h3core.media.video import Picture
 from h3core.packing import Kind
 
@@ -47,6 +48,7 @@ class Source:
     scaled: tuple[int, int] = (0, 0)  # height, width
     size: tuple[int, int] = (0, 0)
     samples: int = 0  # of sound
+    audio_path: str | None = None  # a file that replaces a video's track
 
     def rows(self, geometry: Geometry) -> int:
         frames = geometry.latent_frames(self.encoded_frames(geometry)) if self.cut else 0
@@ -64,7 +66,8 @@ class Source:
 
     def __str__(self) -> str:
         shape = f" {self.size[0]}x{self.size[1]}x{self.cut.num_frames}" if self.cut else ""
-        return f"{self.kind} {Path(self.path).name}{shape}{' with sound' * bool(self.cut and self.samples)}"
+        sound = " with sound" if self.cut and self.samples else ""
+        return f"{self.kind} {Path(self.path).name}{shape}{sound}"
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Source:
@@ -95,11 +98,13 @@ def about(role: str, path: Path) -> Iterator[None]:
 
 
 def identified(source: Source, content: str) -> Source:
-    return replace(source, id=digest(DECODING_VERSION, content, asdict(replace(source, path=""))))
+    settings = asdict(replace(source, path=""))
+    del settings["audio_path"]  # `content` covers that file
+    return replace(source, id=digest(DECODING_VERSION, content, settings))
 
 
 def keyframe_of_clip(kind: Kind, path: Path, picture: Picture, cut: Cut, content: str) -> Source:
-    start = cut.start + (kind == "last") * (cut.num_frames - 1) * cut.frame_stride / FPS
+    start = cut.start + ((cut.num_frames - 1) * cut.frame_stride / FPS if kind == "last" else 0.0)
     size = (cut.height, cut.width)
     return identified(
         Source(kind, str(path), "", picture, replace(cut, start=start, num_frames=1), size, size), content
@@ -128,14 +133,16 @@ def keyframes_for_prompt(first: Path | None, last: Path | None, size: tuple[int,
     return tuple(sources)
 
 
-def references(paths: Sequence[Path], num_frames: int, geometry: Geometry) -> tuple[Source, ...]:
-    """In their order, which the model reads. `num_frames` is the target's."""
+def references(
+    paths: Sequence[Path], num_frames: int, geometry: Geometry, sounds: Sequence[Path | None] = ()
+) -> tuple[Source, ...]:
+    """In their order, which the model reads. `num_frames` is the target's; `sounds` replace the tracks."""
     if len(paths) > MOST_REFERENCES:
         raise DataError(f"it has {len(paths)} references, and H3 takes {MOST_REFERENCES}; remove some")
     sources = []
-    for path in paths:
+    for path, sound in itertools.zip_longest(paths, sounds):
         with about("reference", path):
-            sources.append(checked(reference(path, max(num_frames, SHORTEST_TARGET), geometry)))
+            sources.append(checked(reference(path, sound, max(num_frames, SHORTEST_TARGET), geometry), geometry))
     kinds = Counter(source.kind for source in sources)
     for kind, count in kinds.items():
         if count > LIMITS[kind]:
@@ -145,10 +152,10 @@ def references(paths: Sequence[Path], num_frames: int, geometry: Geometry) -> tu
     return tuple(sources)
 
 
-def reference(path: Path, most_frames: int, geometry: Geometry) -> Source:
+def reference(path: Path, sound: Path | None, most_frames: int, geometry: Geometry) -> Source:
     def samples() -> int:
         most = int(most_frames / FPS * geometry.sample_rate)
-        return min(most, round(sound_duration(path, most_frames / FPS) * geometry.sample_rate))
+        return min(most, round(sound_duration(sound or path, most_frames / FPS) * geometry.sample_rate))
 
     if is_sound(path):
         if not (count := samples()):
@@ -171,18 +178,23 @@ def reference(path: Path, most_frames: int, geometry: Geometry) -> Source:
         logger.warning("H3 takes only the first %d of the %d frames of the reference %s.", most_frames, frames, path)
     canvas = (geometry.multiple, geometry.canvas_short_edge, geometry.canvas_max_pixels)
     size = resolve_canvas_size(cut.width, cut.height, *canvas)
-    return Source("video", str(path), "", picture, cut, size, size, samples())
+    return Source("video", str(path), "", picture, cut, size, size, samples(), str(sound) if sound else None)
 
 
 def whole(picture: Picture, num_frames: int) -> Cut:
     return Cut(0.0, num_frames, round(picture.height), round(picture.width))
 
 
-def checked(source: Source) -> Source:
+def checked(source: Source, geometry: Geometry | None = None) -> Source:
     """Decoded once at a small size, so that a damaged file is found before any encoder loads."""
     if source.picture and source.cut:
         read_picture(Path(source.path), source.picture, replace(source.cut, height=16, width=16))
-    return identified(source, file_digest(Path(source.path)))
+    content = picture_digest(Path(source.path))
+    if source.audio_path:
+        content = digest(content, media_digest(Path(source.audio_path)))
+    if geometry and (sound := sound_of(source, geometry)) and sound.steadied:
+        content = digest(content, "steadied")
+    return identified(source, content)
 
 
 def condition_frames(source: Source) -> np.ndarray:
@@ -202,7 +214,14 @@ def condition_frames(source: Source) -> np.ndarray:
 
 def condition_sound(source: Source, geometry: Geometry) -> np.ndarray | None:
     """float32 (2, samples)"""
+    sound = sound_of(source, geometry)
+    return None if sound is None else sound.samples
+
+
+def sound_of(source: Source, geometry: Geometry) -> Sound | None:
     if not source.samples:
         return None
-    origin = source.picture.origin if source.picture else 0.0
-    return read_sound(Path(source.path), origin, source.samples, geometry.sample_rate, separate=not source.picture)
+    if source.picture and not source.audio_path:
+        return inspect_sound(Path(source.path), source.picture.origin, source.samples, geometry.sample_rate)
+    path = Path(source.audio_path or source.path)
+    return inspect_sound(path, 0.0, source.samples, geometry.sample_rate, separate=True)

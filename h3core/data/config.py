@@ -7,11 +7,15 @@ from typing import Literal
 
 from h3core.config.schema import REQUIRED, setting
 from h3core.errors import ConfigError, suggest
-from h3core.geometry import Geometry, parse_resolution
+from h3core.geometry import MAX_FRAMES, MAX_SIDE, Geometry, parse_resolution
 
+MAX_REPEATS = 999_999
+MAX_EPOCH = 10_000_000  # samples, repeats included
 KEYFRAMES = {"first": 0.4, "last": 0.1, "both": 0.25}
 TASK_KEYS = dict.fromkeys(("keyframes", "first_frame_dir", "last_frame_dir"), "fl2va")
-TASK_KEYS |= dict.fromkeys(("reference_dirs", "reference_image_short_edge", "reference_video_short_edge"), "ref2va")
+TASK_KEYS |= dict.fromkeys(
+    ("reference_dirs", "reference_column", "reference_image_short_edge", "reference_video_short_edge"), "ref2va"
+)
 
 
 @dataclass(kw_only=True)
@@ -22,6 +26,7 @@ class DataConfig:
     video_column: str | None = setting(None, "The column of clips or stills, if its name is not a usual one.")
     caption_column: str | None = setting(None, "The column of captions, if its name is not a usual one.")
     audio_column: str | None = setting(None, "The column of separate sound files, if its name is not a usual one.")
+    reference_column: str | None = setting(None, "For ref2va, the column of references, such as `control_path`.")
     media: Literal["all", "clips", "stills"] = setting("all", "Which of its files to take. Sound alone is a clip.")
 
     task: Literal["t2va", "fl2va", "ref2va"] = setting("t2va", "Condition on text, keyframes too, or references too.")
@@ -31,24 +36,38 @@ class DataConfig:
     first_frame_dir: str | None = setting(None, "First frames, named like their clips. Default: the clip's own.")
     last_frame_dir: str | None = setting(None, "Last frames, likewise.")
     reference_dirs: list[str] = setting(list, "For ref2va, folders of references named like their clips, in order.")
-    reference_image_short_edge: int | None = setting(None, "Default: the pipeline's, 2048 for H3.", least=32)
-    reference_video_short_edge: int | None = setting(None, "Default: the pipeline's, 768 for H3.", least=32)
+    reference_image_short_edge: int | None = setting(
+        None, "Default: the pipeline's, 2048 for H3.", least=32, most=MAX_SIDE
+    )
+    reference_video_short_edge: int | None = setting(
+        None, "Default: the pipeline's, 768 for H3.", least=32, most=MAX_SIDE
+    )
     mask_dir: str | None = setting(None, "Loss masks, still or moving, named like their clips. White counts.")
+    mask_suffix: str | None = setting(None, "Masks lie beside their clips, with this after the name: `-masklabel`.")
     resolution: tuple[int, int] = setting(
         (480, 832), "Height and width; one number is a square.", parse=parse_resolution
     )
     aspect_buckets: bool = setting(True, "Keep that area and each clip's own shape. Otherwise crop to the centre.")
-    num_frames: int = setting(124, "Frames at 24 fps: 17n + 5, or 1 to train on single frames.", least=1)
+    num_frames: int = setting(
+        124, "Frames at 24 fps: 17n + 5, or 1 to train on single frames.", least=1, most=MAX_FRAMES
+    )
     long_clips: Literal["start", "middle", "windows"] = setting("start", "What to take from a longer clip.")
     max_windows: int | None = setting(None, "The most windows from one clip, spread evenly over it.", least=1)
-    frame_stride: int = setting(1, "Take every n-th frame. Above 1 the sound cannot follow, and is dropped.", least=1)
+    frame_stride: int = setting(
+        1, "Take every n-th frame. Above 1 the sound cannot follow, and is dropped.", least=1, most=MAX_FRAMES
+    )
 
     trigger_word: str | None = setting(None, "Replaces `[trigger]`, or starts each caption that lacks it.")
     default_caption: str | None = setting(None, "The caption of files that have none.")
     caption_per_line: bool = setting(False, "Each line of a .txt file is a caption of its own.")
     caption_dropout: float = setting(0.0, "The share of samples trained with the blank prompt.", least=0, most=1)
 
-    repeats: int = setting(1, "How often an epoch holds each item, where the manifest does not say.", least=1)
+    repeats: int = setting(
+        1, "How often an epoch holds each item, where the manifest does not say.", least=1, most=MAX_REPEATS
+    )
+    folder_repeats: bool | None = setting(
+        None, "Whether a folder `10_name` means ten repeats. Unset: no, with a warning."
+    )
     pair_sampler_group_size: int = setting(1, "This many neighbouring files are shuffled as one group.", least=1)
     max_train_samples: int | None = setting(None, "Use only the first items.", least=1)
     holdout_dataset_name: str | None = setting(None, "A second dataset that is measured and never trained on.")

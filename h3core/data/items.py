@@ -5,17 +5,25 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from h3core.data.conditions import Source
 from h3core.data.masks import Mask
 from h3core.geometry import Geometry
-from h3core.media.audio import read_sound
+from h3core.media.audio import Sound, inspect_sound
 from h3core.media.clip import Clip, Cut
 from h3core.media.picture import read_picture
 from h3core.media.video import Picture
+
+
+class Span(NamedTuple):
+    """The part of a file that a caption describes, in seconds. An item may cover less of it."""
+
+    start: float
+    end: float
+    file_seconds: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +44,8 @@ class Item:
     keyframe_shares: tuple[tuple[str, float], ...] = ()  # none: always all conditions
     mask: Mask | None = None
     columns: dict[str, Any] = field(default_factory=dict, hash=False)  # the manifest's further ones
+    span: Span | None = None  # None for a still, and for a row of latents
+    lacks_sound: bool = False  # it has a track, but too much of that is missing here or, for sound alone, nearby
 
     @property
     def has_audio(self) -> bool:
@@ -72,6 +82,7 @@ class Item:
             conditions=tuple(map(Source.from_plain, plain["conditions"])),
             keyframe_shares=tuple((name, share) for name, share in item.keyframe_shares),
             mask=plain["mask"] and Mask.from_plain(plain["mask"]),
+            span=item.span and Span(*item.span),
         )
 
 
@@ -83,12 +94,18 @@ def decode_frames(item: Item) -> np.ndarray:
 
 
 def decode_sound(item: Item, geometry: Geometry) -> np.ndarray | None:
-    if not item.has_audio or item.row is not None:
-        return None
+    sound = sound_of(item, geometry) if item.has_audio and item.row is None else None
+    return None if sound is None else sound.samples
+
+
+def sound_of(item: Item, geometry: Geometry) -> Sound | None:
+    """Of its sound file, or else its own track."""
     samples, rate = geometry.audio_samples(item.cut.num_frames), geometry.sample_rate
     if item.audio_path or item.picture is None:
-        return read_sound(Path(item.audio_path or item.path), item.cut.start, samples, rate, separate=True)
-    return read_sound(Path(item.path), item.picture.origin + item.cut.start, samples, rate)
+        return inspect_sound(Path(item.audio_path or item.path), item.cut.start, samples, rate, separate=True)
+    if Path(item.path).is_dir():
+        return None
+    return inspect_sound(Path(item.path), item.picture.origin + item.cut.start, samples, rate)
 
 
 def decode(item: Item, geometry: Geometry) -> Clip:

@@ -11,13 +11,13 @@ import torch
 
 from h3core.data.conditions import about
 from h3core.errors import DataError
-from h3core.files import digest, file_digest
+from h3core.files import digest
 from h3core.geometry import FPS, Geometry
 from h3core.media.clip import DECODING_VERSION, Cut
 from h3core.media.container import is_image
 from h3core.media.image import is_opaque
-from h3core.media.picture import probe_picture, read_picture
-from h3core.media.video import Picture
+from h3core.media.picture import media_digest, probe_picture, read_picture
+from h3core.media.video import Picture, has_side_alpha
 
 BLACK = 0.02  # what compression leaves of black
 
@@ -41,7 +41,8 @@ def mask_for(path: Path, clip: Picture, cut: Cut, geometry: Geometry) -> Mask:
         if not math.isclose(picture.width / picture.height, clip.width / clip.height, rel_tol=0.02):
             sizes = f"{picture.width:.0f}x{picture.height:.0f} against {clip.width:.0f}x{clip.height:.0f}"
             raise DataError(f"its shape is not the clip's ({sizes}); make it the same")
-        if is_image(path) and not is_opaque(path):
+        is_transparent = not is_opaque(path) if is_image(path) else has_side_alpha(path)
+        if is_transparent:
             raise DataError("it is transparent in places; save it as white on black")
         end = cut.start + (cut.num_frames - 1) * cut.frame_stride / FPS
         if picture.duration and picture.duration < end:
@@ -51,7 +52,7 @@ def mask_for(path: Path, clip: Picture, cut: Cut, geometry: Geometry) -> Mask:
             left, top, width, height = (int(side * scale) for side, scale in zip(cut.crop, scales, strict=True))
             cut = replace(cut, crop=(left, top, max(1, width), max(1, height)))
         cut = cut if picture.duration else replace(cut, start=0.0, num_frames=1)
-        mask = Mask(str(path), digest(DECODING_VERSION, file_digest(path), asdict(cut)), picture, cut)
+        mask = Mask(str(path), digest(DECODING_VERSION, media_digest(path), asdict(cut)), picture, cut)
         if not mask_weights(mask, geometry).any():
             raise DataError("it is black wherever the clip is trained; paint what counts in white")
         return mask

@@ -31,11 +31,12 @@ class StreamSampler(torch.utils.data.Sampler[list[Draw]]):
         for index, group in enumerate(groups):
             members[group].append(index)
         # What is shuffled: each group once for every repeat, with the members that have that many.
-        self.units = [
-            [index for index in indices if repeats[index] > turn]
-            for indices in members.values()
-            for turn in range(max(repeats[index] for index in indices))
-        ]
+        self.units: list[list[int]] = []
+        for indices in members.values():
+            turns_done = 0
+            for turns in sorted({repeats[index] for index in indices}):
+                self.units += [[index for index in indices if repeats[index] >= turns]] * (turns - turns_done)
+                turns_done = turns
         self.epoch_length = sum(repeats)
         self.seed, self.batch_size, self.position = seed, batch_size, 0
         self.share = batch_size * batches_per_step

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 import numpy as np
 from av.container import InputContainer
 
 from h3core.errors import DataError
-from h3core.media.container import best_audio, can_seek, open_media
+from h3core.files import once_per_file
+from h3core.media.container import best_audio, open_media
+from h3core.media.seeking import packets_from
 
 PRE_ROLL = 1.0  # seconds decoded before the start, for codecs that need earlier packets
-MAX_DRIFT = 0.008  # a timestamp further from the running count marks a gap; containers round to 1 ms
+MAX_DRIFT = 0.008  # a timestamp further from the running count marks a gap
+MAX_WOBBLE = 0.035  # the same, where the timestamps come from a coarse timer; still under one frame
+ROUNDING = 0.003  # containers round timestamps to 1 ms
+BARE_STREAMS = ("mp3", "aac")  # tags and padding lie among their packets, and players pass over them
 SIDE = 0.5**0.5
 # Each channel's gain in left and right, after ITU-R BS.775. Any other goes to both, as the centre does.
 DOWNMIX = {"FL": (1.0, 0.0), "FR": (0.0, 1.0), "LFE": (0.0, 0.0), "LFE2": (0.0, 0.0)}
@@ -22,23 +28,37 @@ DOWNMIX |= dict.fromkeys(("BL", "SL", "FLC"), (SIDE, 0.0)) | dict.fromkeys(("BR"
 USUAL_ORDER = ("FL", "FR", "FC", "LFE", "BL", "BR", "SL", "SR")
 
 
-@dataclass
-class Stretch:
-    """Sound without a gap."""
+class Piece(NamedTuple):
+    """One packet's sound."""
 
-    start: float
-    end: float
+    time: float
     rate: int
-    pieces: list[np.ndarray] = field(default_factory=list)
+    samples: np.ndarray  # (2, samples)
+
+    @property
+    def seconds(self) -> float:
+        return int(self.samples.shape[1]) / self.rate
+
+
+class Sound(NamedTuple):
+    samples: np.ndarray  # float32 (2, samples)
+    missing: float  # seconds of it that the track does not cover, and that are zeros
+    steadied: bool  # whether pieces were joined against their wobbling timestamps
 
 
 def read_sound(path: Path, start: float, num_samples: int, rate: int, *, separate: bool = False) -> np.ndarray | None:
-    """float32 (2, num_samples) from the timestamp `start`, or None without a track.
+    """The samples of `inspect_sound`."""
+    sound = inspect_sound(path, start, num_samples, rate, separate=separate)
+    return None if sound is None else sound.samples
+
+
+def inspect_sound(path: Path, start: float, num_samples: int, rate: int, *, separate: bool = False) -> Sound | None:
+    """`num_samples` from the timestamp `start`, or None without a track.
 
     A `separate` audio file has no clock in common with the picture, so `start` counts from its first sample.
     """
     what = f"its sound file {path.name}" if separate else "its sound"
-    for pre_roll in (PRE_ROLL, 20.0, float("inf")):  # some containers seek past the time asked for
+    for pre_roll in (PRE_ROLL, 20.0, math.inf):  # some containers seek past the time asked for
         with open_media(path, what) as container:
             stream = best_audio(container)
             if stream is None or stream.time_base is None:
@@ -47,58 +67,98 @@ def read_sound(path: Path, start: float, num_samples: int, rate: int, *, separat
                 return None
             first = float((stream.start_time or 0) * stream.time_base)
             begin = start + first if separate else start
-            seeks = begin - pre_roll > first and can_seek(container)
-            if seeks:
-                container.seek(int((begin - pre_roll) / stream.time_base), stream=stream)
-            stretches = collect(timed_sound(container, stream, what), begin - 0.1, begin + num_samples / rate + 0.1)
-        if not seeks or (stretches and stretches[0].start <= begin):
+            seeks = begin - pre_roll > first
+            packets = packets_from(path, container, stream, begin - pre_roll) if seeks else container.demux(stream)
+            frames = timed_sound(container, packets, what)
+            pieces, earliest = collect(frames, begin - 0.1, begin + num_samples / rate + 0.1)
+        if not seeks or earliest <= begin:
             break
-    sound = np.zeros((2, num_samples), dtype=np.float32)
-    for stretch in stretches:
-        samples = resample(np.concatenate(stretch.pieces, axis=1), stretch.rate, rate)
-        at = round((stretch.start - begin) * rate)
-        samples = samples[:, max(0, -at) : max(0, num_samples - at)]
-        sound[:, max(0, at) : max(0, at) + samples.shape[1]] = samples
-    if not np.isfinite(sound).all():
+    sound = place(pieces, begin, num_samples, rate)
+    if not np.isfinite(sound.samples).all():
         raise DataError(f"{what} holds values that are not numbers; export it again")
-    return sound / max(1.0, float(np.abs(sound).max()))  # a downmix can pass full scale
+    return sound._replace(samples=sound.samples / max(1.0, float(np.abs(sound.samples).max())))  # a downmix can clip
 
 
-def sound_duration(path: Path, most: float = float("inf")) -> float:
+@once_per_file()
+def sound_duration(path: Path, most: float = math.inf) -> float:
     """Seconds of sound, up to `most`; 0 without a track. It is decoded, since headers misstate it."""
     with open_media(path) as container:
         stream, first, seconds = best_audio(container), None, 0.0
-        for time, frame in timed_sound(container, stream, "its sound") if stream else ():
+        if stream is None:
+            return 0.0
+        for time, frame in timed_sound(container, container.demux(stream), "its sound"):
             first = time if first is None else first
-            if (seconds := time + frame.samples / frame.sample_rate - first) >= most:
+            seconds = time + frame.samples / frame.sample_rate - first
+            if seconds >= most:
                 return most
     return seconds
 
 
-def timed_sound(container: InputContainer, stream: av.AudioStream, what: str) -> Iterator[tuple[float, av.AudioFrame]]:
-    cursor, packets, frames = 0.0, 0, 0
-    for packet in container.demux(stream):
-        packets += bool(packet.size)
-        for frame in packet.decode():
+def timed_sound(
+    container: InputContainer, packets: Iterator[av.Packet], what: str
+) -> Iterator[tuple[float, av.AudioFrame]]:
+    cursor, count, decoded = 0.0, 0, False
+    for packet in packets:
+        count += bool(packet.size)
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            if container.format.name not in BARE_STREAMS:
+                raise
+            continue
+        for frame in frames:
+            assert isinstance(frame, av.AudioFrame)
             time = cursor if frame.time is None else frame.time
-            cursor, frames = time + frame.samples / frame.sample_rate, frames + 1
+            cursor, decoded = time + frame.samples / frame.sample_rate, True
             yield time, frame
-    if packets > 2 and not frames:
+    if count > 2 and not decoded:
         raise DataError(f"{what} cannot be decoded; export it with AAC or PCM sound")
 
 
-def collect(frames: Iterator[tuple[float, av.AudioFrame]], start: float, end: float) -> list[Stretch]:
-    stretches: list[Stretch] = []
+def collect(frames: Iterator[tuple[float, av.AudioFrame]], start: float, end: float) -> tuple[list[Piece], float]:
+    """The pieces between two times, and the earliest time that was seen at all."""
+    pieces, earliest = [], math.inf
     for time, frame in frames:
-        duration = frame.samples / frame.sample_rate
+        earliest = min(earliest, time)
         if time > end:
             break
-        if time + duration < start:
-            continue
-        if not stretches or abs(time - stretches[-1].end) > MAX_DRIFT or frame.sample_rate != stretches[-1].rate:
-            stretches.append(Stretch(time, time, frame.sample_rate))
-        stretches[-1].pieces.append(to_stereo(frame))
-        stretches[-1].end += duration
+        if time + frame.samples / frame.sample_rate >= start:
+            pieces.append(Piece(time, frame.sample_rate, to_stereo(frame)))
+    return pieces, earliest
+
+
+def place(pieces: list[Piece], begin: float, num_samples: int, rate: int) -> Sound:
+    """Lay each unbroken stretch at its first timestamp."""
+    by_timestamps = unbroken_stretches(pieces, MAX_DRIFT)
+    stretches = unbroken_stretches(pieces, MAX_WOBBLE) if wobbles(pieces) else by_timestamps
+    sound, covered = np.zeros((2, num_samples), np.float32), np.zeros(num_samples, bool)
+    for stretch in stretches:
+        samples = resample(np.concatenate([piece.samples for piece in stretch], axis=1), stretch[0].rate, rate)
+        offset = round((stretch[0].time - begin) * rate)
+        samples = samples[:, max(0, -offset) : max(0, num_samples - offset)]
+        where = slice(max(0, offset), max(0, offset) + samples.shape[1])
+        sound[:, where], covered[where] = samples, True
+    return Sound(sound, float((~covered).sum() / rate), steadied=len(stretches) != len(by_timestamps))
+
+
+def wobbles(pieces: list[Piece]) -> bool:
+    """Whether the timestamps run now ahead of the samples and now behind. Gaps and a slow clock go one way only."""
+    if not pieces:
+        return False
+    ahead = np.array([piece.time for piece in pieces]) - np.cumsum([0, *(piece.seconds for piece in pieces[:-1])])
+    rise, fall = ahead - np.minimum.accumulate(ahead), np.maximum.accumulate(ahead) - ahead
+    return bool(min(rise.max(), fall.max()) > ROUNDING)
+
+
+def unbroken_stretches(pieces: list[Piece], tolerance: float) -> list[list[Piece]]:
+    stretches: list[list[Piece]] = []
+    end = 0.0
+    for piece in pieces:
+        if not stretches or abs(piece.time - end) > tolerance or piece.rate != stretches[-1][0].rate:
+            stretches.append([])
+            end = piece.time
+        stretches[-1].append(piece)
+        end += piece.seconds
     return stretches
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from h3core.geometry import FPS
+
 __all__ = ["Clip"]
 
 DECODING_VERSION = 1  # raise it when the same file and cut would give other pixels or samples
@@ -32,6 +34,11 @@ class Cut:
     width: int
     frame_stride: int = 1
     crop: Box | None = None  # in the picture as a player shows it
+
+    @property
+    def seconds(self) -> float:
+        """How much of the file it covers."""
+        return self.num_frames * self.frame_stride / FPS
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Cut:

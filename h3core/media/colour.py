@@ -7,7 +7,7 @@ import numpy as np
 from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
 
 PQ, HLG = 16, 18  # transfer codes, as in ITU-T H.273
-UNSPECIFIED, BT709, BT601, BT2020 = 2, 1, 5, 9
+UNSPECIFIED, BT709, BT601, YCGCO, BT2020, BT2020_CONSTANT = 2, 1, 5, 8, 9, 10  # matrix codes
 REFERENCE_WHITE_NITS = 203.0  # ITU-R BT.2408
 KNEE = 0.6  # light below this share of reference white is kept as it is
 BT2020_LUMA = np.array([0.2627, 0.6780, 0.0593], dtype=np.float32)
@@ -22,6 +22,10 @@ def to_rgb(frame: av.VideoFrame, width: int, height: int, reformatter: VideoRefo
     hdr = frame.color_trc in (PQ, HLG)
     if frame.colorspace == UNSPECIFIED:  # guessed as players do
         frame.colorspace = BT2020 if hdr else BT709 if frame.width >= 1280 or frame.height > 576 else BT601
+    if frame.colorspace == BT2020_CONSTANT:  # FFmpeg converts only its sibling, which differs in saturated colours
+        frame.colorspace = BT2020
+    if frame.colorspace == YCGCO:
+        return from_ycgco(frame, width, height, reformatter)
     transparent = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
     converted = reformatter.reformat(
         frame,
@@ -36,6 +40,18 @@ def to_rgb(frame: av.VideoFrame, width: int, height: int, reformatter: VideoRefo
     if hdr:
         return tone_map(pixels, frame.color_trc, wide_gamut=frame.color_primaries != BT709)
     return over_white(pixels) if transparent else pixels
+
+
+def from_ycgco(frame: av.VideoFrame, width: int, height: int, reformatter: VideoReformatter) -> np.ndarray:
+    """FFmpeg only scales the planes here, since it lacks this matrix."""
+    frame.colorspace = BT709
+    scaled = reformatter.reformat(
+        frame, width, height, "yuv444p", interpolation=SCALING, dst_color_range=ColorRange.JPEG, threads=1
+    )
+    frame.colorspace = YCGCO
+    luma, green, orange = scaled.to_ndarray().astype(np.int16) - np.array([0, 128, 128])[:, None, None]
+    rgb = np.stack([luma - green + orange, luma + green, luma - green - orange], axis=-1)
+    return rgb.clip(0, 255).astype(np.uint8)
 
 
 def over_white(rgba: np.ndarray) -> np.ndarray:

@@ -26,11 +26,6 @@ OPTIONS = {
 }
 
 
-def can_seek(container: InputContainer) -> bool:
-    """In MP3, raw AAC and MPEG program streams a seek only estimates the position, and so the times after it."""
-    return container.format.name not in ("mp3", "aac", "mpeg")
-
-
 def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
 

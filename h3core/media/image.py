@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from h3core.errors import DataError
@@ -18,7 +19,9 @@ from h3core.media.container import MAX_SIDE, check_frame_size
 from h3core.media.framing import Framing
 from h3core.media.video import Picture
 
-FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "AVIF")
+FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "AVIF", "HEIF")
+
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
 @contextmanager
@@ -33,7 +36,7 @@ def open_image(path: Path) -> Iterator[Image.Image]:
             yield image
     except Image.DecompressionBombError:
         raise DataError(f"it is over the limit of {MAX_SIDE} pixels a side; scale it down") from None
-    except (OSError, SyntaxError, ValueError, ImageCms.PyCMSError) as error:
+    except (OSError, EOFError, RuntimeError, SyntaxError, ValueError, ImageCms.PyCMSError) as error:
         raise DataError(f"it cannot be read as an image ({error}); save it again as PNG or JPEG") from None
 
 
@@ -49,6 +52,11 @@ def is_opaque(path: Path) -> bool:
         return not image.has_transparency_data or np.asarray(image.convert("RGBA"))[..., 3].min() == 255
 
 
+def has_16_bit_colour_key(path: Path) -> bool:
+    with open_image(path) as image:
+        return image.mode.startswith("I") and "transparency" in image.info
+
+
 def read_image(path: Path, cut: Cut) -> np.ndarray:
     """uint8 (1, height, width, 3) in sRGB, with white behind anything transparent."""
     with open_image(path) as opened:
@@ -60,7 +68,9 @@ def read_image(path: Path, cut: Cut) -> np.ndarray:
 def to_srgb(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile")
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+        levels = np.asarray(image)
+        levels = np.where(levels == image.info.get("transparency", -1), 65535, levels)
+        image = Image.fromarray((levels / 257).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.fromarray(over_white(np.asarray(image.convert("RGBA"))))
     if profile and profile[16:20].strip() == image.mode.encode():  # the profile's colour space: RGB or CMYK

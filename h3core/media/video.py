@@ -15,13 +15,16 @@ from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 
 from h3core.errors import DataError
+from h3core.files import once_per_file
 from h3core.geometry import FPS
 from h3core.media.clip import Cut
 from h3core.media.colour import to_rgb
-from h3core.media.container import best_video, can_seek, check_frame_size, open_media
+from h3core.media.container import best_video, check_frame_size, open_media
 from h3core.media.framing import Framing, Orientation
+from h3core.media.seeking import packets_from
 
 LOOK_AHEAD = 24  # packets: more than any run of B-frames
+ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop the transparency
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Picture:
     interval: float = 0.0  # the mean time between frames
 
 
+@once_per_file()
 def probe_video(path: Path) -> Picture:
     """Times come from the packets, since headers lack or misstate them. Only the first frame is decoded."""
     with open_media(path) as container:
@@ -63,30 +67,48 @@ def packet_stamp(container: InputContainer, packet: av.Packet) -> int | None:
     return packet.dts if packet.pts is None or container.format.name == "avi" else packet.pts
 
 
-def seek(container: InputContainer, stream: av.VideoStream, stamp: int) -> int:
-    """Returns how many frames an AVI loses there: B-frames that are shown before the key frame, but stored after."""
-    container.seek(stamp, stream=stream)
+def frames_lost_in_seek(container: InputContainer, stream: av.VideoStream, seconds: float) -> int:
+    """How many frames an AVI loses there: B-frames that are shown before the key frame, but stored after it."""
     if container.format.name != "avi":  # elsewhere each frame has its own time
         return 0
+    container.seek(int(seconds / (stream.time_base or 1)), stream=stream)
     packets = list(itertools.islice((packet for packet in container.demux(stream) if packet.size), LOOK_AHEAD))
     frames = sum(len(stream.decode(packet)) for packet in (*packets, None))
-    container.seek(stamp, stream=stream)
     return max(0, len(packets) - frames)
 
 
+@once_per_file()
+def has_side_alpha(path: Path) -> bool:
+    """Whether it is a WebM or MKV whose transparency lies beside the frames."""
+    with open_media(path) as container:
+        return alpha_decoder(best_video(container)) is not None
+
+
+def alpha_decoder(stream: av.VideoStream) -> av.VideoCodecContext | None:
+    tags = {name.lower(): value for name, value in stream.metadata.items()}
+    if tags.get("alpha_mode") != "1" or stream.codec_context.name not in ALPHA_DECODERS:
+        return None
+    decoder = av.CodecContext.create(ALPHA_DECODERS[stream.codec_context.name], "r")
+    assert isinstance(decoder, av.VideoCodecContext)
+    for name in ("colorspace", "color_range", "color_primaries", "color_trc"):
+        setattr(decoder, name, getattr(stream.codec_context, name))
+    return decoder
+
+
 def timed_frames(
-    container: InputContainer, stream: av.VideoStream, lost: int = 0
+    container: InputContainer, stream: av.VideoStream, packets: Iterator[av.Packet] | None = None, lost: int = 0
 ) -> Iterator[tuple[float, av.VideoFrame]]:
-    """Frames from the container's position on, with their times in seconds. The first `lost` times have none."""
+    """The frames of `packets`, or of the whole stream, with their times in seconds. `lost` times have no frame."""
     tick, in_order = float(stream.time_base or 0), container.format.name == "avi"
+    decoder = alpha_decoder(stream) or stream
     pending: list[int] = []
-    for packet in container.demux(stream):
+    for packet in packets or container.demux(stream):
         if packet.size and not packet.is_discard and (stamp := packet_stamp(container, packet)) is not None:
             if lost:
                 lost -= 1
             else:
                 heapq.heappush(pending, stamp)
-        for frame in packet.decode():
+        for frame in decoder.decode(packet):
             earliest = heapq.heappop(pending) if pending else None
             stamp = earliest if in_order or frame.pts is None else frame.pts
             if stamp is None:
@@ -109,11 +131,13 @@ def read_frames(path: Path, picture: Picture, cut: Cut) -> np.ndarray:
     for margin in (0.0, 2.0, 20.0, math.inf):
         with open_media(path) as container:
             stream = best_video(container)
-            seeks, lost = cut.start - margin > 0 and can_seek(container), 0
-            if seeks and stream.time_base:
-                lost = seek(container, stream, int((picture.origin + cut.start - margin) / stream.time_base))
-            if (frames := pick_frames(timed_frames(container, stream, lost), times, picture, cut, seeks)) is not None:
-                return frames
+            seeks, packets, lost = cut.start > margin, None, 0
+            if seeks:
+                lost = frames_lost_in_seek(container, stream, picture.origin + cut.start - margin)
+                packets = packets_from(path, container, stream, picture.origin + cut.start - margin)
+            frames = pick_frames(timed_frames(container, stream, packets, lost), times, picture, cut, seeks)
+        if frames is not None:
+            return frames
     raise DataError("it has no frame that can be decoded; export it again")
 
 

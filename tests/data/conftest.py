@@ -15,7 +15,8 @@ def put(clip, tmp_path):
     def write(*names, **texts):
         for name in (*names, *texts):
             (path := tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
-            content = texts.get(name, clip.read_bytes())
+            padding = (8 + len(name.encode())).to_bytes(4, "big") + b"free" + name.encode()  # no two are copies
+            content = texts.get(name, clip.read_bytes() + padding)
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return tmp_path / "data"
 

@@ -13,7 +13,6 @@ import datasets
 import numpy as np
 import pytest
 import yaml
-from PIL import Image
 
 from h3core import ConfigError, DataError
 from h3core.cli import main
@@ -24,7 +23,7 @@ from h3core.data.order import StreamSampler
 from h3core.data.scan.survey import survey
 from h3core.data.sources import manifest
 from h3core.geometry import Geometry
-from tests.data.support import captions, look
+from tests.data.support import captions, look, png
 from tests.footage import beep, frame_numbers, onset, write_sound, write_video
 
 
@@ -165,11 +164,6 @@ def test_limits(put, monkeypatch):
         look(folder / "m.csv")
 
 
-def png():
-    Image.new("RGB", (64, 64), "red").save(buffer := io.BytesIO(), "PNG")
-    return buffer.getvalue()
-
-
 def test_what_load_dataset_reads(tmp_path, clip):
     rows = {"video": [{"bytes": clip.read_bytes(), "path": "a.mp4"}, None], "text": ["moving", "still"]}
     rows["image"] = [None, {"bytes": png(), "path": None}]
@@ -253,7 +247,7 @@ def test_side_files_neither_break_a_folder_nor_go_unmentioned(put, caplog):
     folder = put("a.mp4", "sub/b.mp4", **{"sub/metadata.csv": "file_name,text\nb.mp4,two", "notes.json": "{}"})
     datasets.Dataset.from_dict({"text": ["a score"]}).to_parquet(folder / "scores.parquet")
     assert list(captions(folder, default_caption="x")) == ["a.mp4", "sub/b.mp4"]
-    assert "metadata.csv is not read" in caplog.text
+    assert "sub/metadata.csv: tables that are not read" in caplog.text
 
 
 @pytest.mark.parametrize("size", [1, 2])
@@ -279,7 +273,7 @@ def check(put, tmp_path, capsys):
     )
     trainer = {"trainer_name": "audio_video", "dataset_name": str(folder), "resolution": [64, 96]}
     config = {
-        "pretrained_model_name_or_path": "MiniMaxAI/MiniMax-H3",
+        "pretrained_model_name_or_path": "mini",
         "output_dir": str(tmp_path / "run"),
         "trainers": [trainer],
     }
@@ -291,7 +285,7 @@ def check(put, tmp_path, capsys):
 
 
 def test_check(check):
-    code, out, _ = check("--json")
+    code, out, _ = check("--json", "pretrained_model_name_or_path=MiniMaxAI/MiniMax-H3")  # out of reach here
     items = {item.pop("file"): item for item in json.loads(out)["items"]}
     shape = {"num_frames": 22, "height": 64, "width": 96}
     assert code == 0
@@ -301,6 +295,13 @@ def test_check(check):
     assert all(part in check()[1] for part in ("1 at 64x96x22", "1 with sound, 2 without", "skipped   bad.mp4"))
     code, _, err = check("trainers.0.strict=true")
     assert (code, "bad.mp4" in err) == (2, True)
+
+
+def test_check_summarises_and_warns_of_the_config_as_train_does(check):
+    code, out, err = check("--summary", "lora.target_modules=[adaln_proj]")
+    assert (code, "1 at 64x96x22" in out, "a.mp4" in out) == (0, True, False)
+    assert "Pruned bases" in err
+    assert check("lora.target_modules=[nothing]")[0] == 2
 
 
 def test_previews_hold_exactly_what_the_encoders_get(check, tmp_path):
@@ -345,4 +346,7 @@ def test_captions_that_would_be_lost_are_warned_of(put, caplog):
     assert (
         captions(folder, trigger_word="zz") == captions(folder / "captions.csv", trigger_word="zz") == {"a.mp4": "zz"}
     )
-    assert all(part in caplog.text for part in ("captions.csv is not read", "1 of the 1 items", "['description']"))
+    assert all(
+        part in caplog.text
+        for part in ("captions.csv: tables that are not read", "1 of the 1 items", "['description']")
+    )

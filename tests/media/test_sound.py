@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 from h3core import Clip, DataError
+from h3core.media.audio import read_sound
+from h3core.media.video import probe_video
 from h3core.media.write import write_mp4
 from tests.footage import beep, numbered_frames, onset, read, write_sound, write_video
 from tests.support import SHARED, needs_shared
@@ -60,9 +62,13 @@ def test_containers_and_rates(tmp_path, suffix, codec, audio_codec, rate, fps):
 )
 def test_tracks_that_do_not_line_up(tmp_path, suffix, video_start, sound_start, seconds, gap):
     sound = beep(video_start + FLASH - sound_start, seconds)
-    assert_in_sync(
-        write_video(tmp_path / f"a.{suffix}", flash(), start=video_start, sound=sound, sound_start=sound_start, gap=gap)
-    )
+    options = {"start": video_start, "sound": sound, "sound_start": sound_start, "gap": gap}
+    path = write_video(tmp_path / f"a.{suffix}", flash(), **options)
+    for start in (0.0, 2.5):
+        sound = read_sound(path, probe_video(path).origin + start, 4 * 32000, 32000)
+        assert onset(sound) == pytest.approx(FLASH - start, abs=0.005)
+    is_whole = sound_start <= video_start and seconds >= 5
+    assert (read(path, resolution=32).sound is not None) == is_whole  # what is missing is not trained as silence
 
 
 @pytest.mark.parametrize(

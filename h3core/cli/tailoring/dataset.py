@@ -8,8 +8,8 @@ from h3core.config.recipe import Recipe, Section
 from h3core.data.cache.store import Cache
 from h3core.data.config import DataConfig
 from h3core.data.sources.entries import Entry
-from h3core.data.sources.folder import beside, walk
-from h3core.data.sources.listing import MEDIA_SUFFIXES, is_still, list_contents
+from h3core.data.sources.folder import MEDIA_SUFFIXES, walk
+from h3core.data.sources.listing import is_still, list_contents
 from h3core.geometry import Geometry
 
 
@@ -37,7 +37,7 @@ def list_entries(dataset: str) -> list[Entry]:
     if path.suffix == ".parquet" or (path.is_dir() and next(walk(path, MEDIA_SUFFIXES), None) is None):
         return []
     contents = list_contents(dataset, DataConfig(dataset_name=dataset), Geometry(), Cache(None))
-    return [part for part in contents if isinstance(part, Entry) and not part.problem]
+    return [part for part in contents.parts if isinstance(part, Entry) and not part.problem]
 
 
 def share_out(
@@ -87,7 +87,7 @@ def fit_to_count(trainer: Section, entries: list[Entry]) -> list[str]:
 
 
 def caption_notes(trainer: Section, entries: list[Entry]) -> list[str]:
-    bare = [entry.file for entry in entries if not entry.captions and not (entry.path and beside(entry.path, [".txt"]))]
+    bare = [entry.file for entry in entries if not entry.captions and not entry.caption_file]
     if not bare:
         return []
     missing = f"Without a .txt caption: {len(bare)} of {len(entries)} files, such as {bare[0]}."

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
-
 from h3core.config.recipe import Recipe, Section
+from h3core.data.scan.captions import insert_trigger
 from h3core.errors import ConfigError
 
 
@@ -24,10 +23,6 @@ def put_in_prompts(trainer: Section, trigger: str) -> None:
     def edit(index: int, prompt: str) -> str:
         if placeholder:
             return prompt.replace(placeholder, trigger)
-        if index > 0:
-            return prompt
-        opening = re.search(r"\[Shot 1\] [^,]*, ", prompt)  # in H3's format the field's name and the style come first
-        position = opening.end() if opening else len(prompt) - len(prompt.lstrip())
-        return f"{prompt[:position]}{trigger}, {prompt[position:]}"
+        return insert_trigger(prompt, trigger) if index == 0 else prompt
 
     trainer.edit_prompts("prompt", edit)

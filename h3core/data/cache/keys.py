@@ -50,8 +50,10 @@ class Keys:
         """A digest of the component's files. If they are gone or out of reach, the one they last had."""
         if component not in self._fingerprints:
             if files := self._digests(component):
-                self.cache.remember("encoders", self._origin(component), digest(files))
-            known = self.last_fingerprint(component) or self._offline_fingerprint(component)
+                known = digest(files)
+                self.cache.remember("encoders", self._origin(component), known)
+            else:
+                known = self.last_fingerprint(component) or self._offline_fingerprint(component)
             self._fingerprints[component] = known
         return self._fingerprints[component]
 

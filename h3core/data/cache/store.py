@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +19,11 @@ from platformdirs import user_cache_dir
 
 from h3core.data.cache.columns import from_cells, tensor_fields, to_cells
 from h3core.errors import DataError
-from h3core.files import atomic, digest, file_digest, file_stamp, read_json, write_json
+from h3core.files import atomic, digest, file_digest, file_stamp, read_json
 from h3core.reporting.console import progress
 
 CACHE_VERSION = 1
+READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 class Cache:
@@ -54,6 +57,14 @@ class Cache:
         except (OSError, ValueError) as error:
             raise DataError(f"The cache entry {path} cannot be read ({error}). Delete it and run again.") from None
 
+    def require_writable(self, missing: int) -> None:
+        try:
+            (self.root / "locks").mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.root / "locks").close()
+        except OSError as error:
+            problem = f"The cache {self.root} lacks {missing} entries, and cannot be written ({error.strerror})."
+            raise DataError(f"{problem} Fill it with `h3core preprocess` where it can, or set cache_dir.") from None
+
     def lock(self, entry: str) -> FileLock:
         """Held by the process that is encoding the entry. The system frees it if that process dies."""
         path = self.root / "locks" / entry.replace("/", "-")
@@ -64,16 +75,18 @@ class Cache:
         return read_json(self.path(f"{kind}/{digest(key)}", ".json"))
 
     def remember(self, kind: str, key: Any, value: Any) -> None:
-        if self.recall(kind, key) != value:
-            write_json(self.path(f"{kind}/{digest(key)}", ".json"), value)
+        self.keep_record(self.path(f"{kind}/{digest(key)}", ".json"), (json.dumps(value, indent=1) + "\n").encode())
 
-    def write_lines(self, entry: str, values: Iterable[Any]) -> None:
-        with atomic(self.path(entry, ".jsonl")) as partial, partial.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(value) + "\n" for value in values)
-
-    def read_lines(self, entry: str) -> Iterator[Any] | None:
-        path = self.path(entry, ".jsonl")
-        return map(json.loads, path.read_bytes().splitlines()) if path.exists() else None
+    def keep_record(self, path: Path, content: bytes) -> None:
+        """Write a file that this run can do without. A read-only cache goes without it."""
+        if path.exists() and path.read_bytes() == content:
+            return
+        try:
+            with atomic(path) as partial:
+                partial.write_bytes(content)
+        except OSError as error:
+            if error.errno not in READ_ONLY:
+                raise
 
     def memoised(self, kind: str, key: Any, compute: Callable[[], Any]) -> Any:
         if (value := self.recall(kind, key)) is None:

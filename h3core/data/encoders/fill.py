@@ -72,6 +72,8 @@ def fill_cache(
     texts = {entry: prompt for prompt in wanted if (entry := keys.text(*prompt)) not in cache}
     sees = any(prompt.conditions for prompt in texts.values())
 
+    if missing := len(imports) + len(texts) + sum(map(len, jobs.values())):
+        cache.require_writable(missing)
     for path, rows in imports.items():
         fastvideo.import_rows(Path(path), rows, keys)
     stages: list[tuple[str, Iterable[Job], Callable[[], Any]]] = [

@@ -6,18 +6,20 @@ import re
 
 from h3core.data.config import DataConfig
 from h3core.data.sources.entries import Entry
-from h3core.data.sources.folder import beside
 from h3core.errors import DataError
 from h3core.files import read_text
 
 BLANK = " "  # the empty string has no tokens
 MAX_CAPTION_CHARACTERS = 32_000
+H3_OPENING = re.compile(
+    r"(integrated_multimodal_description:\s*|^\s*(?=\[Shot 1\]))(\[Shot 1\]\s*([^,.<\n]{1,40}, )?)?"
+)
 
 
 def captions_of(entry: Entry, config: DataConfig) -> tuple[str, ...]:
     captions = list(entry.captions)
-    if not captions and entry.path and (file := beside(entry.path, [".txt"])):
-        text = read_text(file, max_bytes=2**20)
+    if not captions and entry.caption_file:
+        text = read_text(entry.caption_file, max_bytes=2**20)
         captions = [part.strip() for part in (text.split("\n") if config.caption_per_line else [text]) if part.strip()]
     if not captions:
         fallback = config.default_caption if config.default_caption is not None else config.trigger_word
@@ -34,7 +36,14 @@ def with_trigger(caption: str, trigger: str | None) -> str:
     caption = caption.replace("[trigger]", trigger)
     if re.search(rf"(?<![A-Za-z0-9]){re.escape(trigger)}(?![A-Za-z0-9])", caption):
         return caption
-    return f"{trigger}, {caption}" if caption else trigger
+    return insert_trigger(caption, trigger) if caption else trigger
+
+
+def insert_trigger(caption: str, trigger: str) -> str:
+    """At the caption's start. In H3's format the field's name, `[Shot 1]` and the style stay in front of it."""
+    opening = H3_OPENING.search(caption)
+    position = opening.end() if opening else len(caption) - len(caption.lstrip())
+    return f"{caption[:position]}{trigger}, {caption[position:]}"
 
 
 def checked(caption: str) -> str:

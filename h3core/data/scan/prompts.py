@@ -17,7 +17,7 @@ from h3core.data.items import Item
 from h3core.data.scan.captions import BLANK, captions_of
 from h3core.data.scan.shaping import Shaping, shape
 from h3core.data.sources.entries import Entry
-from h3core.data.sources.folder import sound_beside
+from h3core.data.sources.folder import Finder
 from h3core.errors import ConfigError, DataError
 from h3core.geometry import Geometry
 from h3core.media.container import is_sound
@@ -118,7 +118,7 @@ def read_files(prompt: ValidationPrompt, frames: int, size: tuple[int, int], geo
         with conditions.about("clip to edit", clip):
             if is_sound(clip):
                 raise DataError("it is sound alone; give a clip or a still")
-            entry = Entry(clip.name, clip, audio_path=sound_beside(clip))
+            entry = Entry(clip.name, clip).with_side_files(Finder())
             captions = captions_of(entry, DataConfig(dataset_name=str(clip), default_caption=""))
             captions = captions[:1] if prompt.source_prompt is None else (prompt.source_prompt or BLANK,)
             item = replace(shape(entry, Shaping(geometry, size, False, frames))[0], file=clip.name, captions=captions)

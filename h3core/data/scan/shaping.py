@@ -10,18 +10,21 @@ import numpy as np
 
 from h3core.data import conditions
 from h3core.data.config import DataConfig
-from h3core.data.items import Item, decode_frames, decode_sound
+from h3core.data.items import Item, Span, decode_frames, sound_of
 from h3core.data.masks import mask_for
 from h3core.data.sources.entries import Entry
 from h3core.errors import DataError
-from h3core.files import digest, file_digest
+from h3core.files import digest
 from h3core.geometry import FPS, Geometry
 from h3core.media.audio import sound_duration
 from h3core.media.clip import DECODING_VERSION, Cut
-from h3core.media.picture import probe_picture
+from h3core.media.container import is_sound
+from h3core.media.picture import media_digest, picture_digest, probe_picture
 from h3core.media.video import Picture
 from h3core.packing import Kind
 
+SHAPING_VERSION = 2  # raise it when the same files would give other items. They are then inspected, not encoded, again
+MAX_MISSING = 0.25  # seconds of an item that its track may lack
 SILENCE = 1e-4  # -80 dB: the empty track that editors add must not teach the model silence
 BLACK_CANVAS = 128  # the side of a square with the area of the black picture that stands beside sound alone
 
@@ -47,6 +50,9 @@ class Shaping:
         sizes = (config.reference_geometry(geometry), config.resolution, config.aspect_buckets, config.num_frames)
         choices = (config.long_clips, config.max_windows, config.keyframe_shares())
         return cls(*sizes, *choices, entry.frame_stride or config.frame_stride, entry.start, entry.end, entry.crop)
+
+    def span(self, duration: float) -> Span | None:
+        return Span(self.start, min(self.end or math.inf, duration), duration) if duration else None
 
     def cuts(self, picture: Picture) -> list[Cut]:
         width, height = self.crop[2:] if self.crop else (picture.width, picture.height)
@@ -74,35 +80,47 @@ class Shaping:
 def shape(entry: Entry, shaping: Shaping) -> list[Item]:
     """Decodes each cut once at a small size, so that a damaged file is found before any encoder loads."""
     assert entry.path
-    content = file_digest(entry.path)
-    if entry.path == entry.audio_path:
-        items = sound_items(entry.path, content, shaping)
+    if entry.sound_alone or is_sound(entry.path):
+        items = sound_items(entry.path, shaping)
     else:
-        items = picture_items(entry, entry.path, content, shaping)
-    references = conditions.references(entry.references, items[0].cut.num_frames, shaping.geometry)
+        items = picture_items(entry, entry.path, shaping)
+    frames = items[0].cut.num_frames
+    references = conditions.references(entry.references, frames, shaping.geometry, entry.reference_sounds)
     return [replace(item, conditions=item.conditions + references) for item in items]
 
 
-def picture_items(entry: Entry, path: Path, content: str, shaping: Shaping) -> list[Item]:
-    picture, geometry = probe_picture(path), shaping.geometry
-    sound_content = entry.audio_path and file_digest(entry.audio_path)
+def picture_items(entry: Entry, path: Path, shaping: Shaping) -> list[Item]:
+    picture, geometry, content = probe_picture(path), shaping.geometry, picture_digest(path)
+    sound_contents = (media_digest(path), entry.audio_path and media_digest(entry.audio_path))
     items, audio_path = [], str(entry.audio_path) if entry.audio_path else None
     for cut in shaping.cuts(picture):
         video_id = digest(DECODING_VERSION, content, asdict(cut))
-        audio_id = digest(DECODING_VERSION, content, sound_content, cut.start, cut.num_frames)
-        item = Item("", str(path), cut, video_id, audio_id, picture, audio_path)
+        item = Item("", str(path), cut, video_id, None, picture, audio_path, span=shaping.span(picture.duration))
         decode_frames(replace(item, cut=replace(cut, height=16, width=16)))
-        sounds = cut.num_frames > 1 and cut.frame_stride == 1 and is_audible(item, geometry)
+        if cut.num_frames > 1 and cut.frame_stride == 1:
+            item = with_sound(item, sound_contents, geometry)
         items.append(
             replace(
                 item,
-                audio_id=audio_id if sounds else None,
                 conditions=keyframes(entry, item, content) if shaping.keyframe_shares else (),
                 keyframe_shares=shaping.keyframe_shares,
                 mask=mask_for(entry.mask, picture, cut, geometry) if entry.mask else None,
             )
         )
     return items
+
+
+def with_sound(item: Item, contents: tuple[str, str | None], geometry: Geometry) -> Item:
+    """The item with its `audio_id`, unless it is silent or too much of its sound is missing."""
+    sound = sound_of(item, geometry)
+    if sound is None:
+        return item
+    if sound.missing > min(MAX_MISSING, item.cut.seconds / 2):
+        return replace(item, lacks_sound=True)
+    if np.abs(sound.samples).max() <= SILENCE:
+        return item
+    audio_id = digest(DECODING_VERSION, *contents, item.cut.start, item.cut.num_frames)
+    return replace(item, audio_id=digest(audio_id, "steadied") if sound.steadied else audio_id)
 
 
 def keyframes(entry: Entry, item: Item, content: str) -> tuple[conditions.Source, ...]:
@@ -118,7 +136,7 @@ def keyframes(entry: Entry, item: Item, content: str) -> tuple[conditions.Source
     )
 
 
-def sound_items(path: Path, content: str, shaping: Shaping) -> list[Item]:
+def sound_items(path: Path, shaping: Shaping) -> list[Item]:
     """Inference always has video rows, so sound alone gets a small black picture that is context only."""
     geometry, (height, width) = shaping.geometry, shaping.resolution
     if shaping.num_frames == 1:
@@ -127,21 +145,13 @@ def sound_items(path: Path, content: str, shaping: Shaping) -> list[Item]:
         raise DataError("it has no sound; replace or remove it")
     canvas = min(shaping.resolution, geometry.bucket((BLACK_CANVAS, BLACK_CANVAS), width / height), key=math.prod)
     shaping = replace(shaping, resolution=canvas, aspect_buckets=False, frame_stride=1, crop=None)
-    items = [
-        Item(
-            "",
-            str(path),
-            cut,
-            digest("black", cut.num_frames, canvas),
-            digest(DECODING_VERSION, content, content, cut.start, cut.num_frames),
+    content, items = media_digest(path), []
+    for cut in shaping.cuts(Picture(width, height, duration)):
+        item = Item("", str(path), cut, digest("black", cut.num_frames, canvas), None, span=shaping.span(duration))
+        items.append(with_sound(item, (content, content), geometry))
+    audible, has_gaps = [item for item in items if item.has_audio], any(item.lacks_sound for item in items)
+    if not audible:
+        raise DataError(
+            f"it {'has a long gap' if has_gaps else 'is silent'} where it would be trained; trim or remove it"
         )
-        for cut in shaping.cuts(Picture(width, height, duration))
-    ]
-    if not (items := [item for item in items if is_audible(item, geometry)]):
-        raise DataError("it is silent where it would be trained; trim or remove it")
-    return items
-
-
-def is_audible(item: Item, geometry: Geometry) -> bool:
-    sound = decode_sound(item, geometry)
-    return sound is not None and bool(np.abs(sound).max() > SILENCE)
+    return [replace(item, lacks_sound=has_gaps) for item in audible]  # so that the lost windows are named

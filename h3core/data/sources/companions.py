@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,13 +12,12 @@ from typing import Any
 from h3core.data.config import DataConfig
 from h3core.data.items import Item
 from h3core.data.sources.entries import Entry
-from h3core.data.sources.folder import walk
+from h3core.data.sources.folder import MEDIA_SUFFIXES, PICTURE_SUFFIXES, Finder, fold, walk
+from h3core.data.sources.unused import Unused, unused_files
 from h3core.errors import ConfigError, DataError
-from h3core.media.container import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from h3core.files import in_number_order
 
 logger = logging.getLogger(__name__)
-
-PICTURES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 
 
 class Folder:
@@ -34,10 +32,15 @@ class Folder:
             relative = file.relative_to(folder)
             for stem in (relative.with_suffix(""), relative.parent):
                 self.files[stem.as_posix()].append(file)
+        self.spellings: dict[str, list[str]] = defaultdict(list)
+        for stem_name in self.files:
+            self.spellings[fold(stem_name)].append(stem_name)
 
     def all_for(self, entry: Entry) -> list[Path]:
         name = PurePosixPath(entry.file)
-        return self.files.get(name.with_suffix("").as_posix()) or self.files.get(name.stem, [])
+        stems = [(name.parent / name.stem).as_posix(), name.stem]
+        stems += [self.spellings[key][0] for key in map(fold, stems) if len(self.spellings.get(key, ())) == 1]
+        return next(filter(None, map(self.files.get, stems)), [])
 
     def one_for(self, entry: Entry) -> Path | None:
         files = self.all_for(entry)
@@ -46,22 +49,32 @@ class Folder:
         return files[0] if files else None
 
 
-def in_number_order(name: str) -> list[str | int]:
-    """`2.png` before `10.png`."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+def single_folders(config: DataConfig) -> dict[str, Folder]:
+    names = {role: getattr(config, f"{role}_dir") for role in ("first_frame", "last_frame", "mask")}
+    return {role: Folder(f"{role}_dir", name, PICTURE_SUFFIXES) for role, name in names.items() if name}
+
+
+def reference_folders(config: DataConfig) -> list[Folder]:
+    return [Folder(f"reference_dirs.{index}", name, MEDIA_SUFFIXES) for index, name in enumerate(config.reference_dirs)]
+
+
+def unmatched_companions(entries: Sequence[Entry], config: DataConfig) -> dict[str, Unused]:
+    """For each folder of keyframes, references or masks, its files that no entry takes."""
+    unmatched = {}
+    for folder in (*single_folders(config).values(), *reference_folders(config)):
+        root = Path(folder.name)
+        files = list(walk(root, None))
+        used = [file for entry in entries for file in (*folder.all_for(entry), *entry.media_files())]
+        reasons = dict.fromkeys(
+            files, f"in {folder.key}, and no picture or sound that is named like a clip; rename them"
+        )
+        unmatched[folder.name] = unused_files(root, files, used, reasons)
+    return unmatched
 
 
 def with_companions(contents: Sequence[Entry | Item], config: DataConfig) -> list[Entry | Item]:
     """What a manifest names wins over the folders. What the task does not use is dropped, with a warning."""
-    singles = {
-        role: Folder(f"{role}_dir", name, PICTURES)
-        for role in ("first_frame", "last_frame", "mask")
-        if (name := getattr(config, f"{role}_dir"))
-    }
-    folders = [
-        Folder(f"reference_dirs.{index}", name, {*PICTURES, *AUDIO_SUFFIXES})
-        for index, name in enumerate(config.reference_dirs)
-    ]
+    singles, folders, finder = single_folders(config), reference_folders(config), Finder()
     unused = {"first_frame": "fl2va", "last_frame": "fl2va", "references": "ref2va"}
     unused = {role: task for role, task in unused.items() if task != config.task}
 
@@ -70,9 +83,11 @@ def with_companions(contents: Sequence[Entry | Item], config: DataConfig) -> lis
             files: dict[str, Any] = {role: getattr(entry, role) or f.one_for(entry) for role, f in singles.items()}
         except DataError as error:
             return replace(entry, problem=str(error))
+        if entry.path and not entry.mask and not files.get("mask"):
+            files["mask"] = finder.mask(entry.path, config.mask_suffix)
         files["references"] = entry.references or tuple(file for folder in folders for file in folder.all_for(entry))
         files |= {role: getattr(Entry(""), role) for role in unused}
-        return replace(entry, **files)
+        return replace(entry, **files, reference_sounds=entry.reference_sounds if files["references"] else ())
 
     entries = [part for part in contents if isinstance(part, Entry) and not part.problem]
     for role, task in unused.items():
@@ -85,4 +100,6 @@ def with_companions(contents: Sequence[Entry | Item], config: DataConfig) -> lis
         if bare:
             instead = "are trained whole" if role == "mask" else "use their own frame"
             logger.warning("%d files, such as %s, have nothing in %s and %s.", len(bare), bare[0], folder.key, instead)
+    if config.mask_suffix and entries and not any(e.path and finder.mask(e.path, config.mask_suffix) for e in entries):
+        raise ConfigError("mask_suffix", f"no picture is named like a clip with {config.mask_suffix!r} at its end.")
     return [complete(part) if isinstance(part, Entry) and not part.problem else part for part in contents]

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import logging
-import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,8 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from h3core.data.config import DataConfig
+from h3core.data.sources import cells
+from h3core.data.sources.cells import is_blank
+from h3core.data.sources.folder import Finder
 from h3core.errors import DataError, suggest
 from h3core.media.clip import Box
+from h3core.media.container import is_image, is_sound
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +31,15 @@ COLUMNS = {
     "repeats": ("repeats", "num_repeats"),
     "first_frame": ("first_frame", "input_image", "start_image"),
     "last_frame": ("last_frame", "end_image", "last_image"),
-    "references": ("references", "reference"),
-    "mask": ("mask", "mask_path"),
+    "references": ("references", "reference", "reference_video", "reference_image", "reference_path"),
+    "mask": ("mask", "mask_path", "video_mask"),
+}
+EMBEDDED_SUFFIX = ".media"  # of a clip or sound that a table embeds
+COLUMN_KEYS = {
+    "video": "video_column",
+    "caption": "caption_column",
+    "audio": "audio_column",
+    "references": "reference_column",
 }
 
 
@@ -38,7 +47,7 @@ COLUMNS = {
 class Entry:
     file: str  # as the user knows it
     path: Path | None = None
-    captions: tuple[str, ...] = ()  # none: look for a .txt file beside it
+    captions: tuple[str, ...] = ()  # none: those in `caption_file`
     audio_path: Path | None = None
     start: float = 0.0
     end: float | None = None
@@ -52,6 +61,22 @@ class Entry:
     problem: str | None = None
     # Stored listings hold a digest of the repr, so later fields stay out of it.
     columns: dict[str, Any] = field(default_factory=dict, repr=False, hash=False)
+    caption_file: Path | None = field(default=None, repr=False)
+    sound_alone: bool = field(default=False, repr=False)  # named as sound, whatever else the file holds
+    reference_sounds: tuple[Path | None, ...] = field(default=(), repr=False)  # empty, or one for each reference
+
+    def media_files(self) -> list[Path]:
+        return [*filter(None, (self.path, self.audio_path)), *self.companions(), *filter(None, self.reference_sounds)]
+
+    def with_side_files(self, finder: Finder) -> Entry:
+        """With the caption and the sound that lie beside its file, where it names none itself."""
+        if self.path is None:
+            return self
+        caption_file = None if self.captions else finder.caption(self.path)
+        if is_sound(self.path) or self.audio_path == self.path:  # DiffSynth-Studio names a clip as its own sound
+            return replace(self, caption_file=caption_file, audio_path=None)
+        sound = self.audio_path or (None if is_image(self.path) else finder.sound(self.path))
+        return replace(self, caption_file=caption_file, audio_path=sound)
 
     def companions(self) -> list[Path]:
         return [*filter(None, (self.first_frame, self.last_frame, self.mask)), *self.references]
@@ -75,10 +100,10 @@ class RowReader:
         self.source, self.locate = source, locate
         present = {plain_name(name): name for name in names}
         self.columns = {role: [present[name] for name in usual if name in present] for role, usual in COLUMNS.items()}
-        for role in ("video", "caption", "audio"):
-            if (chosen := getattr(config, f"{role}_column")) is not None:
+        for role, key in COLUMN_KEYS.items():
+            if (chosen := getattr(config, key)) is not None:
                 if plain_name(chosen) not in present:
-                    raise DataError(f"{source} has no {role}_column {chosen!r}. {suggest(chosen, present.values())}")
+                    raise DataError(f"{source} has no {key} {chosen!r}. {suggest(chosen, present.values())}")
                 self.columns[role] = [present[plain_name(chosen)]]
         if not self.columns["video"] and not self.columns["audio"]:
             raise DataError(
@@ -98,99 +123,54 @@ class RowReader:
     def path(self, row: Mapping[str, Any], role: str) -> Path | None:
         return None if (cell := self.cell(row, role)) is None else self.locate(cell)[1]
 
+    def further_cells(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """The cells of the columns without a role, and those that another column of their role overrules."""
+        further = {name: row.get(name) for name in self.further}
+        for names in self.columns.values():
+            filled = [name for name in names if not is_blank(row.get(name))]
+            further |= {name: row[name] for name in filled[1:] if row[name] != row[filled[0]]}
+        return {name: cells.plain_value(value) for name, value in further.items()}
+
+    def references(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        files, sounds = [], []
+        for reference in cells.read_references(self.cell(row, "references")):
+            name, file = self.locate(reference.file)
+            sound = None if reference.sound is None else self.locate(reference.sound)[1]
+            kind = "image" if is_image(file) else "audio" if is_sound(file) else "video"
+            if reference.kind not in (None, kind) and file.suffix != EMBEDDED_SUFFIX:
+                raise DataError(f"its reference {name} is listed as {reference.kind}, but is {kind}; give such a file")
+            if sound and kind != "video":
+                raise DataError(f"its reference {name} is no video, so its sound must be a reference of its own")
+            files.append(file)
+            sounds.append(None if sound == file else sound)
+        return {"references": tuple(files), "reference_sounds": tuple(sounds) if any(sounds) else ()}
+
     def entry(self, row: Mapping[str, Any], where: str, problem: str | None = None) -> Entry:
         file = f"{self.source}, {where}"
         try:
-            media = self.cell(row, "video")
-            if media is None and (media := self.cell(row, "audio")) is None:  # sound alone is a sample too
+            picture, sound = self.cell(row, "video"), self.cell(row, "audio")
+            if picture is None and sound is None:
                 raise DataError(f"it names no file; fill in its {(self.columns['video'] or self.columns['audio'])[0]}")
-            file, path = self.locate(media)
+            file, path = self.locate(sound if picture is None else picture)
             entry = Entry(
                 file,
                 path,
-                captions=read_captions(self.cell(row, "caption")),
+                sound_alone=picture is None,
+                captions=cells.read_captions(self.cell(row, "caption")),
                 audio_path=self.path(row, "audio"),
                 first_frame=self.path(row, "first_frame"),
                 last_frame=self.path(row, "last_frame"),
-                references=tuple(self.locate(cell)[1] for cell in read_files(self.cell(row, "references"))),
                 mask=self.path(row, "mask"),
-                start=read_seconds(self.cell(row, "start"), "start") or 0.0,
-                end=read_seconds(self.cell(row, "end"), "end"),
-                frame_stride=read_count(self.cell(row, "frame_stride"), "frame_stride"),
-                crop=read_crop(self.cell(row, "crop")),
-                repeats=read_count(self.cell(row, "repeats"), "repeats"),
-                columns={name: plain_value(row.get(name)) for name in self.further},
+                start=cells.read_seconds(self.cell(row, "start"), "start") or 0.0,
+                end=cells.read_seconds(self.cell(row, "end"), "end"),
+                frame_stride=cells.read_count(self.cell(row, "frame_stride"), "frame_stride"),
+                crop=cells.read_crop(self.cell(row, "crop")),
+                repeats=cells.read_count(self.cell(row, "repeats"), "repeats"),
+                columns=self.further_cells(row),
+                **self.references(row),
             )
             if entry.end is not None and entry.end <= entry.start:
                 raise DataError(f"its end ({entry.end:g} s) is not after its start ({entry.start:g} s)")
         except DataError as error:
             problem = problem or str(error)
         return Entry(file, problem=f"{where} of {self.source}: {problem}") if problem else entry
-
-
-def is_blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
-
-
-def plain_value(cell: Any) -> Any:
-    """What JSON can hold of a cell: dates and the like become text, and embedded files and empty cells None."""
-    if is_blank(cell):
-        return None
-    return json.loads(json.dumps(cell, default=lambda value: None if isinstance(value, bytes) else str(value)))
-
-
-def read_captions(value: Any) -> tuple[str, ...]:
-    if isinstance(value, str) and re.match(r'\s*\[\s*"', value):  # a JSON list in a CSV cell
-        try:
-            value = json.loads(value)
-        except ValueError:
-            return (value.strip(),)
-    captions = [caption for caption in (value if isinstance(value, list) else [value]) if not is_blank(caption)]
-    if not all(isinstance(caption, str) for caption in captions):
-        raise DataError(f"its caption must be text or a list of texts, not {value!r:.80}")
-    return tuple(caption.strip() for caption in captions)
-
-
-def read_files(value: Any) -> list[Any]:
-    """From a list, a JSON list in a CSV cell, or names between `|` or on lines of their own."""
-    if isinstance(value, str) and re.match(r'\s*\[\s*["\]]', value):
-        try:
-            value = json.loads(value)
-        except ValueError:
-            raise DataError(f"its references {value!r:.80} are no JSON list; write them as a.png|b.mp4") from None
-    cells = re.split(r"[|\n]", value) if isinstance(value, str) else value if isinstance(value, list) else [value]
-    return [cell for cell in cells if not is_blank(cell)]
-
-
-def read_seconds(value: Any, name: str) -> float | None:
-    """From 1.5, "1,5", "0:01.5" or "00:00:01,500"."""
-    if value is None:
-        return None
-    text = f"{value:f}" if type(value) is float else str(value).strip()
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-        raise DataError(f"its {name} {text!r} is ambiguous; write seconds with a decimal point and no separators")
-    if not re.fullmatch(r"(\d+:){0,2}(\d+([.,]\d*)?|\.\d+)", text):
-        raise DataError(f"its {name} {text!r} is no time; write seconds (1.5) or minutes and seconds (0:01.5)")
-    return sum(float(part) * 60.0**power for power, part in enumerate(reversed(text.replace(",", ".").split(":"))))
-
-
-def read_count(value: Any, name: str) -> int | None:
-    if value is None:
-        return None
-    # Spreadsheets write 2.0 or 2,00. Three zeros could be a thousand.
-    if not (match := re.fullmatch(r"0*([1-9]\d{0,5})([.,]0{0,2})?", str(value).strip())):
-        raise DataError(f"its {name} {value!r} must be a whole number from 1 to 999999, without separators")
-    return int(match[1])
-
-
-def read_crop(value: Any) -> Box | None:
-    if value is None:
-        return None
-    parts = re.split(r"[\s,;]+", str(value).strip("[]() "))
-    if len(parts) == 4 and all(re.fullmatch(r"\d+(\.0*)?", part) for part in parts):
-        left, top, width, height = (int(float(part)) for part in parts)
-        if width and height:
-            return left, top, width, height
-    raise DataError(f"its crop {value!r} must be four whole numbers of pixels: left, top, width, height")

@@ -1,17 +1,36 @@
-"""Find a folder's media, and the captions and sound files that lie beside them."""
+"""Find a folder's files, and the captions, sound files and masks that lie beside a clip."""
 
 from __future__ import annotations
 
 import os
+import unicodedata
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from h3core.files import NO_DATA
-from h3core.media.container import AUDIO_SUFFIXES
+from h3core.media.container import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
+
+PICTURE_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+MEDIA_SUFFIXES = {*PICTURE_SUFFIXES, *AUDIO_SUFFIXES}
+CAPTION_SUFFIXES = (".txt", ".caption")
+SYSTEM_NAMES = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
 
 
-def walk(folder: Path, suffixes: Collection[str], exclude: Collection[Path | str] = ()) -> Iterator[Path]:
-    """Files with these suffixes, in a fixed order. Hidden files, our own pictures and `exclude` are passed over."""
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in SYSTEM_NAMES
+
+
+def walk(
+    folder: Path,
+    suffixes: Collection[str] | None,
+    exclude: Collection[Path | str] = (),
+    hidden: list[Path] | None = None,
+) -> Iterator[Path]:
+    """Files with these suffixes, or with any, in a fixed order.
+
+    Our own pictures and `exclude` are passed over. So are hidden files and folders, which are added to `hidden`.
+    """
     seen = set(map(os.path.realpath, exclude)) - {os.path.realpath(folder)}
     for root, folders, files in os.walk(folder, followlinks=True):
         real = os.path.realpath(root)
@@ -19,18 +38,79 @@ def walk(folder: Path, suffixes: Collection[str], exclude: Collection[Path | str
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
+        if hidden is not None:
+            hidden += [Path(root, name) for name in sorted(folders + files) if is_hidden(name)]
+        folders[:] = sorted(name for name in folders if not is_hidden(name))
         for name in sorted(files):
-            if not name.startswith(".") and os.path.splitext(name)[1].lower() in suffixes:
+            if not is_hidden(name) and (suffixes is None or os.path.splitext(name)[1].lower() in suffixes):
                 yield Path(root, name)
 
 
-def beside(path: Path, suffixes: Collection[str]) -> Path | None:
-    """For `a.mp4`: `a.mp4.txt`, or else `a.txt`; in lower, upper or title case."""
-    stems = (os.fspath(path), os.path.splitext(path)[0])
-    names = (stem + form for stem in stems for end in suffixes for form in (end, end.upper(), end.title()))
-    return next((Path(name) for name in names if os.path.isfile(name)), None)
+def fold(name: str) -> str:
+    """The same for all spellings that Windows or macOS takes for one name: in any case, accents composed or not."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
-def sound_beside(path: Path) -> Path | None:
-    return beside(path, AUDIO_SUFFIXES)
+def stems_of(name: str) -> tuple[str, str]:
+    """What a side file's name may start with: `a.mp4`, or else `a`."""
+    return name, os.path.splitext(name)[0]
+
+
+class Directory:
+    """One folder's names."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            names = sorted(os.listdir(path), reverse=True)  # lower case first
+        except (OSError, ValueError):
+            names = []
+        self.spellings: dict[str, list[str]] = defaultdict(list)
+        for name in names:
+            self.spellings[fold(name)].append(name)
+        pictures = (name for name in names if os.path.splitext(name)[1].lower() in PICTURE_SUFFIXES)
+        self.picture_stems = {stem for name in pictures for stem in stems_of(name)}
+
+
+class Finder:
+    """Finds files under any spelling, so that a dataset reads the same everywhere. It reads a folder once."""
+
+    def __init__(self) -> None:
+        self._directories: dict[Path, Directory] = {}
+
+    def directory(self, path: Path) -> Directory:
+        if path not in self._directories:
+            self._directories[path] = Directory(path)
+        return self._directories[path]
+
+    def find(self, path: Path) -> Path | None:
+        """`path`, or else the only other spelling of it that exists."""
+        if os.path.exists(path):
+            return path
+        parent = None if path.parent == path else self.find(path.parent)
+        names = self.directory(parent).spellings.get(fold(path.name), []) if parent else []
+        if parent and path.name in names:
+            return parent / path.name
+        return parent / names[0] if parent and len(names) == 1 else None
+
+    def beside(self, path: Path, endings: Collection[str]) -> Path | None:
+        """For `a.mp4`: `a.mp4.txt`, or else `a.txt`. Failing both, another spelling that is no other picture's."""
+        directory, loose = self.directory(path.parent), []
+        for stem in stems_of(path.name):
+            for ending in endings:
+                for name in directory.spellings.get(fold(stem + ending), ()):
+                    if not (path.parent / name).is_file():
+                        continue
+                    if name[: -len(ending)] == stem:
+                        return path.parent / name
+                    if name[: -len(ending)] not in directory.picture_stems:
+                        loose.append(path.parent / name)
+        return next(iter(loose), None)
+
+    def caption(self, path: Path) -> Path | None:
+        return next(filter(None, (self.beside(path, [suffix]) for suffix in CAPTION_SUFFIXES)), None)
+
+    def sound(self, path: Path) -> Path | None:
+        return self.beside(path, AUDIO_SUFFIXES)
+
+    def mask(self, path: Path, mask_suffix: str | None) -> Path | None:
+        return self.beside(path, [mask_suffix + end for end in sorted(PICTURE_SUFFIXES)]) if mask_suffix else None

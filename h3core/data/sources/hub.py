@@ -11,7 +11,8 @@ import datasets
 from datasets.download.streaming_download_manager import xopen
 
 from h3core.data.config import DataConfig
-from h3core.data.sources.entries import Entry, RowReader
+from h3core.data.sources.entries import EMBEDDED_SUFFIX, Entry, RowReader
+from h3core.data.sources.folder import Finder
 from h3core.data.sources.manifest import MAX_MANIFEST_ROWS, locate
 from h3core.errors import DataError
 from h3core.files import atomic
@@ -36,9 +37,11 @@ def load(name: str, config: DataConfig) -> datasets.Dataset:
 
 
 def entries_of(name: str, dataset: datasets.Dataset, config: DataConfig, media_folder: Path) -> list[Entry]:
+    finder = Finder()
+
     def place(cell: Any) -> tuple[str, Path]:
         if isinstance(cell, str):
-            return locate(cell, Path(name) if Path(name).is_file() else find_root(name, cell) / "table")
+            return locate(cell, Path(name) if Path(name).is_file() else find_root(name, cell) / "table", finder)
         stored = cell if isinstance(cell, dict) else {"bytes": cell}
         source, data = stored.get("path") or "", stored.get("bytes")
         if data is None and Path(source).is_file():
@@ -91,8 +94,6 @@ def find_root(name: str, file: str) -> Path:
 
 def suffix_of(data: bytes) -> str:
     """Only stills and moving pictures are told apart by name; the readers go by content."""
-    still = data.startswith((b"\x89PNG", b"\xff\xd8\xff", b"BM", b"II*\0", b"MM\0*")) or data[8:12] in (
-        b"WEBP",
-        b"avif",
-    )
-    return ".png" if still else ".media"
+    still = data.startswith((b"\x89PNG", b"\xff\xd8\xff", b"BM", b"II*\0", b"MM\0*"))
+    still = still or data[8:12] in (b"WEBP", b"avif", b"heic", b"heix", b"mif1")
+    return ".png" if still else EMBEDDED_SUFFIX

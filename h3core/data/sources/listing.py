@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from h3core.data.cache.store import Cache
@@ -11,65 +14,103 @@ from h3core.data.config import DataConfig
 from h3core.data.items import Item
 from h3core.data.sources import fastvideo
 from h3core.data.sources.entries import COLUMNS, Entry, plain_name
-from h3core.data.sources.folder import walk
-from h3core.data.sources.manifest import MANIFEST_SUFFIXES, read_manifest
+from h3core.data.sources.folder import CAPTION_SUFFIXES, MEDIA_SUFFIXES, Finder, walk
+from h3core.data.sources.layouts import read_layout
+from h3core.data.sources.manifest import LIST_FILES, MANIFEST_SUFFIXES, prompts_for, read_manifest
+from h3core.data.sources.unused import Unused, unused_files
 from h3core.errors import DataError
 from h3core.files import atomic, digest
 from h3core.geometry import Geometry
-from h3core.media.container import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_image, is_sound
+from h3core.media.container import is_image
+from h3core.media.frames import frame_files
 from h3core.weights.hub import looks_like_hub_id
 
 logger = logging.getLogger(__name__)
 
 FOLDER_MANIFESTS = ("videos2caption.json", "metadata.csv", "metadata.jsonl", "metadata.json")
-MEDIA_SUFFIXES = {*VIDEO_SUFFIXES, *IMAGE_SUFFIXES, *AUDIO_SUFFIXES}
+HIDDEN_BY_LATENTS = "footage and captions beside Parquet latents, which are read instead; move the one or the other"
 ARCHIVE_SUFFIXES = (".parquet", ".arrow", ".tar", ".zip")
 
 
+@dataclass
+class Contents:
+    parts: Sequence[Entry | Item] = ()  # entries for files, and finished items for rows of latents
+    unused: Unused = field(default_factory=dict)  # the other files in the dataset's folder
+    is_plain_folder: bool = False  # no manifest says what its files are
+
+
 def is_hub_dataset(name: str) -> bool:
-    return looks_like_hub_id(name) and Path(name).suffix.lower() not in (
-        *MANIFEST_SUFFIXES,
-        *MEDIA_SUFFIXES,
-        ".parquet",
-    )
+    file_suffixes = (*MANIFEST_SUFFIXES, *MEDIA_SUFFIXES, ".parquet", ".txt")
+    return looks_like_hub_id(name) and Path(name).suffix.lower() not in file_suffixes
 
 
-def list_contents(name: str, config: DataConfig, geometry: Geometry, cache: Cache) -> Sequence[Entry | Item]:
-    """Entries for files, and finished items for rows of latents. Empty if nothing is there."""
-    path, suffix = Path(name), Path(name).suffix.lower()
+def list_contents(name: str, config: DataConfig, geometry: Geometry, cache: Cache) -> Contents:
+    """Empty if nothing is there."""
+    path, suffix, finder = Path(name), Path(name).suffix.lower(), Finder()
+    parts: Sequence[Entry | Item]
+    if path.is_dir():
+        return list_folder(name, config, geometry, cache)
     if not path.exists():
-        return from_datasets(name, config, geometry, cache) if is_hub_dataset(name) else []
-    if path.is_file() and suffix in MEDIA_SUFFIXES:
-        return [Entry(path.name, path)]
-    if path.is_file() and suffix in MANIFEST_SUFFIXES:
-        return read_manifest(path, config)
-    if path.is_file() and suffix != ".parquet":
+        parts = from_datasets(name, config, geometry, cache) if is_hub_dataset(name) else []
+    elif suffix in MEDIA_SUFFIXES:
+        parts = [Entry(path.name, path)]
+    elif suffix in MANIFEST_SUFFIXES or prompts_for(path, finder):
+        parts = read_manifest(path, config, finder)
+    elif suffix == ".parquet" and fastvideo.holds_latents(path):
+        parts = list(fastvideo.list_rows(path, geometry, cache))
+    elif suffix == ".parquet":
+        parts = from_datasets(name, config, geometry, cache)
+    else:
         raise DataError(f"{name} is no clip, Parquet file or manifest ({', '.join(MANIFEST_SUFFIXES)}).")
+    return Contents(with_side_files(parts, finder))
 
-    suffixes = {*MEDIA_SUFFIXES, *MANIFEST_SUFFIXES, *ARCHIVE_SUFFIXES}
-    files = [path] if path.is_file() else list(walk(path, suffixes, [cache.root, *config.companion_dirs()]))
-    media, manifests, archives = (
-        [file for file in files if file.suffix.lower() in kind]
-        for kind in (MEDIA_SUFFIXES, MANIFEST_SUFFIXES, ARCHIVE_SUFFIXES)
-    )
+
+def list_folder(name: str, config: DataConfig, geometry: Geometry, cache: Cache) -> Contents:
+    root, finder, hidden = Path(name), Finder(), list[Path]()
+    files = list(walk(root, None, [cache.root, *config.companion_dirs()], hidden))
+    has_media = any(file.suffix.lower() in MEDIA_SUFFIXES for file in files)
+    archives = [file for file in files if file.suffix.lower() in ARCHIVE_SUFFIXES]
     latents = [file for file in archives if file.suffix.lower() == ".parquet" and fastvideo.holds_latents(file)]
+
+    def account(parts: Sequence[Entry | Item], read: Iterable[Path], reasons: Mapping[Path, str]) -> Contents:
+        parts = with_side_files(parts, finder)
+        used = [*read, *(file for part in parts if isinstance(part, Entry) for file in files_of(part, config, finder))]
+        return Contents(parts, unused_files(root, files + hidden, used, reasons))
+
+    def from_manifest(manifest: Path) -> Contents:
+        read = filter(None, (manifest, prompts_for(manifest, finder)))
+        return account(read_manifest(manifest, config, finder), read, {})
+
     # Footage wins over latents that were exported into a subfolder of it.
-    if latents and (not media or any(path in (file, file.parent) for file in latents)):
-        if media:
-            logger.warning("%s holds Parquet latents, so its footage and captions are not read.", name)
-        return [row for file in latents for row in fastvideo.list_rows(file, geometry, cache)]
-    if (manifest := manifest_in(path)) and (media or not archives):
-        return read_manifest(manifest, config)
-    if (archives and not media) or any(lists_media(file, config) for file in archives if file not in latents):
-        return from_datasets(name, config, geometry, cache)
-    if manifest := manifest_in(path / config.dataset_split):
-        return read_manifest(manifest, config)
-    if unread := next((file for file in manifests if may_be_manifest(file, path)), None):
-        logger.warning("%s is not read. If it is the manifest, give it as dataset_name.", unread)
-    clips = (file for file in media if not (is_sound(file) or is_image(file)))
-    names = {name for file in clips for name in (file, file.with_suffix(""))}
-    samples = (file for file in media if not (is_sound(file) and file.with_suffix("") in names))
-    return [Entry(file.relative_to(path).as_posix(), file) for file in samples]
+    if latents and (not has_media or any(file.parent == root for file in latents)):
+        rows = [row for file in latents for row in fastvideo.list_rows(file, geometry, cache)]
+        footage = (file for file in files if file.suffix.lower() in (*MEDIA_SUFFIXES, *CAPTION_SUFFIXES))
+        return account(rows, latents, dict.fromkeys(footage, HIDDEN_BY_LATENTS))
+    if (manifest := manifest_in(root, finder)) and (has_media or not archives):
+        return from_manifest(manifest)
+    if archives and not has_media:  # `datasets` chooses among the files
+        return Contents(with_side_files(from_datasets(name, config, geometry, cache), finder))
+    if any(lists_media(file, config) for file in archives if file not in latents):
+        return account(from_datasets(name, config, geometry, cache), archives, {})
+    if manifest := manifest_in(root / config.dataset_split, finder):
+        return from_manifest(manifest)
+    layout = read_layout(root, files, config, finder)
+    for note in layout.notes:
+        logger.warning("%s", note)
+    return replace(account(layout.entries, layout.read, layout.reasons), is_plain_folder=True)
+
+
+def with_side_files(parts: Sequence[Entry | Item], finder: Finder) -> list[Entry | Item]:
+    return [part.with_side_files(finder) if isinstance(part, Entry) else part for part in parts]
+
+
+def files_of(entry: Entry, config: DataConfig, finder: Finder) -> list[Path]:
+    """All that is read for an entry."""
+    if entry.path is None:
+        return []
+    frames = frame_files(entry.path) if os.path.isdir(entry.path) else []
+    mask = None if entry.mask else finder.mask(entry.path, config.mask_suffix)
+    return [*entry.media_files(), *frames, *filter(None, (entry.caption_file, mask))]
 
 
 def is_still(part: Entry | Item) -> bool:
@@ -78,14 +119,10 @@ def is_still(part: Entry | Item) -> bool:
     return is_image(part.path or Path(part.file))
 
 
-def manifest_in(folder: Path) -> Path | None:
-    return next((folder / name for name in FOLDER_MANIFESTS if (folder / name).is_file()), None)
-
-
-def may_be_manifest(file: Path, root: Path) -> bool:
-    """JSON beside clips is mostly something else, and `metrics.jsonl` is ours."""
-    is_table = file.parent == root and file.suffix.lower() != ".json" and file.name != "metrics.jsonl"
-    return is_table or file.name in FOLDER_MANIFESTS
+def manifest_in(folder: Path, finder: Finder) -> Path | None:
+    tables = (finder.find(folder / name) for name in FOLDER_MANIFESTS)
+    lists = (file for name in LIST_FILES if (file := finder.find(folder / name)) and prompts_for(file, finder))
+    return next((file for file in itertools.chain(tables, lists) if file and file.is_file()), None)
 
 
 def lists_media(file: Path, config: DataConfig) -> bool:

@@ -7,13 +7,14 @@ import io
 import itertools
 import json
 import os
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from h3core.data.config import DataConfig
-from h3core.data.sources.entries import COLUMNS, Entry, RowReader, is_blank, plain_name
+from h3core.data.sources.cells import is_blank, read_captions
+from h3core.data.sources.entries import COLUMNS, Entry, RowReader, plain_name
+from h3core.data.sources.folder import MEDIA_SUFFIXES, Finder
 from h3core.errors import DataError
 from h3core.files import read_text
 
@@ -21,18 +22,26 @@ MANIFEST_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 MAX_MANIFEST_BYTES = 512 * 2**20
 MAX_MANIFEST_ROWS = 1_000_000
 MAX_TITLE_ROWS = 20
+MAX_PATH = 4096
+LIST_FILES = ("videos.txt", "video.txt", "images.txt", "image.txt")
+PROMPT_FILES = ("prompt.txt", "prompts.txt", "caption.txt", "captions.txt")
 
 
 class Row(NamedTuple):
     where: str
     cells: dict[str, Any]
     problem: str | None = None
+    keyed: bool = False  # its file was its key in a JSON object
 
 
-def read_manifest(path: Path, config: DataConfig) -> list[Entry]:
-    text = read_text(path, MAX_MANIFEST_BYTES)
-    is_table = path.suffix.lower() in (".csv", ".tsv")
-    found = table_rows(path.name, text, config) if is_table else json_rows(path.name, text)
+def read_manifest(path: Path, config: DataConfig, finder: Finder | None = None) -> list[Entry]:
+    text, finder = read_text(path, MAX_MANIFEST_BYTES), finder or Finder()
+    if path.suffix.lower() in (".csv", ".tsv"):
+        found = table_rows(path.name, text, config)
+    elif prompts := prompts_for(path, finder):
+        found = list_rows(path, text, prompts)
+    else:
+        found = json_rows(path.name, text)
     filled = (row for row in found if row.problem or not all(map(is_blank, row.cells.values())))
     rows = list(itertools.islice(filled, MAX_MANIFEST_ROWS + 1))
     if len(rows) > MAX_MANIFEST_ROWS:
@@ -40,22 +49,57 @@ def read_manifest(path: Path, config: DataConfig) -> list[Entry]:
     if not rows:
         raise DataError(f"{path.name} has no rows. List one file in each.")
     names = dict.fromkeys(name for row in rows for name in row.cells)
-    reader = RowReader(path.name, names, config, lambda cell: locate(cell, path))
+    reader = RowReader(path.name, names, config, lambda cell: locate(cell, path, finder))
     return [reader.entry(row.cells, row.where, row.problem) for row in rows]
 
 
-def locate(cell: Any, manifest: Path) -> tuple[str, Path]:
+def locate(cell: Any, manifest: Path, finder: Finder) -> tuple[str, Path]:
     """Relative to the manifest, or to the `videos/` folder beside it, where FastVideo keeps its files."""
-    if not isinstance(cell, str) or "\0" in cell:
+    if not isinstance(cell, str) or "\0" in cell or len(cell) > MAX_PATH or cell.count("/") + cell.count("\\") > 200:
         raise DataError(f"{cell!r:.80} is no file name")
     name = cell.strip().replace("\\", "/").removeprefix("./")
     folders = [manifest.parent, manifest.parent / "videos"]
     if manifest.name.lower() == "videos2caption.json":
         folders.reverse()
-    # macOS and Windows compose accents differently.
-    spellings = (name, cell, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
-    candidates = [folder / spelling for folder in folders for spelling in spellings]
-    return name, next(filter(os.path.isfile, candidates), candidates[0])
+    candidates = [folder / spelling for folder in folders for spelling in (name, cell)]
+    found = itertools.chain(filter(os.path.isfile, candidates), filter(None, map(finder.find, candidates)))
+    return name, next(found, candidates[0])
+
+
+def prompts_for(path: Path, finder: Finder) -> Path | None:
+    """The file of captions, if `path` is one of finetrainers' lists of files."""
+    if path.name.lower() not in LIST_FILES:
+        return None
+    return next(filter(None, (finder.find(path.with_name(name)) for name in PROMPT_FILES)), None)
+
+
+def list_rows(path: Path, text: str, prompts: Path) -> Iterator[Row]:
+    files = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    captions = [line for line in read_text(prompts, MAX_MANIFEST_BYTES).split("\n") if line.strip()]
+    if len(files) != len(captions):
+        counts = f"{path.name} lists {len(files)} files, and {prompts.name} has {len(captions)} captions"
+        raise DataError(f"{counts}. Give each file one line in both.")
+    for (number, file), caption in zip(files, captions, strict=True):
+        yield Row(f"line {number}", {"video": file, "caption": caption})
+
+
+def is_keyed_by_file(value: Any) -> bool:
+    """Whether JSON has the form of ai-toolkit and diffusion-pipe: {file: caption, or captions, or {caption}}."""
+    return isinstance(value, dict) and any(os.path.splitext(key)[1].lower() in MEDIA_SUFFIXES for key in value)
+
+
+def read_captions_by_file(path: Path, finder: Finder) -> dict[Path, tuple[str, ...]] | None:
+    """None if the JSON has another form."""
+    rows = list(json_rows(path.name, read_text(path, MAX_MANIFEST_BYTES)))
+    if not all(row.keyed for row in rows):
+        return None
+    captions = {}
+    for row in rows:
+        try:
+            captions[locate(row.cells["video"], path, finder)[1]] = read_captions(row.cells.get("caption"))
+        except DataError as error:
+            raise DataError(f"{path}, {row.where}: {error}.") from None
+    return captions
 
 
 def table_rows(name: str, text: str, config: DataConfig) -> Iterator[Row]:
@@ -100,10 +144,10 @@ def find_header(name: str, lines: io.StringIO, config: DataConfig) -> tuple[list
 
 
 def json_rows(name: str, text: str) -> Iterator[Row]:
-    """A list of objects, one object a line, or an object that wraps such a list."""
+    """A list of objects, one object a line, an object that wraps such a list, or one keyed by file."""
     decoder, position, line = json.JSONDecoder(), 0, 1
     while True:
-        start = position
+        start, is_first = position, position == 0
         while start < len(text) and text[start].isspace():
             start += 1
         if start == len(text):
@@ -113,11 +157,23 @@ def json_rows(name: str, text: str) -> Iterator[Row]:
             value, position = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             raise DataError(f"{name} is not valid JSON ({error}). In JSON a backslash is written \\\\.") from None
-        if isinstance(value, dict):
-            lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
-            is_wrapper = len(lists) == 1 and not set(map(plain_name, value)) & set(COLUMNS["video"])
-            value = lists[0] if is_wrapper and line == 1 and not text[position:].strip() else value
-        for index, item in enumerate(value if isinstance(value, list) else [value]):
-            where = f"item {index + 1}" if isinstance(value, list) else f"line {line}"
-            yield Row(where, item) if isinstance(item, dict) else Row(where, {}, "it must be an {object}")
+        is_whole_file = is_first and isinstance(value, dict) and not text[position:].strip()
+        yield from rows_in(unwrapped(value) if is_whole_file else value, line)
         line += text.count("\n", start, position)
+
+
+def unwrapped(value: dict[str, Any]) -> Any:
+    lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    names_a_file = set(map(plain_name, value)) & {*COLUMNS["video"], *COLUMNS["audio"]}
+    return lists[0] if len(lists) == 1 and not names_a_file else value
+
+
+def rows_in(value: Any, line: int) -> Iterator[Row]:
+    if is_keyed_by_file(value):
+        for file, about in value.items():
+            cells = about if isinstance(about, dict) else {"caption": about}
+            yield Row(f"the entry {file!r}", cells | {"video": file}, keyed=True)
+        return
+    for index, item in enumerate(value if isinstance(value, list) else [value]):
+        where = f"item {index + 1}" if isinstance(value, list) else f"line {line}"
+        yield Row(where, item) if isinstance(item, dict) else Row(where, {}, "it must be an {object}")

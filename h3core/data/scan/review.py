@@ -1,0 +1,111 @@
+"""Say how much of the footage is trained on, and which captions and tracks do not fit their clips."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from h3core.data.config import DataConfig
+from h3core.data.items import Item
+from h3core.data.sources.unused import some_of
+
+logger = logging.getLogger(__name__)
+
+SLACK = 0.1  # seconds that a clip may lose without losing a word
+LOW_USE = 0.5
+SPEECH = re.compile(r"<d>|\b(says?|said|asks?|shouts?|whispers?|sings?|replies)\b[:,]?\s*[\"“]", re.IGNORECASE)
+DIALOGUE = re.compile(r"<d>(?P<inside>(?:(?!</?d>).)*)</d>", re.DOTALL)
+LANGUAGE = re.compile(r"\s*\[[A-Z][A-Za-z ]{2,}\]")
+FORM = "write <d>[English] The exact words.</d>"
+
+
+class Use(NamedTuple):
+    """Of one source file, in seconds."""
+
+    file: str
+    used: float
+    offered: float  # by the manifest's rows, or else the whole file
+    whole: float
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.used:.1f} s of {self.whole:.1f} s"
+
+
+def use_by_file(items: Sequence[Item]) -> list[Use]:
+    """For each clip and sound file. Stills and rows of latents are always used whole."""
+    by_file = defaultdict(list)
+    for item in items:
+        if item.span:
+            by_file[item.file, item.span.file_seconds].append(item)
+    return [
+        Use(
+            file,
+            used=covered([(item.cut.start, item.cut.start + item.cut.seconds) for item in own]),
+            offered=covered([(item.span.start, item.span.end) for item in own if item.span]),
+            whole=seconds,
+        )
+        for (file, seconds), own in by_file.items()
+    ]
+
+
+def used_in_part(items: Sequence[Item]) -> list[Use]:
+    """The files that lose the most come first."""
+    shortened = (use for use in use_by_file(items) if use.whole - use.used > SLACK)
+    return sorted(shortened, key=lambda use: use.used - use.whole)
+
+
+def covered(intervals: list[tuple[float, float]]) -> float:
+    total, reached = 0.0, 0.0
+    for start, end in sorted(intervals):
+        total += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
+
+
+def describe_use(uses: Sequence[Use]) -> str:
+    used, whole = sum(use.used for use in uses), sum(use.whole for use in uses)
+    return f"{used:,.1f} s of {whole:,.1f} s of footage ({min(used / whole, 1):.0%})"
+
+
+def report_use(items: Sequence[Item], config: DataConfig) -> None:
+    uses = use_by_file(items)
+    if not uses:
+        return
+    message = f"Using {describe_use(uses)} in {config.dataset_name}."
+    if shortened := used_in_part(items):
+        message += f" Used in part: {some_of([str(use) for use in shortened])}."
+    if sum(use.used for use in uses) < LOW_USE * sum(use.offered for use in uses) and config.num_frames > 1:
+        logger.warning("%s `h3core prepare` cuts long footage into clips with captions of their own.", message)
+    else:
+        logger.info("%s", message)
+
+
+def report_misfits(items: Sequence[Item], config: DataConfig) -> None:
+    files: dict[str, dict[str, None]] = defaultdict(dict)
+    for item in items:
+        for problem in misfits(item):
+            files[problem][item.file] = None
+    for problem, names in files.items():
+        logger.warning("In %s, %s: %s.", config.dataset_name, some_of(list(names)), problem)
+
+
+def misfits(item: Item) -> Iterator[str]:
+    if item.lacks_sound:
+        yield "the sound has a long gap, starts late or ends early, so no sound is trained there; trim or mend the file"
+    is_cut = item.span is not None and item.span.end - item.span.start - item.cut.seconds > SLACK
+    for caption in item.captions:
+        speaks = SPEECH.search(caption)
+        if speaks and is_cut and "<cutoff>" not in caption:
+            yield (
+                "the caption has dialogue, but the clip is cut or windowed, so it holds only part of the words; "
+                "raise num_frames, or cut and caption it with `h3core prepare`"
+            )
+        if speaks and not item.has_audio and not item.lacks_sound:
+            yield "the caption has dialogue, but the item has no sound; remove the words, or add the sound"
+        if re.search(r"</?d>", DIALOGUE.sub("", caption)):
+            yield f"<d> and </d> do not pair up; {FORM}"
+        if not all(LANGUAGE.match(match["inside"]) for match in DIALOGUE.finditer(caption)):
+            yield f"<d> lacks its language; {FORM}"
