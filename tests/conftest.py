@@ -62,6 +62,12 @@ def empty_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("H3CORE_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
+@pytest.fixture
+def shared_cache(empty_cache, tmp_path_factory, monkeypatch):
+    """For tests that are not about encoding, which takes longer than their steps."""
+    monkeypatch.setenv("H3CORE_CACHE", str(tmp_path_factory.getbasetemp() / "shared-cache"))
+
+
 @pytest.fixture(autouse=True, scope="module")
 def quick_collections():
     """A run collects garbage whenever it frees a model, and would walk all the imported libraries each time."""

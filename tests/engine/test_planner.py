@@ -24,6 +24,8 @@ from h3core.weights.pretrained import Pretrained
 from h3core.weights.shards import Shards, open_tensors
 from tests.support import TRANSFORMER, random_inputs, stock_only, stock_pipeline
 
+pytestmark = pytest.mark.usefixtures("shared_cache")
+
 BASELINE_FLOPS = {"480x832": 3.23e15, "768x1344": 13.73e15}  # stock diffusers, checkpointed
 CHUNKED = {"mlp": {"type": "chunked", "chunk_size": 256}}
 
@@ -98,6 +100,20 @@ def test_the_planned_peak_is_within_a_tenth_of_a_real_runs(make_config, deep, ke
     config = make_config(trainer, transformer_path=deep, memory={"keep": keep}, **options)
     chosen = planned(config)
     assert chosen.demand.device(chosen.blocks) == pytest.approx(peak_of_real_tensors(config), rel=0.1)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="measures a run on the CPU")
+def test_a_trainers_declared_needs_are_planned_and_unknown_ones_cautiously(make_config, deep):
+    def config(name):
+        trainer = {"trainer_name": f"tests.trainers.plugins:{name}", "resolution": 192, "max_train_samples": 1}
+        return make_config(trainer, transformer_path=deep)
+
+    declared, unknown = planned(config("DeclaredThreePasses")), planned(config("ThreePasses"))
+    real = peak_of_real_tensors(config("DeclaredThreePasses"))
+    assert declared.device_bytes == pytest.approx(real, rel=0.1)
+    assert "may be higher" not in str(declared)
+    assert "may be higher" in str(unknown)
+    assert unknown.device_bytes > 0.9 * (real - 2**23)  # it has no teacher
 
 
 def test_the_planned_flops_are_a_real_steps(make_config, deep):

@@ -14,6 +14,8 @@ from h3core.engine.training import Training
 from h3core.weights.shards import Shards
 from tests.support import read_metrics
 
+pytestmark = pytest.mark.usefixtures("shared_cache")
+
 
 def stop_at(step):
     return lambda progress: progress.save_and_stop() if progress.step == step else None

@@ -9,6 +9,8 @@ from h3core import ConfigError, sample, train
 from h3core.weights.shards import read_tensors, write_tensors
 from tests.footage import beep, write_sound
 
+pytestmark = pytest.mark.usefixtures("shared_cache")
+
 PROMPTED = {"validation_prompts": ["red"]}
 SPARSE = {"attn_config": {"attention": {"type": "frames", "frames": ["first"], "window": 0}}}
 FAST = {"learning_rate": 0.05}

@@ -14,6 +14,8 @@ from h3core.weights.shards import Shards
 from tests.extensions import Recording
 from tests.support import assemble, read_metrics
 
+pytestmark = pytest.mark.usefixtures("shared_cache")
+
 RECORDING = {"trainer_name": "tests.extensions:Recording"}
 SGD = {"name": "torch.optim:SGD", "learning_rate": 1.0, "weight_decay": 0, "max_grad_norm": 0}
 GATED = "tests.extensions:GatedAttention"

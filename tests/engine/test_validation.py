@@ -15,6 +15,8 @@ from h3core.weights.components import load_audio_vae
 from h3core.weights.pretrained import Pretrained
 from tests.support import read_metrics
 
+pytestmark = pytest.mark.usefixtures("shared_cache")
+
 
 def describe(path):
     with av.open(str(path)) as container:

@@ -13,6 +13,8 @@ from h3core.data.dataset import Draw
 from h3core.trainers.noise import NoiseConfig
 from tests.support import assemble, draw_clip, read_metrics, record_calls, stock_only
 
+pytestmark = pytest.mark.usefixtures("shared_cache")
+
 mse = torch.nn.functional.mse_loss
 
 
