@@ -13,6 +13,7 @@ from h3core.custom_modules.lora.adapters import FrozenAdapterConfig, LoraConfig
 from h3core.custom_modules.parallel.processes import ParallelConfig
 from h3core.data.scan.prompts import ValidationPrompt
 from h3core.engine.planning.config import MemoryConfig
+from h3core.reporting.trackers import WandbConfig
 from h3core.trainers import AudioVideoTrainer, BasicTrainer, OverfitTrainer, RunConfig
 from h3core.trainers.noise import NoiseConfig
 from h3core.trainers.optimizer_config import OptimizerConfig, ParamGroup
@@ -25,16 +26,18 @@ A config is a YAML file, a dict or a `RunConfig`. Arguments such as `trainers.0.
 start from the working folder. There is no interpolation: `${...}` is text.
 
 An unknown key, a wrong type, an impossible value or a missing path stops the run before any weights load, with exit
-code 2. A list of two blocks is the first and the last, both included.
+code 2. A list of two blocks is the first and the last, both included. A file may have 4 MiB, 32 levels and,
+with its aliases spelled out, 200,000 values.
 """
 SECTIONS: list[tuple[str, Any, Any]] = [
     ("The run", RunConfig, None),
     ("`lora`, and each of `adapters`", LoraConfig, None),
     ("Each of `frozen_adapters`", FrozenAdapterConfig, None),
-    ("`optimizer`", OptimizerConfig, None),
+    ("`optimizer`, of the run or of a trainer", OptimizerConfig, None),
     ("Each of `optimizer.param_groups`", ParamGroup, None),
     ("`memory`", MemoryConfig, None),
     ("`parallel`", ParallelConfig, None),
+    ("`wandb`", WandbConfig, None),
     ("Each of `trainers`", BasicTrainer.TrainerConfig, None),
     ("A mapping in `validation_prompts`", ValidationPrompt, None),
     ("Also for `audio_video` and `overfit`", AudioVideoTrainer.TrainerConfig, BasicTrainer.TrainerConfig),
@@ -52,12 +55,18 @@ def default_of(field: dataclasses.Field[Any]) -> str:
     return "see below" if dataclasses.is_dataclass(value) else f"`{json.dumps(to_plain(value))}`".replace('"', "")
 
 
+def meaning_of(field: dataclasses.Field[Any]) -> str:
+    most = field.metadata["most"]
+    is_limit = most is not None and 100 < most < 2**60  # not a share or a seed
+    return field.metadata["doc"] + (f" At most {most:,}." if is_limit else "")
+
+
 def render() -> str:
     lines = [INTRO]
     for title, cls, parent in SECTIONS:
         inherited = {field.name for field in dataclasses.fields(parent)} if parent else set()
         fields = (field for field in dataclasses.fields(cls) if field.name not in inherited)
-        rows = (f"| `{field.name}` | {default_of(field)} | {field.metadata['doc']} |" for field in fields)
+        rows = (f"| `{field.name}` | {default_of(field)} | {meaning_of(field)} |" for field in fields)
         lines += [f"## {title}\n", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""]
     return "\n".join(lines)
 

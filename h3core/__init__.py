@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from h3core.data.dataset import Sample
     from h3core.engine.config import RunConfig, load_config
     from h3core.engine.loop import Progress
-    from h3core.engine.run import TrainResult, preprocess, sample, train
+    from h3core.engine.results import export, sample
+    from h3core.engine.run import TrainResult, preprocess, train
     from h3core.errors import CheckpointError, ConfigError, DataError, H3Error, ProcessorError, TrainingError
     from h3core.media.clip import Clip
 
@@ -30,6 +31,7 @@ __all__ = [
     "TrainResult",
     "TrainingError",
     "__version__",
+    "export",
     "load_config",
     "preprocess",
     "sample",
@@ -49,7 +51,8 @@ _MODULES = {
     "media.clip": ("Clip",),
     "engine.config": ("RunConfig", "load_config"),
     "engine.loop": ("Progress",),
-    "engine.run": ("TrainResult", "preprocess", "sample", "train"),
+    "engine.results": ("export", "sample"),
+    "engine.run": ("TrainResult", "preprocess", "train"),
 }
 
 

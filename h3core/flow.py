@@ -26,12 +26,15 @@ class Noised:
     mask: torch.Tensor | None = None  # of each element in its error
     guidance: float = 1.0  # the scale that the prediction is taken to have built in
     blank: torch.Tensor | None = None  # the blank prompt's prediction; None takes it to equal the prompted one
+    blank_weight: float = 1.0  # of its difference from the prompted one: 1 / p where only a share p of samples has it
 
     def residual(self, prediction: torch.Tensor) -> torch.Tensor:
         """A (1, rows, channels) prediction with its guidance taken out, less the target: (rows, channels)."""
         prediction = prediction[0].float()
         if self.guidance != 1:
             blank = prediction.detach() if self.blank is None else self.blank[0].float()
+            if self.blank_weight != 1:
+                blank = prediction.detach().lerp(blank, self.blank_weight)
             prediction = (prediction + (self.guidance - 1) * blank) / self.guidance
         return prediction - self.target.to(prediction.device, non_blocking=True)
 

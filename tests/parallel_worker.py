@@ -5,10 +5,13 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
+import torch
 from torch.distributed.tensor import DTensor
 
 from h3core import train
+from h3core.engine import loop
 from h3core.trainers import AudioVideoTrainer
 
 
@@ -24,6 +27,34 @@ class Watched(AudioVideoTrainer):
             hook.remove()
             (self.output_dir / f"held-{self.accelerator.process_index}.json").write_text(json.dumps(held))
         return super().forward_step(batch, shared_modules)
+
+    def construct_pipeline(self, shared_modules, transformer):
+        self.sampled = []
+        return super().construct_pipeline(shared_modules, transformer)
+
+    def pipeline_forward(self, pipeline, **kwargs):
+        self.sampled.append(kwargs["prompt"])
+        self.output_dir.mkdir(exist_ok=True)
+        (self.output_dir / f"sampled-{self.accelerator.process_index}.json").write_text(json.dumps(self.sampled))
+        return super().pipeline_forward(pipeline, **kwargs)
+
+
+class Flaky(AudioVideoTrainer):
+    def pipeline_forward(self, pipeline, **kwargs):
+        clip = super().pipeline_forward(pipeline, **kwargs)
+        if (self.accelerator.process_index, self.global_step) == (1, 0):
+            raise torch.OutOfMemoryError("simulated")
+        return clip
+
+
+class FailsInPass(AudioVideoTrainer):
+    def construct_pipeline(self, shared_modules, transformer):
+        def fail(*_):
+            raise torch.OutOfMemoryError("simulated")
+
+        if self.accelerator.process_index == 1 and self.global_step:
+            transformer.transformer_blocks[0].register_forward_hook(fail)
+        return super().construct_pipeline(shared_modules, transformer)
 
 
 class Poisoned(AudioVideoTrainer):
@@ -41,7 +72,13 @@ class Mortal(AudioVideoTrainer):
         return super().forward_step(batch, shared_modules)
 
 
+def step_without_objects(training, step, train_step=loop.train_step):
+    with mock.patch("torch.distributed.all_gather_object", side_effect=AssertionError("a step sent a Python object")):
+        return train_step(training, step)
+
+
 if __name__ == "__main__":
+    loop.train_step = step_without_objects
     for config in json.loads(Path(sys.argv[1]).read_text()):
         gc.freeze()  # as in conftest
         train(config)

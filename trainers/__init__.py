@@ -6,13 +6,21 @@ if __name__ != "h3core.trainers":  # a second name would load every class twice
 from typing import TYPE_CHECKING, Any
 
 import h3core
-from h3core.config.schema import setting
+from h3core.config.schema import REQUIRED, setting
 from h3core.data.groups import Group
 from h3core.trainers.audio_video import AudioVideoTrainer
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.contract.context import TrainerContext
 from h3core.trainers.contract.needs import StepNeeds
-from h3core.trainers.objectives import AudioAnchor, BaseTarget, Consult, GuidanceLoss, NoisedSample, Objective
+from h3core.trainers.objectives import (
+    AudioAnchor,
+    BaseTarget,
+    Consult,
+    GuidanceLoss,
+    NoisedSample,
+    Objective,
+    Prediction,
+)
 from h3core.trainers.overfit import OverfitTrainer
 from h3core.trainers.shared import SharedModules
 from h3core.trainers.video_only import VideoOnlyTrainer
@@ -21,6 +29,7 @@ if TYPE_CHECKING:
     from h3core import Progress, RunConfig, TrainResult, load_config, preprocess, sample, train
 
 __all__ = [
+    "REQUIRED",
     "AudioAnchor",
     "AudioVideoTrainer",
     "BaseTarget",
@@ -31,6 +40,7 @@ __all__ = [
     "NoisedSample",
     "Objective",
     "OverfitTrainer",
+    "Prediction",
     "Progress",
     "RunConfig",
     "SharedModules",

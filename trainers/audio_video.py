@@ -26,7 +26,12 @@ from h3core.trainers.shared import SharedModules
 
 # The keys that a listed objective replaces, each with the values at which nothing is lost by that.
 REPLACED_KEYS: dict[Any, dict[str, tuple[Any, ...]]] = {
-    GuidanceLoss: {"guidance_loss_scale": (1, 4), "guidance_loss_source": ("live",), "guidance_loss_min_level": (0,)},
+    GuidanceLoss: {
+        "guidance_loss_scale": (1, 4),
+        "guidance_loss_source": ("live",),
+        "guidance_loss_min_level": (0,),
+        "guidance_loss_share": (1,),
+    },
     AudioAnchor: {"audio_anchor_weight": (0,)},
 }
 
@@ -45,6 +50,12 @@ class AudioVideoTrainer(BasicTrainer):
         guidance_loss_min_level: float = setting(
             0.0, "Below this base noise level, save the blank prompt's forward pass; try 0.15.", least=0, most=1
         )
+        guidance_loss_share: float = setting(
+            1.0,
+            "Make that pass for this share of the samples, with its correction scaled up to match.",
+            above=0,
+            most=1,
+        )
         audio_anchor_weight: float = setting(0.0, "Where sound has no loss, hold it to the frozen base's.", least=0)
         prior_preservation: Literal["data", "base"] | None = setting(
             None, "Makes this a class dataset, trained against its own data or the frozen base's prediction."
@@ -52,7 +63,7 @@ class AudioVideoTrainer(BasicTrainer):
         noise: NoiseConfig = setting(NoiseConfig, "The noise levels. Default: those of inference.")
         still_noise: NoiseConfig | None = setting(None, "The same for stills. Default: `noise`.")
         health_samples: int | None = setting(
-            None, "Samples that the health report measures; 0 turns it off. Default: all held out, or else 4.", least=0
+            None, "Samples that the health report measures; 0 turns it off. Default: 16 held out, or else 4.", least=0
         )
 
         def __post_init__(self) -> None:
@@ -73,7 +84,9 @@ class AudioVideoTrainer(BasicTrainer):
             objectives.append(BaseTarget())
         elif cfg.guidance_loss_scale > 1:
             from_base = cfg.guidance_loss_source == "base"
-            objectives.append(GuidanceLoss(cfg.guidance_loss_scale, from_base, cfg.guidance_loss_min_level))
+            objectives.append(
+                GuidanceLoss(cfg.guidance_loss_scale, from_base, cfg.guidance_loss_min_level, cfg.guidance_loss_share)
+            )
         if cfg.audio_anchor_weight:
             objectives.append(AudioAnchor(cfg.audio_anchor_weight))
         return objectives

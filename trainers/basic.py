@@ -16,9 +16,10 @@ from torch.utils.data import DataLoader
 
 from h3core.custom_modules import ConfigurableH3Transformer
 from h3core.data.dataset import LatentDataset
-from h3core.data.groups import GroupDataset, whole_groups
+from h3core.data.groups import GroupDataset
 from h3core.data.order import StreamSampler
 from h3core.data.scan.prompts import inspect_prompts
+from h3core.data.scan.selection import in_whole_groups
 from h3core.data.scan.survey import Survey, survey
 from h3core.device import own_randomness, peak_memory_gib, seed_globally
 from h3core.errors import ConfigError, TrainingError
@@ -26,6 +27,7 @@ from h3core.files import derive_seed, write_json
 from h3core.trainers.contract import batches
 from h3core.trainers.contract.needs import StepNeeds
 from h3core.trainers.contract.passes import FlowPasses
+from h3core.trainers.contract.plans import SizedPlan, plan_for_rows
 from h3core.trainers.contract.validation import ValidationHooks
 from h3core.trainers.frozen_base import FrozenBase
 from h3core.trainers.health import Health
@@ -70,6 +72,7 @@ class BasicTrainer(FlowPasses, ValidationHooks):
     ) -> None:
         super().__init__(accelerator, logger, transformer, config, weight_dtype, index)
         self._batches: Iterator[Any] | None = None
+        self._plans: Sequence[SizedPlan] = ()
         self.validate_trainer_config()
         self.configure()
         for number, objective in enumerate(self.listed_objectives):
@@ -178,9 +181,9 @@ class BasicTrainer(FlowPasses, ValidationHooks):
         """The items that will be trained and held out: those of `select_data`, in whole groups."""
         found = cls.select_data(config, found)
         size = config.pair_sampler_group_size
-        if size > 1 and (cls.takes_groups or config.train_batch_size % size == 0):  # a short group would shift the rest
-            return whole_groups(found, size)
-        return found
+        skipped = list(found.skipped)
+        train, held_out = (in_whole_groups(items, size, skipped) for items in (found.train, found.held_out))
+        return Survey(train, held_out, skipped)
 
     def load_dataset(self, held_out: bool = False) -> LatentDataset:
         """The cached training samples, or the held-out ones."""
@@ -212,6 +215,7 @@ class BasicTrainer(FlowPasses, ValidationHooks):
             collate_fn=list,
             num_workers=workers,
             multiprocessing_context="spawn" if workers else None,
+            worker_init_fn=batches.ignore_ctrl_c,
             generator=torch.Generator(),
         )
 
@@ -226,9 +230,9 @@ class BasicTrainer(FlowPasses, ValidationHooks):
         geometry = self.cfg.reference_geometry(geometry)
         self.requests = inspect_prompts(self.cfg.validation_prompts, self.validation_shape(), geometry, cache)
 
-    def _meet_weights(self, base: FrozenBase | None) -> None:
+    def _meet_weights(self, base: FrozenBase | None, plans: Sequence[SizedPlan]) -> None:
         """Move to the device, now that the transformer is loaded."""
-        self.base = base
+        self.base, self._plans = base, plans
         with own_randomness(self.accelerator.device, derive_seed(self.cfg.seed, "shared")):
             self.to(self.accelerator.device)
             self.init_shared_modules(self.shared_modules)
@@ -256,13 +260,29 @@ class BasicTrainer(FlowPasses, ValidationHooks):
                 outcomes.append(self._forward_and_backward(batch, place, self.cfg.loss_weight / len(parts)))
         except Exception as error:
             raise TrainingError(self._failure(batch, error)) from error
-        if self.cfg.objectives and not self._objectives_applied:
-            problem = f"would be ignored: the forward_step of {self.cfg.trainer_name} does not call apply_objectives."
-            raise ConfigError(f"trainers.{self.index}.objectives", problem)
+        if (self.steps_taken == 0 or self.cfg.objectives) and not self._objectives_applied:
+            self._report_unused_objectives()
         sampler = batches.stream_sampler_of(self.train_dataloader)
         self.steps_taken += 1
         self.samples_seen += (sampler.share if sampler else len(parts)) * self.processes.data_size
         return outcomes
+
+    def _report_unused_objectives(self) -> None:
+        problem = f"would be ignored: the forward_step of {self.cfg.trainer_name} does not call apply_objectives."
+        if self.cfg.objectives:
+            raise ConfigError(f"trainers.{self.index}.objectives", problem)
+        names = [getattr(objective, "__name__", type(objective).__name__) for objective in self.objectives()]
+        if names:
+            self.logger.warning(
+                "Trainer '%s' does not call apply_objectives. Unless it applies %s itself, turn that off, as "
+                "guidance_loss_scale: 1 does for the guidance loss.",
+                self.name,
+                " and ".join(names),
+            )
+
+    def _close_data(self) -> None:
+        """Let the loader's workers go."""
+        self._batches = None
 
     def _next_batches(self) -> list[Any]:
         if self._batches is None:
@@ -274,7 +294,7 @@ class BasicTrainer(FlowPasses, ValidationHooks):
         if sampler:
             sampler.position = self.samples_seen
             with own_randomness(self.accelerator.device):  # a DataLoader draws a seed here
-                return iter(self.train_dataloader)
+                return batches.start_iterating(self.train_dataloader)
         endless = batches.epochs(
             self.train_dataloader,
             self.accelerator.device,
@@ -285,8 +305,15 @@ class BasicTrainer(FlowPasses, ValidationHooks):
     def _forward_and_backward(self, batch: Any, place: int, weight: float) -> Outcome:
         self._current, self.ext_logs = place, {}
         self.size_watcher.before(batches.size_of(batch))
-        seed_globally(derive_seed(self.cfg.seed, self.global_step, place), self.accelerator.device)
-        loss = self.forward_step(batch, self.shared_modules)
+        if self._plans:
+            # Processes that share the weights must recompute alike, whatever their samples.
+            rows = None if self.processes.in_lockstep else batches.most_media_rows(batch, self.shared_modules.geometry)
+            self.transformer.block_plans = plan_for_rows(self._plans, rows)
+        seed = derive_seed(self.cfg.seed, self.global_step, place)
+        seed_globally(seed, self.accelerator.device)
+        samples = batches.samples_in(batch)
+        with self.transformer.routed_by(samples[0].seed if samples else seed):
+            loss = self.forward_step(batch, self.shared_modules)
         (loss * weight).backward()
         metrics = {name: as_metric(name, value) for name, value in {**self.ext_logs, "loss": loss}.items()}
         return Outcome(self.log_name, batches.describe_batch(batch, self.shared_modules.geometry), metrics)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from h3core.custom_modules.parallel.agreement import divide
+from h3core.errors import CheckpointError
 from h3core.files import digest, make_output_folder
 from h3core.reporting.console import progress
 from h3core.reporting.report import LEAST_GAP, gap_warning
@@ -22,11 +24,17 @@ if TYPE_CHECKING:
     from h3core.trainers.basic import BasicTrainer
 
 BANDS = {"low": 0.2, "mid": 0.5, "high": 0.8}  # base noise levels
-TRAINING_SAMPLES = 4
+TRAINING_SAMPLES, HELD_OUT_SAMPLES = 4, 16  # the most that are measured by default
 BASELINE_VERSION = "1"
 STREAMS = ("video", "audio")
 
 Tensors = dict[str, torch.Tensor]
+
+
+def health_sample_count(configured: int | None, held_out: int, trained: int) -> int:
+    """How many samples the report measures: of the held-out ones if there are any, and else of those trained on."""
+    default = HELD_OUT_SAMPLES if held_out else TRAINING_SAMPLES
+    return min(held_out or trained, default if configured is None else configured)
 
 
 @contextmanager
@@ -41,14 +49,22 @@ def counting_passes(transformer: torch.nn.Module, title: str, total: int) -> Ite
             yield
 
 
+class Reading(NamedTuple):
+    """Of one sample at one noise band."""
+
+    band: str
+    errors: dict[str, float]
+    traces: Tensors
+
+
 class Health:
     """Measures a trainer's model on its held-out samples, or else on a few training samples."""
 
     def __init__(self, trainer: BasicTrainer) -> None:
         self.trainer, self.held_out = trainer, bool(len(trainer.test_dataset))
         self.dataset = trainer.test_dataset if self.held_out else trainer.load_dataset()
-        size, count = len(self.dataset), trainer.cfg.health_samples
-        count = min(size, (size if self.held_out else TRAINING_SAMPLES) if count is None else count)
+        size = len(self.dataset)
+        count = health_sample_count(trainer.cfg.health_samples, len(trainer.test_dataset), size)
         self.picks = [index * size // count for index in range(count)]
         self.baseline: Tensors | None = None
 
@@ -58,13 +74,11 @@ class Health:
             return {}
         losses, now = defaultdict(list), Tensors()
         label = "held_out" if self.held_out else "training_data"
-        with self.counting("Measuring health"):
-            for index, (band, noised) in enumerate(self.probes()):
-                prompted, blank = self.predictions(noised, base=False)
-                now |= traces(index, noised, prompted, blank)
-                for name, error in self.errors(noised, prompted, blank).items():
-                    losses[f"{label}_{name}"].append(error)
-                    losses[f"{label}_{name}_{band}"].append(error)
+        for reading in self.read_probes("Measuring health", base=False):
+            now |= reading.traces
+            for name, error in reading.errors.items():
+                losses[f"{label}_{name}"].append(error)
+                losses[f"{label}_{name}_{reading.band}"].append(error)
         self.baseline = self.baseline or self.find_baseline(now)
         metrics = {name: fmean(errors) for name, errors in sorted(losses.items())} | compare(now, self.baseline)
         if metrics.get("guidance_gap", 1.0) < LEAST_GAP:
@@ -72,9 +86,21 @@ class Health:
             trainer.logger.warning("%s", gap_warning(trainer.name, trainer.global_step, metrics["guidance_gap"]))
         return metrics
 
-    def counting(self, title: str) -> AbstractContextManager[None]:
-        passes = len(self.picks) * len(BANDS) * (2 if self.trainer.uses_blank else 1)
-        return counting_passes(self.trainer.transformer, title, passes)
+    def read_probes(self, title: str, base: bool) -> list[Reading]:
+        """Predict each sample at each noise band. The replicas divide the work, and all get the results."""
+        trainer, probes = self.trainer, range(len(self.picks) * len(BANDS))
+
+        def read(index: int) -> Reading:
+            place, turn = divmod(index, len(BANDS))
+            band, level = list(BANDS.items())[turn]
+            sample = replace(self.dataset[self.picks[place]], seed=self.picks[place] * len(BANDS) + turn)
+            noised = trainer.add_noise(sample, level)
+            prompted, blank = self.predictions(noised, base)
+            return Reading(band, self.errors(noised, prompted, blank), traces(index, noised, prompted, blank))
+
+        passes = len(trainer.processes.share_of(probes)) * (2 if trainer.uses_blank else 1)
+        with counting_passes(trainer.transformer, title, passes):
+            return divide(trainer.processes, probes, read)
 
     def errors(self, noised: NoisedSample, prompted: Prediction, blank: Prediction | None) -> dict[str, float]:
         """Each stream's loss with the built-in guidance taken out. Sound is measured even where it is not trained."""
@@ -87,15 +113,8 @@ class Health:
                 errors[stream.name] = replace(stream, guidance=scale, blank=unprompted).error(prediction).item()
         return errors
 
-    def probes(self) -> Iterator[tuple[str, NoisedSample]]:
-        for index in self.picks:
-            sample = self.dataset[index]
-            for turn, (band, level) in enumerate(BANDS.items()):
-                yield band, self.trainer.add_noise(replace(sample, seed=index * len(BANDS) + turn), level)
-
     def predictions(self, noised: NoisedSample, base: bool) -> tuple[Prediction, Prediction | None]:
         prompted = self.trainer.consult(noised, base=base)
-        assert prompted
         return prompted, self.trainer.consult(noised, base=base, blank=True) if noised.sample.blank else None
 
     def find_baseline(self, now: Tensors) -> Tensors:
@@ -104,11 +123,8 @@ class Health:
         if trainer.base is not None:
             if trainer.global_step == 0 and trainer.base.equals_model():
                 return now
-            baseline = Tensors()
-            with self.counting("Measuring the base"):
-                for index, (_, noised) in enumerate(self.probes()):
-                    baseline |= traces(index, noised, *self.predictions(noised, base=True))
-            return baseline
+            readings = self.read_probes("Measuring the base", base=True)
+            return {name: trace for reading in readings for name, trace in reading.traces.items()}
         path = trainer.output_dir / "validation" / trainer.name / "baseline.safetensors"
         rows = self.dataset.table.select_columns(["video", "audio", "variants"])[self.picks]
         noise = [repr(getattr(trainer.cfg, key, None)) for key in ("noise", "still_noise")]
@@ -118,7 +134,11 @@ class Health:
                 make_output_folder(path.parent)
                 write_tensors(path, now, about)
             return now
-        stored, metadata = read_tensors(path) if path.exists() else ({}, {})
+        try:
+            stored, metadata = read_tensors(path)
+        except CheckpointError as error:
+            trainer.logger.warning("%s The health report goes on without the base model.", error)
+            return {}
         if about.items() <= metadata.items():
             return stored
         trainer.logger.info("The samples have changed since step 0, so they cannot be compared with the base model.")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, overload
 
 import torch
 
@@ -12,6 +13,7 @@ from h3core.config.schema import convert, find_object, parsed, to_plain, typed_o
 from h3core.data.dataset import Sample
 from h3core.data.scan.captions import BLANK
 from h3core.errors import ConfigError
+from h3core.files import derive_seed
 from h3core.flow import Noised
 from h3core.trainers.contract.needs import StepNeeds
 
@@ -31,8 +33,12 @@ class NoisedSample(NamedTuple):
 class Consult(Protocol):
     """What an objective is handed to predict without gradient: the trainer's `consult`."""
 
+    @overload
+    def __call__(self, noised: NoisedSample, *, blank: bool = False, base: bool = False) -> Prediction: ...
+
+    @overload
     def __call__(
-        self, noised: NoisedSample, *, blank: bool = False, base: bool = False, wanted: bool = True
+        self, noised: NoisedSample, *, blank: bool = False, base: bool = False, wanted: bool
     ) -> Prediction | None: ...
 
 
@@ -51,28 +57,33 @@ class GuidanceLoss:
     """Keep H3's distilled guidance. It predicts `u + s (c - u)`, so only the unguided `c` should match the data.
 
     `scale` is `s`. `from_base` takes the blank prompt's `u` from the frozen base, and below the base noise level
-    `min_level` that pass is saved.
+    `min_level` that pass is saved. With a `share` below 1 only so many samples get the pass, and its correction is
+    scaled up so that the expected gradient stays the same.
     """
 
     scale: float = 4.0
     from_base: bool = False
     min_level: float = 0.0
+    share: float = 1.0
 
     def __post_init__(self) -> None:
         if self.scale <= 0:
             raise ConfigError("scale", f"must be above 0, got {self.scale}.")
+        if not 0 < self.share <= 1:
+            raise ConfigError("share", f"must be above 0 and at most 1, got {self.share}.")
 
     @property
     def needs(self) -> StepNeeds:
-        return StepNeeds(no_grad_passes=1, blank=True, base=self.from_base)
+        return StepNeeds(no_grad_passes=self.share, blank=True, base=self.from_base)
 
     def __call__(self, noised: NoisedSample, consult: Consult) -> NoisedSample:
         differs = self.from_base or noised.sample.caption != BLANK
-        blank = consult(noised, blank=True, base=self.from_base, wanted=differs and noised.level >= self.min_level)
-        video, audio = blank or (None, None)
+        is_drawn = random.Random(derive_seed(noised.sample.seed, "guidance")).random() < self.share
+        wanted = differs and is_drawn and noised.level >= self.min_level
+        video, audio = consult(noised, blank=True, base=self.from_base, wanted=wanted) or (None, None)
         return noised._replace(
-            video=replace(noised.video, guidance=self.scale, blank=video),
-            audio=replace(noised.audio, guidance=self.scale, blank=audio),
+            video=replace(noised.video, guidance=self.scale, blank=video, blank_weight=1 / self.share),
+            audio=replace(noised.audio, guidance=self.scale, blank=audio, blank_weight=1 / self.share),
         )
 
 
@@ -83,9 +94,7 @@ class BaseTarget:
     needs = StepNeeds(no_grad_passes=1, base=True)
 
     def __call__(self, noised: NoisedSample, consult: Consult) -> NoisedSample:
-        base = consult(noised, base=True)
-        assert base
-        video, audio = base
+        video, audio = consult(noised, base=True)
         return noised._replace(video=held_to(noised.video, video), audio=held_to(noised.audio, audio))
 
 

@@ -43,6 +43,11 @@ class OptimizerConfig:
     lr_power: float = setting(1.0, "For polynomial.", above=0)
     lr_step_rules: str | None = setting(None, "For piecewise_constant: '1:100,0.1' is 1 until step 100, then 0.1.")
 
+    @property
+    def steps_weights_apart(self) -> bool:
+        """Whether each weight's update is known to depend on no other's, so that its state can wait on the host."""
+        return self.name == "adamw"
+
     def optimizer_class(self) -> type[torch.optim.Optimizer]:
         known: dict[str, Any] = {"adamw": torch.optim.AdamW, "adafactor": torch.optim.Adafactor, "adamw_8bit": None}
         if self.name == "adamw_8bit":
@@ -96,3 +101,13 @@ class OptimizerConfig:
     def check(self, max_train_steps: int) -> None:
         self.create([{"params": [torch.zeros(2, 2, requires_grad=True)]}])
         self.schedule(max_train_steps)
+
+
+def set_mode(optimizer: torch.optim.Optimizer, training: bool) -> None:
+    """Switch a schedule-free optimizer's weights between those it trains at and those to evaluate."""
+    if is_schedule_free(optimizer):
+        getattr(optimizer, "train" if training else "eval")()
+
+
+def is_schedule_free(optimizer: torch.optim.Optimizer) -> bool:
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))

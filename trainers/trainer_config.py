@@ -31,8 +31,10 @@ class TrainerConfig(DataConfig):
     trainer_name: str = setting(REQUIRED, "audio_video, video_only, overfit, or package.module:Class.")
     name: str | None = setting(None, "Keys its logs and validation folder. Default: from trainer_name.")
     attn_config: AttnConfig = setting(AttnConfig, "The processors and adapters that are active for this trainer.")
-    train_batch_size: int = setting(1, "Samples for each process and accumulation step, run one by one.", least=1)
-    training_step_interval: int = setting(1, "Train at the steps that are multiples of this.", least=1)
+    train_batch_size: int = setting(
+        1, "Samples for each process and accumulation step, run one by one.", least=1, most=2**16
+    )
+    training_step_interval: int = setting(1, "Train at the steps that are multiples of this.", least=1, most=10**6)
     training_step_offset: int = setting(0, "Train this many steps after those multiples, to take turns.", least=0)
     max_train_steps: int = setting(-1, "Finish after taking part in this many steps. -1: no bound.", least=-1)
     loss_weight: float = setting(1.0, "Multiplies this trainer's loss.", above=0)
@@ -40,7 +42,7 @@ class TrainerConfig(DataConfig):
         list, "Further objectives, in order: each a name or import path, or `type` and options.", parse=read_objectives
     )
     optimizer: OptimizerConfig | None = setting(None, "Its own optimizer, for its adapters and parameters.")
-    dataloader_num_workers: int = setting(0, "Processes that read the cache ahead.", least=0)
+    dataloader_num_workers: int = setting(0, "Processes that read the cache ahead.", least=0, most=256)
     debug: bool = setting(False, "Save each sample's tensors under debug/.")
 
     validation_prompts: list[str | ValidationPrompt] = setting(
@@ -51,10 +53,12 @@ class TrainerConfig(DataConfig):
     validation_guidance_scales: list[float] = setting(lambda: [1.0], "Above 1 is true guidance.", least=1)
     validation_resolution: tuple[int, int] | None = setting(None, "Default: resolution.", parse=optional_resolution)
     validation_num_frames: int | None = setting(None, "Default: num_frames.", least=1)
-    validation_num_inference_steps: int = setting(30, "As in the stock pipeline, the final zero counts.", least=2)
+    validation_num_inference_steps: int = setting(
+        30, "As in the stock pipeline, the final zero counts.", least=2, most=10_000
+    )
     validation_attn_config: AttnConfig | None = setting(None, "Default: attn_config. Without `adapters`, it has those.")
     health_samples: int | None = setting(
-        0, "Samples that the health report measures. 0 turns it off; null is all held out, or else 4.", least=0
+        0, "Samples that the health report measures. 0 turns it off; null is 16 held out, or else 4.", least=0
     )
 
     def __post_init__(self) -> None:
@@ -68,6 +72,8 @@ class TrainerConfig(DataConfig):
         if self.training_step_offset >= self.training_step_interval:
             problem = f"must be below training_step_interval, which is {self.training_step_interval}."
             raise ConfigError("training_step_offset", problem)
+        if self.validation_attn_config and self.validation_attn_config.routing:
+            raise ConfigError("validation_attn_config.routing", "applies in training only. Remove it.")
         if self.max_train_steps == 0:
             raise ConfigError("max_train_steps", "must be -1 for no bound, or at least 1.")
         for index, prompt in enumerate(self.validation_prompts):

@@ -21,6 +21,7 @@ class RandomSource(DiffusersSource):
         self.path, self.config, self.device = Path("random weights"), config, device
         self.meta_tensors = dict(empty_transformer(config, torch.bfloat16).named_parameters())
         self.codings, self.time_table = {}, None
+        self.shards = {}  # no file holds any
         self.text_dim: int = self.meta_tensors["context_embedder.weight"].shape[1]
 
     def weight(self, name: str) -> torch.Tensor:

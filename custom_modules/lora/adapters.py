@@ -29,7 +29,7 @@ PROJECTIONS = ("to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2")
 
 @dataclass(kw_only=True)
 class LoraConfig:
-    rank: int = setting(32, "The adapter's rank.", least=1)
+    rank: int = setting(32, "The adapter's rank.", least=1, most=8192)
     alpha: float | None = setting(None, "The update is scaled by alpha / rank. Default: the rank.", above=0)
     target_modules: list[str] = setting(lambda: list(PROJECTIONS), "Patterns of the linear layers to adapt.")
     blocks: tuple[int, int] | None = setting(None, "The first and the last block to adapt.", parse=parse_blocks)

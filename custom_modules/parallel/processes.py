@@ -1,22 +1,23 @@
-"""The processes of a run: how they are laid out, and what they tell one another."""
+"""The processes of a run: how they are laid out."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from h3core.config.schema import setting
 from h3core.custom_modules.parallel.sequence import SequenceGroup
-from h3core.errors import CheckpointError, ConfigError, H3Error, TrainingError
+from h3core.errors import ConfigError
 
 T = TypeVar("T")
-BUCKET_ELEMENTS = 2**24
+WAIT = timedelta(hours=6)  # for one process to download, encode or export while the others stand by
 
 
 @dataclass(kw_only=True)
@@ -37,6 +38,7 @@ class Processes:
     count: int = 1
     weights_mesh: DeviceMesh | None = None  # (replicas, shards), or (shards,)
     sequence_group: SequenceGroup | None = None
+    replica_group: Any = None  # the processes that share weights or rows with this one, if any do
 
     @classmethod
     def arrange(cls, config: ParallelConfig, accelerator: Accelerator) -> Processes:
@@ -47,18 +49,30 @@ class Processes:
                 mend = f"Start a multiple of {size} with {launch}, or lower it."
                 raise ConfigError(f"parallel.{key}", f"is {size}, but the run has {count} process(es). {mend}")
 
-        def grouped(size: int) -> DeviceMesh:
-            kind = accelerator.device.type
-            return init_device_mesh(kind, (count // size, size), mesh_dim_names=("across", "within"))
-
-        meshes = {size: grouped(size) for size in sorted({config.shard, config.sequence} - {1})}
-        weights, rows = meshes.get(config.shard), meshes.get(config.sequence)
+        sizes = sorted({config.shard, config.sequence} - {1})
+        meshes = {size: make_mesh(size, count, accelerator.device) for size in sizes}
+        rows = meshes.get(config.sequence)
         return cls(
             rank,
             count,
-            weights and (weights["within"] if config.shard == count else weights),
+            meshes.get(config.shard),
             SequenceGroup(config.sequence, rank % config.sequence, rows.get_group("within")) if rows else None,
+            meshes[max(sizes)].get_group("within") if sizes else None,
         )
+
+    @property
+    def replica_size(self) -> int:
+        """How many processes must take part in one transformer pass."""
+        return max(self.shards, self.sequence_group.size if self.sequence_group else 1)
+
+    @property
+    def replicas(self) -> int:
+        """How many passes can run apart from one another."""
+        return self.count // self.replica_size
+
+    def share_of(self, items: Sequence[T]) -> Sequence[T]:
+        """The items that fall to this process's replica."""
+        return items[self.rank // self.replica_size :: self.replicas]
 
     @property
     def data_size(self) -> int:
@@ -89,59 +103,17 @@ class Processes:
         return tensor
 
 
-def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+def make_mesh(size: int, count: int, device: torch.device) -> DeviceMesh:
+    """Groups of `size` neighbours, as (across, within). torch's own meshes would time out after minutes."""
+    ranks = torch.arange(count).view(-1, size)
+    within = own_group(ranks)
+    if size == count:
+        return DeviceMesh.from_group(within, device.type, mesh_dim_names=("within",))
+    return DeviceMesh.from_group([own_group(ranks.T), within], device.type, ranks, mesh_dim_names=("across", "within"))
 
 
-def gather(value: T) -> list[T]:
-    """Every process's value, on every process."""
-    values = [value] * world_size()
-    if len(values) > 1:
-        try:
-            dist.all_gather_object(values, value)
-        except RuntimeError as error:
-            raise TrainingError(f"Another process of this run has died; see its output. ({error})") from None
-    return values
-
-
-def run_on_all_ranks(work: Callable[[], T]) -> list[T]:
-    """Every process's result of some work on files. If it fails on one, it fails on all."""
-    outcome: Any
-    try:
-        outcome = work()
-    except OSError as error:
-        outcome = CheckpointError(
-            f"{error.filename or 'A file'} cannot be written ({error.strerror}). Is the disk full?"
-        )
-    except H3Error as error:
-        outcome = error
-    for found in (outcomes := gather(outcome)):
-        if isinstance(found, H3Error):
-            raise found
-    return outcomes
-
-
-def average_gradients(weights: Sequence[torch.Tensor]) -> None:
-    """Once a step, after all trainers. torch's DDP wrapper would stall on weights that a trainer leaves unused.
-
-    A weight that no process used keeps a gradient of None.
-    """
-    if world_size() == 1:
-        return
-    used = [any(flags) for flags in zip(*gather([weight.grad is not None for weight in weights]), strict=True)]
-    bucket: list[torch.Tensor] = []
-    for weight in (weight for weight, in_use in zip(weights, used, strict=True) if in_use):
-        weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        bucket.append(weight.grad)
-        if sum(grad.numel() for grad in bucket) >= BUCKET_ELEMENTS:
-            average(bucket)
-            bucket = []
-    if bucket:
-        average(bucket)
-
-
-def average(tensors: list[torch.Tensor]) -> None:
-    flat = torch.cat([tensor.flatten() for tensor in tensors]).div_(world_size())
-    dist.all_reduce(flat)
-    for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
-        tensor.copy_(part.view_as(tensor))
+def own_group(ranks: torch.Tensor) -> dist.ProcessGroup:
+    """Make a group of each row of ranks, and return this process's."""
+    group, _ = dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=WAIT)
+    assert isinstance(group, dist.ProcessGroup)
+    return group

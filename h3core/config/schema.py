@@ -8,6 +8,7 @@ import importlib
 import inspect
 import math
 import os
+import re
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ from typing import Any, Literal, TypeVar
 
 from h3core.errors import ConfigError, suggest
 
-__all__ = ["setting"]
+__all__ = ["REQUIRED", "setting"]
 
 T = TypeVar("T")
 REQUIRED: Any = dataclasses.MISSING
@@ -44,7 +45,7 @@ def setting(
     """Make a config key: a dataclass field with its default, its description and its bounds.
 
     The field's annotation is checked: scalars, `Literal`, `Enum`, `Path`, containers and nested dataclasses. A callable
-    default is a factory. `parse` reads the value instead of the annotation.
+    default is a factory, and `REQUIRED` makes the key mandatory. `parse` reads the value instead of the annotation.
     """
     metadata = {"doc": doc, "least": least, "above": above, "most": most, "parse": parse}
     if callable(default):
@@ -162,7 +163,11 @@ def convert_items(hints: tuple[Any, ...], value: Any, fixed: bool) -> list[Any]:
 
 def convert_scalar(hint: type, value: Any) -> Any:
     if hint is str and isinstance(value, os.PathLike):
-        return os.fspath(value)
+        value = os.fspath(value)
+    if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):  # how Python holds bytes that are no text
+        raise ConfigError("", f"{value!a:.80} holds bytes that are no UTF-8 text. Type it again, or rename the file.")
+    if type(value) is int and abs(value) >= 2**128:
+        raise ConfigError("", f"expected {TYPE_NAMES[hint]}, got a number of over 38 digits.")
     if hint in (int, float) and type(value) in (int, float) and math.isfinite(value) and hint(value) == value:
         return hint(value)
     if hint in (bool, str) and isinstance(value, hint):

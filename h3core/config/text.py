@@ -1,60 +1,119 @@
-"""YAML and `key=value` overrides through OmegaConf, with interpolation off: `${...}` in a prompt is text."""
+"""Configs as YAML and `key=value` overrides. There is no interpolation: every text comes back as it was given."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from h3core.config.schema import Typed, to_plain
 from h3core.errors import ConfigError, DataError
 from h3core.files import read_text
 
 MAX_CONFIG_BYTES = 4 * 2**20
-# OmegaConf parses every `${` even when nothing is resolved, so it sees a private-use character instead.
-MASK = "\ue3a7{"
+MAX_DEPTH = 32
+MAX_VALUES = 200_000  # with aliases spelled out
+TAG = "tag:yaml.org,2002:"
 
 
-def replace_everywhere(value: Any, old: str, new: str) -> Any:
-    if isinstance(value, dict):
-        return {key: replace_everywhere(item, old, new) for key, item in value.items()}
-    if isinstance(value, list):
-        return [replace_everywhere(item, old, new) for item in value]
-    return value.replace(old, new) if isinstance(value, str) else value
+class PastLimit(yaml.MarkedYAMLError):
+    pass
 
 
-def unmasked(config: Any) -> Any:
-    return replace_everywhere(OmegaConf.to_container(config, resolve=False), MASK, "${")
+class Loader(yaml.SafeLoader):
+    """Refuses repeated keys, and documents past the limits. Dates stay text."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise PastLimit(problem=f"it is nested over {MAX_DEPTH} deep", problem_mark=self.get_mark())
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        level, count = [node], 0
+        for _ in range(MAX_DEPTH):
+            count += len(level)
+            if count + sum(len(part.value) for part in level if isinstance(part, yaml.CollectionNode)) > MAX_VALUES:
+                break
+            level = [child for part in level for child in children_of(part)]
+        if level:
+            raise PastLimit(problem=f"with its aliases it has over {MAX_VALUES:,} values, or {MAX_DEPTH} levels")
+        return super().construct_document(node)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if key.tag == f"{TAG}str" and key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"found duplicate key {key.value}", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, KeyError, IndexError, OverflowError):
+            problem = f"{node.value!r:.40} is no {node.tag.removeprefix(TAG)}; put text in quotes"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+    def construct_text(self, node: Any) -> str:
+        """JSON spells a character beyond 16 bits as two escapes, which YAML would leave apart."""
+        return str(self.construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+
+class Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """Only double quotes can spell every line break and invisible character."""
+        return self.represent_scalar(f"{TAG}str", text, style=None if text.isprintable() else '"')
+
+
+def children_of(node: yaml.Node) -> list[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return [value for _, value in node.value]
+    return node.value if isinstance(node, yaml.SequenceNode) else []
+
+
+for cls in (Loader, Dumper):  # YAML 1.1 takes 1e-4 for text
+    cls.add_implicit_resolver(
+        f"{TAG}float", re.compile(r"^[-+]?\d[\d_]*(\.[\d_]*)?[eE][-+]?\d+$"), list("-+0123456789")
+    )
+for name in ("str", "timestamp", "value"):
+    Loader.add_constructor(TAG + name, Loader.construct_text)
+Dumper.add_representer(str, Dumper.represent_text)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise ConfigError("", f"The config file {path} does not exist.")
     try:
-        text = read_text(path, MAX_CONFIG_BYTES).replace("${", MASK)
-        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
-            raise ConfigError("", f"{path} must hold `key: value` lines.")
-        values: dict[str, Any] = unmasked(OmegaConf.create(text))
-    except (yaml.YAMLError, OmegaConfBaseException, DataError) as error:
-        problem = str(error).replace(MASK, "${").replace('"<unicode string>"', path.name)
+        values = yaml.load(read_text(path, MAX_CONFIG_BYTES), Loader)
+    except (yaml.YAMLError, DataError, ValueError) as error:
+        problem = str(error).replace('"<unicode string>"', path.name)
         mend = "\nPut a Windows path in single quotes." if "escape" in problem else ""
         raise ConfigError("", f"{path} is not valid YAML: {problem}{mend}") from None
+    if not isinstance(values, dict):
+        raise ConfigError("", f"{path} must hold `key: value` lines.")
     return values
 
 
 def to_yaml(config: Any) -> str:
-    masked = replace_everywhere(to_plain(config), "${", MASK)
-    return OmegaConf.to_yaml(OmegaConf.create(masked)).replace(MASK, "${")
+    return yaml.dump(to_plain(config), Dumper=Dumper, allow_unicode=True, sort_keys=False, default_flow_style=False)
 
 
 def parse_value(text: str) -> Any:
+    """An override's value as YAML, or else as the text that it is."""
     try:
-        return unmasked(OmegaConf.from_dotlist(["value=" + text.replace("${", MASK)]))["value"]
-    except (yaml.YAMLError, OmegaConfBaseException):
+        return yaml.load(text, Loader)
+    except (yaml.YAMLError, ValueError):
         return text
 
 

@@ -8,8 +8,6 @@ from collections.abc import Sequence
 import torch
 
 from h3core.data.dataset import Draw, LatentDataset, Sample
-from h3core.data.items import Item
-from h3core.data.scan.survey import Skipped, Survey
 from h3core.files import derive_seed
 
 __all__ = ["Group"]
@@ -25,25 +23,6 @@ def members_by_group(groups: Sequence[int]) -> list[list[int]]:
     for index, group in enumerate(groups):
         members[group].append(index)
     return list(members.values())
-
-
-def whole_groups(survey: Survey, size: int) -> Survey:
-    """Leave out, by name, the rest of each group that lacks a member."""
-    skipped = list(survey.skipped)
-
-    def keep_whole(items: list[Item]) -> list[Item]:
-        kept = set()
-        for members in members_by_group([item.group for item in items]):
-            if len(members) == size:
-                kept.update(members)
-                continue
-            reason = f"its group has only {len(members)} of {size} members, and is left out whole; mend or add the rest"
-            for item in (items[index] for index in members):
-                where = f"from {item.cut.start:.2f} s on, " if item.cut.start else ""
-                skipped.append(Skipped(item.file, where + reason))
-        return [item for index, item in enumerate(items) if index in kept]
-
-    return Survey(keep_whole(survey.train), keep_whole(survey.held_out), skipped)
 
 
 class GroupDataset(torch.utils.data.Dataset[Group]):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import math
 import os
 import re
 from collections import Counter
@@ -18,8 +20,10 @@ from h3core.config.text import apply_overrides, read_yaml
 from h3core.custom_modules.lora.adapters import DEFAULT_ADAPTER, FrozenAdapterConfig, LoraConfig
 from h3core.custom_modules.parallel.processes import ParallelConfig
 from h3core.data.sources.listing import is_hub_dataset
+from h3core.engine.output.marker import in_its_place
 from h3core.engine.planning.config import MemoryConfig
 from h3core.errors import ConfigError, suggest
+from h3core.reporting.trackers import WandbConfig
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.optimizer_config import OptimizerConfig
 from h3core.trainers.trainer_config import TrainerConfig, check_name
@@ -27,6 +31,7 @@ from h3core.weights.hub import hub_location
 from h3core.weights.native import Qkv
 from h3core.weights.pretrained import MINI
 
+MOST_CHECKED_STEPS = 10**5
 TRAINERS = {
     "audio_video": "h3core.trainers:AudioVideoTrainer",
     "video_only": "h3core.trainers:VideoOnlyTrainer",
@@ -77,13 +82,14 @@ class RunConfig:
         None, "Its QKV order. Default: stacked in a file, interleaved in MiniMax's shards."
     )
     output_dir: str = setting(REQUIRED, "Where the run's results go. Running again resumes from there.")
+    resume_from_checkpoint: str | None = setting(None, "Another run's checkpoints/step-N, to go on from in output_dir.")
     cache_dir: str | None = setting(None, "The latent cache. Default: $H3CORE_CACHE, or the user's cache folder.")
     seed: int = setting(0, "Seeds the adapters' first values, the data's order and the noise.", least=0, most=2**62)
     max_train_steps: int = setting(1000, "Optimizer steps.", least=1)
     checkpointing_steps: int = setting(250, "Steps between checkpoints.", least=1)
     checkpointing_minutes: float | None = setting(None, "Also checkpoint once this long has passed.", above=0)
     checkpoints_total_limit: int | None = setting(2, "Resumable checkpoints to keep; null keeps all.", least=1)
-    gradient_accumulation_steps: int = setting(1, "Batches of each trainer in one optimizer step.", least=1)
+    gradient_accumulation_steps: int = setting(1, "Batches of each trainer in one optimizer step.", least=1, most=2**16)
     gradient_checkpointing: bool = setting(True, "false keeps all activations, as `memory.keep: all` does.")
     mixed_precision: Literal["auto", "no", "bf16"] = setting("auto", "auto is bf16 on a GPU and float32 on the CPU.")
     ema_decay: float | None = setting(
@@ -92,6 +98,7 @@ class RunConfig:
     max_dropped_steps: int = setting(3, "So many steps in a row that are not finite stop the run.", least=1)
     report_to: list[Literal["tensorboard", "wandb"]] = setting(lambda: ["tensorboard"], "The trackers; may be empty.")
     tracker_project_name: str = setting("h3core", "The wandb project.")
+    wandb: WandbConfig = setting(WandbConfig, "The wandb run's name, entity, group and tags.")
     push_to_hub: bool = setting(False, "Upload the finished result and its model card. A new repository is private.")
     hub_model_id: str | None = setting(None, "That repository. Default: the name of output_dir.")
     lora: LoraConfig | None = setting(LoraConfig, "The adapter to train. null trains the weights themselves.")
@@ -106,6 +113,8 @@ class RunConfig:
     def __post_init__(self) -> None:
         if not self.output_dir.strip():
             raise ConfigError("output_dir", "is empty. Name a folder.")
+        if self.wandb.given() and "wandb" not in self.report_to:
+            raise ConfigError("wandb", "has no effect unless report_to has wandb.")
         if self.lora is None and self.adapters:
             raise ConfigError("adapters", "cannot be combined with `lora: null`, which trains the weights themselves.")
         if self.trainable_modules is not None and (self.lora is not None or not self.trainable_modules):
@@ -152,7 +161,9 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | RunConfig
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfig:
     """Read, check and resolve a YAML file, a dict or a RunConfig. The result has no implied names or relative paths."""
-    values = read_yaml(Path(source)) if isinstance(source, str | os.PathLike) else to_plain(source)
+    values = to_plain(source)
+    if isinstance(source, str | os.PathLike):
+        values = in_its_place(read_yaml(Path(source)), Path(source))
     config = build(RunConfig, apply_overrides(values, overrides))
     resolve_paths(config)
     resolve_names(config)
@@ -165,6 +176,19 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfi
             with under(f"trainers.{index}.optimizer"):
                 trainer.optimizer.check(max(1, trainer.steps_taken_by(config.max_train_steps)))
     return config
+
+
+def given_values(source: ConfigSource, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """The run-wide keys that somebody has set. A RunConfig cannot tell, so there it is those off their defaults."""
+    if isinstance(source, str | os.PathLike):
+        return apply_overrides(read_yaml(Path(source)), overrides)
+    return apply_overrides(off_defaults(source) if isinstance(source, RunConfig) else source, overrides)
+
+
+def off_defaults(config: Any) -> dict[str, Any]:
+    values = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    changed = {f.name: values[f.name] for f in dataclasses.fields(config) if values[f.name] != f.default}
+    return changed | {key: off_defaults(values[key]) for key in ("memory", "parallel") if key in values}
 
 
 def absolute(path: str) -> str:
@@ -181,7 +205,7 @@ def resolve_paths(config: RunConfig) -> None:
     model = config.pretrained_model_name_or_path
     if model != MINI and os.path.isdir(absolute(model)):
         config.pretrained_model_name_or_path = absolute(model)
-    make_absolute(config, "output_dir", "cache_dir")
+    make_absolute(config, "output_dir", "cache_dir", "resume_from_checkpoint")
     adapters = (config.lora, *config.adapters.values(), *config.frozen_adapters)
     weight_files: list[tuple[object, str]] = [
         (config, f"{part}_path") for part in ("transformer", "text_encoder", "vae", "audio_vae")
@@ -237,7 +261,12 @@ def check_schedule(config: RunConfig) -> None:
     trainers = config.trainers
     if any(t.training_step_interval == 1 and t.max_train_steps < 0 for t in trainers):
         return
-    for step in range(1, config.max_train_steps + 1):
+    # Between two trainers' ends the turns repeat, so one round after the start and after each end shows any gap.
+    ends = [0, *(t.max_train_steps * t.training_step_interval for t in trainers if t.max_train_steps > 0)]
+    longest = max(trainer.training_step_interval for trainer in trainers)
+    round_length = min(math.lcm(*(trainer.training_step_interval for trainer in trainers)), MOST_CHECKED_STEPS)
+    rounds = (range(max(1, end - longest), min(end + round_length, config.max_train_steps) + 1) for end in sorted(ends))
+    for step in itertools.chain.from_iterable(rounds):
         if not any(trainer.trains_at(step) for trainer in trainers):
             mend = "Give one a training_step_interval of 1 and enough max_train_steps, or end the run sooner."
             raise ConfigError("trainers", f"no trainer would run at step {step}. {mend}")

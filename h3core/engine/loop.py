@@ -7,9 +7,8 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from h3core.custom_modules.parallel.processes import gather
+from h3core.custom_modules.parallel.collectives import largest
 from h3core.engine.guards import check_adapters_move, drop_step
-from h3core.engine.step_metrics import report_step
 from h3core.engine.training import Training
 from h3core.reporting.console import progress
 
@@ -45,8 +44,10 @@ def run_loop(training: Training, callback: Callback | None) -> None:
             if callback:
                 callback(report)
             overdue = time.monotonic() - saved_at > 60 * (config.checkpointing_minutes or math.inf)
-            stop, overdue = map(any, zip(*gather((report.stop_requested, overdue)), strict=True))
-            if stop or overdue or step == last or step % config.checkpointing_steps == 0:
+            stop, overdue = map(bool, largest([report.stop_requested, overdue]))
+            # Where processes share passes, a failure within one ends the run, so validation comes after a checkpoint.
+            at_risk = training.processes.replica_size > 1 and bool(training.due_for_validation())
+            if stop or overdue or at_risk or step == last or step % config.checkpointing_steps == 0:
                 training.save()
                 saved_at = time.monotonic()
             if stop and step < last:
@@ -63,7 +64,7 @@ def train_step(training: Training, step: int) -> dict[str, float]:
         with training.transformer.activate(trainer.active_in["training"]):
             outcomes += trainer.next_train_step(step)
     norms = optimization.reduce()
-    metrics, fault = report_step(training.trainers, outcomes, norms, training.device)
+    metrics, fault = training.reporter.report(outcomes, norms)
     if fault:
         drop_step(training, step, fault)
     else:

@@ -14,10 +14,9 @@ from h3core.data.sources.listing import is_hub_dataset
 from h3core.device import GIB, describe_device, require_fused_attention, why_no_gpu
 from h3core.engine.base_model import Downloads, list_downloads
 from h3core.engine.config import RunConfig
-from h3core.engine.optim.ownership import assign_weights
 from h3core.engine.planning import demand
 from h3core.engine.planning.jobs import plan_from_config, plan_from_files, plan_from_samples
-from h3core.engine.planning.plan import Plan
+from h3core.engine.planning.plan import Placement, Plan
 from h3core.engine.stages.blueprint import Blueprint, weight_dtype
 from h3core.engine.stages.data import EncodedData, ScannedData, scan_data
 from h3core.errors import ConfigError
@@ -96,7 +95,7 @@ def stored_bytes(blueprint: Blueprint) -> int:
     """The most that a run's checkpoints and exports take at once."""
     config, trained = blueprint.config, blueprint.trained_weights(blueprint.stand_in)
     checkpoint = 0.0
-    for assignment in assign_weights(config, trained):
+    for assignment in blueprint.assignments(blueprint.stand_in):
         per_element = 4 + demand.optimizer_state_per_element(assignment.config) + (4 if config.ema_decay else 0)
         checkpoint += per_element * sum(trained[name].numel() for name in assignment.names)
     saves = -(-config.max_train_steps // config.checkpointing_steps)
@@ -123,13 +122,14 @@ def check_disk(blueprint: Blueprint, use: DiskUse) -> None:
         logger.warning("The disk of %s may fill up. Make room, or raise checkpointing_steps.", use.output_dir)
 
 
-def fixed_plan(blueprint: Blueprint) -> list[BlockPlan] | None:
-    """The blocks' plans where the config leaves nothing to decide: a small model on the CPU with `keep` set."""
+def fixed_plan(blueprint: Blueprint) -> Placement | None:
+    """The placement where the config leaves nothing to decide: a small model on the CPU with `keep` set."""
     memory = blueprint.config.memory
     if blueprint.device.type != "cpu" or lacks_gpu(blueprint) or memory.keep == "auto" or memory.budget_gib:
         return None
     plan = BlockPlan(memory.keep, memory.offload_activations is True, memory.stream_blocks is True)
-    return [plan] * len(blueprint.transformer.transformer_blocks)
+    blocks = [plan] * len(blueprint.transformer.transformer_blocks)
+    return Placement(blocks, optimizer_on_host=memory.offload_optimizer is True)
 
 
 def preflight(blueprint: Blueprint) -> ScannedData:
@@ -157,17 +157,23 @@ def preflight(blueprint: Blueprint) -> ScannedData:
     return scanned
 
 
-def final_plan(encoded: EncodedData) -> list[BlockPlan]:
+def final_plan(encoded: EncodedData) -> Placement:
     """The plan that the run follows, now that its samples are known."""
     blueprint = encoded.scanned.blueprint
-    blocks = fixed_plan(blueprint)
-    if blocks:
-        return blocks
+    fixed = fixed_plan(blueprint)
+    if fixed:
+        return fixed
     plan = plan_from_samples(encoded)
     if not plan.fits:
         raise does_not_fit(blueprint, plan)
     logger.info("By the samples: %s", plan)
-    return plan.blocks
+    warn_of_time(plan)
+    return plan.placement()
+
+
+def warn_of_time(plan: Plan) -> None:
+    if plan.time and plan.time.warning():
+        logger.warning("%s", plan.time.warning())
 
 
 def does_not_fit(blueprint: Blueprint, plan: Plan) -> ConfigError:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from h3core.custom_modules.parallel.processes import run_on_all_ranks
+from h3core.custom_modules.parallel.collectives import run_on_all_ranks
 from h3core.engine import validation
 from h3core.engine.optim.optimization import Optimization
 from h3core.engine.output import checkpoints
@@ -17,9 +18,12 @@ from h3core.engine.output.export import describe, export
 from h3core.engine.output.extra_state import gather_extra_state
 from h3core.engine.output.model_card import write_model_card
 from h3core.engine.stages.loading import Assembly
+from h3core.engine.step_metrics import StepReporter
+from h3core.errors import H3Error
 from h3core.files import write_json
 from h3core.reporting.metrics import MetricsFile
 from h3core.reporting.report import write_report
+from h3core.reporting.side_files import SideFiles
 from h3core.trainers.basic import BasicTrainer
 
 logger = logging.getLogger(__name__)
@@ -30,14 +34,15 @@ VALIDATED = "validation/last_step.json"
 class Training:
     """A run between its steps. Only the first process writes files, but for each one's shard of a checkpoint."""
 
-    def __init__(self, assembly: Assembly, optimization: Optimization) -> None:
+    def __init__(self, assembly: Assembly, optimization: Optimization, provenance: dict[str, Any]) -> None:
         blueprint = assembly.blueprint
-        self.assembly, self.optimization = assembly, optimization
+        self.assembly, self.optimization, self.provenance = assembly, optimization, provenance
         self.config, self.device, self.processes = blueprint.config, blueprint.device, blueprint.processes
         self.transformer, self.trainers = blueprint.transformer, blueprint.trainers
         self.folder = Path(self.config.output_dir)
         self.writes: bool = blueprint.accelerator.is_main_process
         self.metrics, self.trackers = MetricsFile(self.folder / "metrics.jsonl"), blueprint.gallery.trackers
+        self.reporter, self.side_files = StepReporter(self.trainers, self.device), SideFiles()
         self.checkpoint: checkpoints.Checkpoint | None = None  # the newest
         self.step = 0
         self.dropped = 0  # steps in a row that were not finite
@@ -49,66 +54,84 @@ class Training:
 
     def log(self, metrics: Mapping[str, float]) -> None:
         if self.writes:
-            self.metrics.append(metrics)
+            with self.side_files.writing(self.metrics.path):
+                self.metrics.append(metrics)
             self.trackers.log({name: value for name, value in metrics.items() if name != "step"}, self.step)
 
-    def validate(self) -> None:
-        """Run the validations that are due, and that no earlier process finished. Those that share weights join in."""
+    def due_for_validation(self) -> list[BasicTrainer]:
+        """The trainers that validate at this step, unless an earlier process has done so."""
         if self.step <= self.validated:
+            return []
+        is_last = self.step == self.config.max_train_steps
+        return [trainer for trainer in self.trainers if is_last or self.step % trainer.cfg.validation_interval == 0]
+
+    def validate(self) -> None:
+        """Run the validations that are due, on all processes together."""
+        due = self.due_for_validation()
+        if not due:
             return
-        final = self.step == self.config.max_train_steps
-        due = [trainer for trainer in self.trainers if final or self.step % trainer.cfg.validation_interval == 0]
-        if due and (self.writes or self.processes.weights_mesh or self.processes.sequence_group):
-            with self.optimization.averaged():
-                validation.validate(due, self.step, final)
-        if due and self.writes:
-            write_json(self.folder / VALIDATED, self.step)
-            self.report()
+        with self.optimization.evaluating():
+            validation.validate(due, self.step, final=self.step == self.config.max_train_steps)
+        if self.writes:
+            with self.side_files.writing(self.folder / VALIDATED):
+                write_json(self.folder / VALIDATED, self.step)
+        self.report()
 
     def report(self) -> None:
         if self.writes:
-            try:
+            with self.side_files.writing(self.folder / "report.html"):
                 write_report(self.folder)
-            except OSError as error:
-                logger.warning("report.html cannot be written (%s). Training goes on.", error)
 
     def save(self) -> None:
         """Write this step's LoRAs and then its checkpoint, whose existence says that the step needs no repeating."""
-        if self.config.lora is not None:
-            self.export(self.folder / "loras" / f"step-{self.step}")
-        places = {trainer.name: [trainer.steps_taken, trainer.samples_seen] for trainer in self.trainers}
+        is_first = not checkpoints.numbered(self.folder / "checkpoints")
+        if self.writes and is_first:
+            output.note(self.config, first_save=self.step)
+        try:
+            if self.config.lora is not None:
+                self.export(self.folder / "loras" / f"step-{self.step}")
+        except Exception as error:
+            if self.processes.count == 1 or isinstance(error, H3Error):  # which all processes raise
+                self.write_checkpoint()
+            raise
+        self.write_checkpoint()
+        if self.writes:
+            if is_first:
+                output.note(self.config, first_save=None)
+            checkpoints.prune(self.folder / "checkpoints", self.step, self.config.checkpoints_total_limit)
+
+    def write_checkpoint(self) -> None:
         extra_state, state_tensors = gather_extra_state(self.assembly.stateful_modules(), self.processes)
         state = {
             "step": self.step,
             "dropped": self.dropped,
-            "trainers": places,
+            "trainers": {trainer.name: [trainer.steps_taken, trainer.samples_seen] for trainer in self.trainers},
             "held_out": {trainer.name: held_out_files(trainer) for trainer in self.trainers},
             "identity": output.identity(self.config),
+            "provenance": self.provenance,
             "extra_state": extra_state,
         }
         root, extra = self.folder / "checkpoints", self.assembly.extra_weights()
         self.checkpoint = checkpoints.save(root, state, self.optimization, extra, self.processes, state_tensors)
-        if self.writes:
-            checkpoints.prune(root, self.step, self.config.checkpoints_total_limit)
 
     def export_result(self) -> None:
         self.export(self.folder)
         self.report()
         if self.writes:
-            write_model_card(self.config, self.folder, describe(self.config, self.step))
-            output.note_result(self.config, self.step)
+            with self.side_files.writing(self.folder / "README.md"):
+                write_model_card(self.config, self.folder, describe(self.config, self.step))
+            output.note(self.config, result=self.step)
 
     def export(self, folder: Path) -> None:
-        """Write the trained weights, or their EMA. Sharded weights come whole from this step's checkpoint."""
+        """Write the evaluation weights. Sharded ones come whole from this step's checkpoint."""
         optimization = self.optimization
-        weights = optimization.averages or optimization.masters
+        weights = optimization.masters | optimization.evaluation_weights()
 
         def read(name: str) -> torch.Tensor:
             if name not in optimization.sharded:
                 return weights[name]
             assert self.checkpoint
-            averaged = optimization.averages and f"ema/{name}" in self.checkpoint.parts[0]
-            return self.checkpoint.read(f"{'ema' if averaged else 'weights'}/{name}")
+            return self.checkpoint.evaluated(name, averaged=bool(optimization.averages))
 
         run_on_all_ranks(lambda: export(self.assembly, read, folder, self.step) if self.writes else None)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from h3core.custom_modules.parallel.agreement import FailedElsewhere, OutOfStep, agreeing
 from h3core.data.items import decode
 from h3core.device import own_randomness, release_memory
 from h3core.sampling import Latents
@@ -36,13 +37,19 @@ def evaluating(trainer: BasicTrainer) -> Iterator[None]:
 def reporting_failure(trainer: BasicTrainer, step: int) -> Iterator[None]:
     try:
         yield
+    except OutOfStep:
+        raise
+    except FailedElsewhere as error:
+        logger.error(
+            "The validation of trainer '%s' failed at step %d in %s. Training goes on.", trainer.name, step, error
+        )
     except Exception:
         logger.exception("The validation of trainer '%s' failed at step %d. Training goes on.", trainer.name, step)
 
 
 def validate(trainers: Sequence[BasicTrainer], step: int, final: bool) -> None:
     for trainer in trainers:
-        with reporting_failure(trainer, step), evaluating(trainer):
+        with reporting_failure(trainer, step), evaluating(trainer), agreeing(trainer.processes, trainer.transformer):
             trainer.do_validation(step, final=final)
         if trainer.accelerator.device.type != "cpu":
             release_memory()

@@ -105,7 +105,7 @@ def train_and_reload(config: RunConfig) -> Iterator[Finding]:
         return
     with holding_memory(blueprint):
         with peak_of_tensors(blueprint.device) as peak:
-            training = start_training(assemble(load_model(blueprint, plan.blocks), encoded))
+            training = start_training(assemble(load_model(blueprint, plan.placement()), encoded))
             lines = [train_step(training, step) for step in range(1, config.max_train_steps + 1)]
         sound = all(math.isfinite(line["loss"]) and 0 < line["grad_norm"] < math.inf for line in lines)
         losses, dtype = ", ".join(f"{line['loss']:.3f}" for line in lines), str(blueprint.dtype).removeprefix("torch.")
@@ -119,7 +119,7 @@ def train_and_reload(config: RunConfig) -> Iterator[Finding]:
 
     blueprint, encoded = prepared(config)
     with holding_memory(blueprint):
-        assembly = assemble(load_model(blueprint, plan.blocks), encoded)
+        assembly = assemble(load_model(blueprint, plan.placement()), encoded)
         load_export(assembly, folder)
         reloaded = snapshot(assembly)
     same_weights = all(torch.equal(trained.weights[name], weight) for name, weight in reloaded.weights.items())

@@ -19,13 +19,17 @@ logger = logging.getLogger(__name__)
 
 
 class Gallery:
-    def __init__(self, folder: Path, trackers: Trackers) -> None:
-        self.folder, self.trackers = folder, trackers
+    """All processes validate, and each has a gallery. Only that of the first `writes`."""
+
+    def __init__(self, folder: Path, trackers: Trackers, writes: bool = True) -> None:
+        self.folder, self.trackers, self.writes = folder, trackers, writes
         self.metrics = MetricsFile(folder / "metrics.jsonl")
         self.written: list[Path] = []
 
     def show(self, trainer: str, step: int, titles: Sequence[str], clips: Sequence[Clip], grid: Image.Image) -> None:
         """Files are numbered, never named after a prompt; `titles.json` says which is which."""
+        if not self.writes:
+            return
         make_output_folder(self.folder / trainer)
         folder = self.folder / trainer / f"step-{step}"
         files = [folder / f"sample-{index:02d}.mp4" for index in range(len(clips))]
@@ -37,13 +41,15 @@ class Gallery:
         self.written += [*files, folder / "grid.png"]
 
     def picture(self, tag: str, path: Path, image: Image.Image, step: int) -> None:
+        if not self.writes:
+            return
         make_output_folder(path.parent)
         with atomic(path) as partial:
             image.save(partial, "PNG")
         self.trackers.picture(tag, path, step)
 
     def record(self, trainer: str, step: int, metrics: Mapping[str, Any]) -> None:
-        if metrics:
+        if metrics and self.writes:
             values = {f"{trainer}/{name}": float(value) for name, value in metrics.items()}
             self.metrics.append({"step": step, **values})
             self.trackers.log(values, step)

@@ -90,7 +90,8 @@ def videos(folder: Path, trainer: Path) -> str:
     steps = sorted((int(path.name[5:]), path) for path in trainer.glob("step-*") if path.name[5:].isdecimal())
     strips: dict[str, list[str]] = defaultdict(list)
     for step, path in steps:
-        for file, title in (read_json(path / "titles.json") or {}).items():
+        titles = read_json(path / "titles.json")
+        for file, title in titles.items() if isinstance(titles, dict) else ():
             source = quote((path / file).relative_to(folder).as_posix(), errors="replace")
             player = f'<video src="{source}" controls loop preload="metadata"></video>'
             strips[file].append(f"<figure>{player}<b>step {step}</b><small>{escape(title)}</small></figure>")

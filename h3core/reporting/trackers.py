@@ -6,6 +6,7 @@ import html
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,23 @@ from accelerate import Accelerator
 from accelerate.tracking import TensorBoardTracker, WandBTracker
 from PIL import Image
 
+from h3core.config.schema import setting
 from h3core.files import make_output_folder
 from h3core.media.clip import Clip
 from h3core.media.write import gif_bytes, wav_bytes
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(kw_only=True)
+class WandbConfig:
+    name: str | None = setting(None, "The run's name. Default: that of output_dir.")
+    entity: str | None = setting(None, "The user or team. Default: wandb's own.")
+    group: str | None = setting(None, "The group of runs that it belongs to.")
+    tags: list[str] = setting(list, "Its tags.")
+
+    def given(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value}
 
 
 class Trackers:
@@ -29,14 +42,14 @@ class Trackers:
         self.failed: set[str] = set()
 
     def start(self, names: Iterable[str], project: str, folder: Path, step: int, run: Mapping[str, Any]) -> None:
-        """Go on from `step`. `run` has wandb's `id` and `config`."""
+        """Go on from `step`. `run` has the keyword arguments of `wandb.init`."""
         for name in dict.fromkeys(names):
             with self._guard(name):
                 if name == "tensorboard":
                     tracker = TensorBoardTracker(project, folder / "logs", purge_step=step)
                 else:
                     make_output_folder(folder / "wandb")
-                    tracker = WandBTracker(project, resume="allow", dir=str(folder), name=folder.name, **run)
+                    tracker = WandBTracker(project, resume="allow", dir=str(folder), **{"name": folder.name, **run})
                 tracker.start()
                 self.trackers.append(tracker)
 

@@ -1,6 +1,7 @@
 """The command line, in real processes where that matters."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -94,13 +95,14 @@ def test_a_bare_import_names_the_right_one(name):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to catch")
-def test_sigterm_saves_and_exits(make_config, tmp_path):
-    command = [sys.executable, "train.py", "--config", write(tmp_path / "run.yaml", make_config(max_train_steps=10**5))]
+def test_sigterm_to_the_whole_job_saves_and_exits(make_config, tmp_path):
+    config = make_config({"dataloader_num_workers": 1}, max_train_steps=10**5, gradient_accumulation_steps=4)
+    command = [sys.executable, "train.py", "--config", write(tmp_path / "run.yaml", config)]
     metrics = tmp_path / "run" / "metrics.jsonl"
-    with subprocess.Popen(command, cwd=ROOT) as process:
+    with subprocess.Popen(command, cwd=ROOT, start_new_session=True) as process:
         while process.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") > 2):
             time.sleep(0.05)
-        process.send_signal(signal.SIGTERM)
+        os.killpg(process.pid, signal.SIGTERM)
     assert process.returncode == 143
     assert (
         tmp_path / "run/checkpoints" / f"step-{read_metrics(tmp_path / 'run')[-1]['step']}" / "state.json"

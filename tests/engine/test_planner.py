@@ -14,12 +14,12 @@ from h3core.custom_modules import PlainMLP
 from h3core.data.conditions import Prompt
 from h3core.data.encoders.text import TextEncoder
 from h3core.device import GIB, cgroup_limits, peak_of_tensors
-from h3core.engine import loop
 from h3core.engine.optim.optimization import Optimization
 from h3core.engine.planning.jobs import plan_from_samples
 from h3core.engine.planning.meter import Meter
 from h3core.engine.stages.blueprint import make_blueprint
 from h3core.engine.stages.data import encode_data, scan_data
+from h3core.engine.step_metrics import StepReporter
 from h3core.weights.pretrained import Pretrained
 from h3core.weights.shards import Shards, open_tensors
 from tests.support import TRANSFORMER, random_inputs, stock_only, stock_pipeline
@@ -43,9 +43,9 @@ def plan(capsys):
     ("clip", "arguments", "share", "expected"),
     [
         ("480x832", "64 --keep attention", 0.87, {"keep": "attention", "offloaded_blocks": 0, "streamed_blocks": 0}),
-        ("768x1344", "80", 0.92, {"keep": "mixed", "offloaded_blocks": 0, "streamed_blocks": 0}),
-        ("480x832", "16", 1, {"offloaded_blocks": 50}),
-        ("768x1344", "24", 0.85, {"offloaded_blocks": 50}),
+        ("768x1344", "80 memory.offload_activations=false memory.stream_blocks=false", 0.92, {"keep": "mixed"}),
+        ("480x832", "16", 0.87, {"keep": "attention"}),
+        ("768x1344", "24", 0.85, {"keep": "attention"}),
         ("768x1344", "80 trainers.0.attn_config.attention=frames", 0.45, {}),
     ],
 )
@@ -99,7 +99,7 @@ def test_the_planned_peak_is_within_a_tenth_of_a_real_runs(make_config, deep, ke
     trainer = {"resolution": 384, "max_train_samples": 1, "attn_config": attn_config, "train_batch_size": 2}
     config = make_config(trainer, transformer_path=deep, memory={"keep": keep}, **options)
     chosen = planned(config)
-    assert chosen.demand.device(chosen.blocks) == pytest.approx(peak_of_real_tensors(config), rel=0.1)
+    assert chosen.device_bytes == pytest.approx(peak_of_real_tensors(config), rel=0.1)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="measures a run on the CPU")
@@ -186,7 +186,7 @@ def test_a_fine_tune_on_a_shrunken_base_exports_whole(make_config, checkpoint):
     [
         ({"lora": {"target_modules": ["adaln_proj"]}, "memory": {"fold_adaln": True}}, "memory.fold_adaln"),
         ({"lora": None, "memory": {"quantize": "nf4"}}, "memory.quantize"),
-        ({"memory": {"keep": "all", "stream_blocks": True}}, "memory.stream_blocks"),
+        ({"memory": {"keep": "all", "offload_activations": True}}, "memory.offload_activations"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(make_config, options, key):
@@ -207,7 +207,7 @@ def test_frame_attention_is_recorded_and_sampled(make_config):
 
 def test_a_step_reads_from_the_device_once(make_config, monkeypatch):
     """`meta` tensors have no values, so a trace proves that forward and backward read none. This covers the rest."""
-    reads, original = [], loop.report_step
+    reads = []
 
     class Reads(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -222,7 +222,7 @@ def test_a_step_reads_from_the_device_once(make_config, monkeypatch):
 
         return run
 
-    monkeypatch.setattr(loop, "report_step", watched(original))
+    monkeypatch.setattr(StepReporter, "report", watched(StepReporter.report))
     for name in ("reduce", "step"):
         monkeypatch.setattr(Optimization, name, watched(getattr(Optimization, name)))
     train(make_config({"train_batch_size": 2}, {"trainer_name": "video_only"}, max_train_steps=3))
@@ -254,7 +254,7 @@ def test_a_gpu_run_stays_near_its_plan(make_config, deep, memory):
     before = torch.cuda.memory_allocated()
     train(config)
     workspaces = 128 * 2**20
-    assert torch.cuda.max_memory_allocated() - before < 1.1 * chosen.demand.device(chosen.blocks) + workspaces
+    assert torch.cuda.max_memory_allocated() - before < 1.1 * chosen.device_bytes + workspaces
 
 
 def test_sampling_is_planned_without_the_training_state(make_config):

@@ -61,7 +61,10 @@ def test_without_prompts_only_the_held_out_loss_is_measured(make_config):
 
 
 def test_tensorboard_and_wandb_get_figures_grids_video_and_sound(make_config):
-    folder = train(make_config({"validation_prompts": ["red"]}, report_to=["tensorboard", "wandb"])).output_dir
+    labels = {"name": "own-name", "entity": "own-team", "group": "own-group", "tags": ["own-tag"]}
+    folder = train(
+        make_config({"validation_prompts": ["red"]}, report_to=["tensorboard", "wandb"], wandb=labels)
+    ).output_dir
 
     events = EventAccumulator(str(folder / "logs" / "h3core"), size_guidance={"images": 0, "audio": 0}).Reload()
     losses = [line["loss"] for line in read_metrics(folder)]
@@ -77,7 +80,11 @@ def test_tensorboard_and_wandb_get_figures_grids_video_and_sound(make_config):
         sorted(path.suffix for path in (run / "files" / "media").rglob("*.*"))
         == [".mp4"] * 2 + [".png"] * 3 + [".wav"] * 2
     )
-    assert b"audio_video/video_loss" in next(run.glob("*.wandb")).read_bytes()
+    logged = next(run.glob("*.wandb")).read_bytes()
+    assert b"audio_video/video_loss" in logged
+    assert all(
+        logged.count(f"own-{part}".encode()) > 1 for part in ("name", "team", "group", "tag")
+    )  # one is the config
 
 
 def test_sample_plays_a_full_fine_tune_with_new_prompts_and_keeps_earlier_samples(make_config):

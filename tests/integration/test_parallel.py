@@ -13,6 +13,7 @@ from diffusers import MiniMaxH3Transformer3DModel
 from h3core import ConfigError, train
 from h3core.cli import main
 from h3core.config.schema import to_plain
+from h3core.mini.scorer import load_clip
 from h3core.weights.shards import Shards
 from tests.support import ROOT, TRANSFORMER, draw_clip, read_metrics, run_python
 
@@ -40,13 +41,14 @@ def config_for(make_config, uneven, tmp_path):
         common = {"dataset_name": uneven / "clips", "train_batch_size": batch, "health_samples": 1}
         # Whether a sample gets a second or third forward pass differs between the processes.
         first = {"trainer_name": f"tests.parallel_worker:{trainer}", "max_train_steps": STEPS, "name": "first"}
-        first |= {"guidance_loss_min_level": 0.5, "audio_anchor_weight": 0.5, "validation_prompts": ["red"]}
+        first |= {"guidance_loss_min_level": 0.5, "audio_anchor_weight": 0.5, "validation_prompts": ["red", "blue"]}
         second = {"trainer_name": "video_only", "training_step_interval": 2, "guidance_loss_scale": 1}
         second["attn_config"] = {"attention": "frames", "mlp": {"type": "chunked", "chunk_size": 16}}
         run = {"output_dir": tmp_path / name, "transformer_path": uneven / "model", "max_train_steps": STEPS}
         # Adam's default epsilon would blow up the rounding in a gradient that is all but zero.
         run["optimizer"] = {"learning_rate": 1e-2, "adam_epsilon": 1e-4, "lr_scheduler": "linear", "max_grad_norm": 0.1}
         run |= {"parallel": parallel or {}, "ema_decay": 0.5, "checkpointing_steps": 2, "memory": {"keep": "attention"}}
+        run["memory"]["offload_optimizer"] = processes > 1
         if kind == "lora":
             run["adapters"], second["attn_config"]["adapters"] = {"rare": {"rank": 2}}, ["rare"]
         else:
@@ -105,6 +107,10 @@ def assert_same_run(folder, alone):
             for line in (theirs, ours):
                 line.pop("step_time_s", None), line.pop("peak_memory_gib", None), line.pop("peak_reserved_gib", None)
             assert theirs == {name: about(value, 1e-4 if part else 1e-5) for name, value in ours.items()}, folder.name
+    titles = [root / f"validation/first/step-{STEPS}/titles.json" for root in (folder, alone)]
+    assert titles[0].read_text() == titles[1].read_text()
+    clips = [load_clip(path.with_name("sample-01.mp4")).frames.astype(float) for path in titles]
+    assert abs(clips[0] - clips[1]).mean() < 2
     results = [path for pattern in ("transformer/*.safetensors", "**/pytorch_lora*") for path in alone.glob(pattern)]
     assert results
     for path in results:
@@ -129,6 +135,9 @@ def test_every_layout_equals_one_process(config_for, tmp_path, processes, layout
     configs.append(config_for("grown", "full", processes, parallel={"shard": processes}))
     poisoned = train(config_for("poisoned-alone", "lora", trainer="Poisoned")).output_dir
     configs.append(config_for("poisoned", "lora", processes, "Poisoned", parallel={"shard": 2}))
+    if processes == 2:
+        for shard in (1, 2):
+            configs.append(config_for(f"flaky-{shard}", "lora", 2, "Flaky", parallel={"shard": shard}))
     codes, output = (torchrun if processes == 2 else launch)(tmp_path, processes, configs)
     assert set(codes) == {0}, output
 
@@ -139,6 +148,13 @@ def test_every_layout_equals_one_process(config_for, tmp_path, processes, layout
         assert len({each["seed"] for each in held}) == processes // sequence
         whole = json.loads((alone[kind] / "held-0.json").read_text())["rows"]
         assert sum(each["rows"] for each in held[-sequence:]) == whole
+    for shard in (1, 2) if processes == 2 else ():
+        steps = sorted(path.name for path in (tmp_path / f"flaky-{shard}").glob("validation/first/step-*"))
+        assert steps == [f"step-{STEPS}"]  # that of step 0 failed on the second process alone
+    sampled = [
+        len(json.loads((tmp_path / runs["lora", *layouts[0]] / f"sampled-{r}.json").read_text())) for r in (0, 1)
+    ]
+    assert sampled == ([1, 1] if processes == 2 else [2, 2])
     assert_same_run(tmp_path / "grown", alone["full"])
     assert_same_run(tmp_path / "poisoned", poisoned)
     assert [line.get("dropped") for line in read_metrics(poisoned)] == [None, 1, None, None]
@@ -152,6 +168,16 @@ def test_when_one_process_dies_the_other_exits(config_for, tmp_path):
     codes, output = launch(tmp_path, 2, [config_for("run", "lora", 2, "Mortal")])
     assert codes == [1, 9]
     assert "Another process of this run has died" in output
+
+
+def test_a_validation_that_fails_within_a_shared_pass_stops_the_run_with_its_cause_and_a_checkpoint(
+    config_for, tmp_path
+):
+    codes, output = launch(tmp_path, 2, [config_for("run", "lora", 2, "FailsInPass", parallel={"shard": 2})])
+    assert 0 not in codes
+    assert "Process 1 failed within a pass that others share: OutOfMemoryError: simulated" in output
+    assert "Training goes on" not in output
+    assert (tmp_path / "run" / "checkpoints" / f"step-{STEPS}" / "state.json").is_file()
 
 
 @pytest.mark.parametrize(
@@ -175,21 +201,17 @@ def test_a_layout_that_cannot_work_is_refused(make_config, overrides, key, reaso
     assert caught.value.key == key
 
 
-def test_the_plan_takes_the_layout(capsys):
-    def plan(shard):
-        arguments = [
-            "--config",
-            str(ROOT / "configs" / "overfit.yaml"),
-            "--budget-gib",
-            "73",
-            "--host-budget-gib",
-            "200",
-        ]
-        assert main(["plan", *arguments, "--json", f"parallel.shard={shard}", "parallel.sequence=8"]) == 0
+def test_a_full_fine_tune_fits_one_node_with_the_optimizers_state_on_the_host(capsys):
+    def plan(arguments):
+        config = str(ROOT / "configs" / "overfit.yaml")
+        assert main(["plan", "--config", config, "--gpu", "h100", "--json", *arguments.split()]) == 0
         return json.loads(capsys.readouterr().out)
 
-    hybrid, whole = plan(8), plan(64)
-    assert (hybrid["fits"], whole["fits"]) == (False, True)
-    state = 33.1e9 * 18 / 2**30  # bf16 weights; float32 masters, gradients and two moments
-    assert state / 8 < hybrid["device_gib"] < state / 8 + 20
-    assert 10.1e15 / 8 < whole["step_flops"] < 13.8e15 * 1.3 / 8
+    node = plan("--host-budget-gib 110 --resolution 480x832 parallel.shard=8")
+    assert (node["fits"], node["settings"]["offload_optimizer"]) == (True, True)
+    weights, moments = (33.1e9 * size / 8 / 2**30 for size in (10, 8))  # bf16, and float32 masters and gradients
+    assert weights < node["device_gib"] <= 73
+    assert moments < node["host_gib"] <= 110
+    many = plan("parallel.shard=64 parallel.sequence=8")
+    assert (many["fits"], many["settings"]["offload_optimizer"]) == (True, False)
+    assert 10.1e15 / 8 < many["step_flops"] < 13.8e15 * 1.3 / 8

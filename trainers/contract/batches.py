@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import atexit
 import itertools
 import math
+import multiprocessing
+import signal
+import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from multiprocessing import resource_tracker
 from typing import Any
 
 import torch
@@ -16,6 +22,8 @@ from h3core.device import own_randomness
 from h3core.errors import TrainingError
 from h3core.geometry import Geometry
 
+WORKERS: weakref.WeakSet[multiprocessing.process.BaseProcess] = weakref.WeakSet()
+
 
 def stream_sampler_of(dataloader: Iterable[Any]) -> StreamSampler | None:
     """The sampler of a loader that `make_dataloader` made, or that was built on one's `batch_sampler`."""
@@ -23,11 +31,42 @@ def stream_sampler_of(dataloader: Iterable[Any]) -> StreamSampler | None:
     return sampler if isinstance(sampler, StreamSampler) else None
 
 
+def start_iterating(dataloader: Iterable[Any]) -> Iterator[Any]:
+    """Start a loader whose workers outlive a signal to the whole job, so that the run can finish its step and save.
+
+    They inherit the blocked signals. Nothing but SIGKILL ends them then, so they get that when this process exits.
+    """
+    if not getattr(dataloader, "num_workers", 0) or not hasattr(signal, "pthread_sigmask"):
+        return iter(dataloader)
+    resource_tracker.ensure_running()  # starting it would unblock them
+    earlier = set(multiprocessing.active_children())
+    unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    try:
+        return iter(dataloader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
+        for worker in set(multiprocessing.active_children()) - earlier:
+            WORKERS.add(worker)
+
+
+@atexit.register
+def kill_workers() -> None:
+    if WORKERS and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or torch would report their death
+    for worker in WORKERS:
+        worker.kill()
+
+
+def ignore_ctrl_c(worker: int) -> None:
+    """Windows cannot block signals, and sends Ctrl-C to every process of the console."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
 def epochs(dataloader: Iterable[Any], device: torch.device, seed_of_epoch: Callable[[int], int]) -> Iterator[Any]:
     """Go through a loader of the user's own again and again, shuffled by the epoch's seed."""
     for epoch in itertools.count():
         with own_randomness(device, seed_of_epoch(epoch)):
-            batches = iter(dataloader)
+            batches = start_iterating(dataloader)
             first = list(itertools.islice(batches, 1))  # a DataLoader shuffles here
         if not first:
             raise TrainingError("its dataloader gives no batch")
@@ -59,12 +98,19 @@ def describe_batch(batch: Any, geometry: Geometry) -> str:
     """Name a batch for a message."""
     if batch is None:
         return "reading its data"
-    names = [f"{sample.file} ({count_rows(sample, geometry):,} rows)" for sample in samples_in(batch)]
+    names = [
+        f"{sample.file} ({len(sample.text.tags) + media_rows(sample, geometry):,} rows)" for sample in samples_in(batch)
+    ]
     return " and ".join(names) or "a batch of its own"
 
 
-def count_rows(sample: Sample, geometry: Geometry) -> int:
-    rows = len(sample.text.tags)
+def most_media_rows(batch: Any, geometry: Geometry) -> int | None:
+    """None for a batch of the trainer's own."""
+    return max((media_rows(sample, geometry) for sample in samples_in(batch)), default=None)
+
+
+def media_rows(sample: Sample, geometry: Geometry) -> int:
+    rows = 0
     for video, audio in [(sample.video, sample.audio), *((part.video, part.audio) for part in sample.conditions)]:
         if video is not None:
             rows += math.prod(video.shape[1:]) // math.prod(geometry.patch_size)

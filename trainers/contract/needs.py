@@ -13,14 +13,14 @@ class StepNeeds:
 
     Attributes:
         gradient_passes: transformer passes with gradient whose activations are held together until the backward pass.
-        no_grad_passes: passes without gradient. They cost time, and no memory beyond a pass with gradient.
+        no_grad_passes: passes without gradient, on average. They cost time, and no further memory.
         blank: whether samples must come with the blank prompt's embedding.
         base: whether the frozen base is consulted. A full fine-tune then holds a copy of its weights.
         extra_gib: further device memory, such as a teacher's. The trainer's own parameters are counted already.
     """
 
     gradient_passes: int = 0
-    no_grad_passes: int = 0
+    no_grad_passes: float = 0
     blank: bool = False
     base: bool = False
     extra_gib: float = 0.0

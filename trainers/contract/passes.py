@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, overload
 
 import torch
 
@@ -73,6 +73,14 @@ class FlowPasses(TrainerState):
             tensors |= {"video_prediction": video, "audio_prediction": audio}
             self.save_debug_info(tensors | {"video_target": noised.video.target, "audio_target": noised.audio.target})
         return video, audio
+
+    @overload
+    def consult(self, noised: NoisedSample, *, blank: bool = False, base: bool = False) -> Prediction: ...
+
+    @overload
+    def consult(
+        self, noised: NoisedSample, *, blank: bool = False, base: bool = False, wanted: bool
+    ) -> Prediction | None: ...
 
     def consult(
         self, noised: NoisedSample, *, blank: bool = False, base: bool = False, wanted: bool = True

@@ -4,19 +4,27 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
 
 from h3core.custom_modules import ConfigurableH3Transformer
-from h3core.device import own_randomness
+from h3core.custom_modules.parallel.agreement import divide
+from h3core.device import own_randomness, seed_globally
+from h3core.files import derive_seed
 from h3core.media.clip import Clip
 from h3core.reporting.pictures import frame_grid
 from h3core.sampling import steps_for
 from h3core.trainers.contract.context import TrainerState
 from h3core.trainers.health import counting_passes
 from h3core.trainers.shared import SharedModules
+
+
+class Sampled(NamedTuple):
+    titles: list[str]
+    clips: list[Clip]
+    logs: dict[str, float]
 
 
 class ValidationHooks(TrainerState):
@@ -102,20 +110,33 @@ class ValidationHooks(TrainerState):
     def log_validation(self, step: int) -> None:
         """Sample every request, `evaluate`, and write and log the clips, their grid and any `ext_logs`."""
         self.ext_logs = {}
-        titles, clips = [], []
-        requests = self.validation_requests()
-        if requests:
-            pipeline = self.construct_pipeline(self.shared_modules, self.transformer)
-            with counting_passes(self.transformer, f"Validating {self.name}", sum(map(passes_for, requests))):
-                for request in requests:
-                    more_titles, more_clips = self.batched_validation_forward(pipeline, **request)
-                    titles += more_titles
-                    clips += more_clips
+        titles, clips = self._sample_requests()
         metrics = {**self.ext_logs, **self.evaluate()}
         if self.accelerator.is_main_process:  # last, so that no other process waits for one that failed to write
             self.gallery.record(self.log_name, step, metrics)
             if clips:
                 self.gallery.show(self.name, step, titles, clips, self.make_image_into_grid(titles, clips))
+
+    def _sample_requests(self) -> tuple[list[str], list[Clip]]:
+        """The replicas divide the requests. The first process gets all samples, and the others' new `ext_logs`."""
+        requests = self.validation_requests()
+        if not requests:
+            return [], []
+        pipeline = self.construct_pipeline(self.shared_modules, self.transformer)
+
+        def sample(index: int) -> Sampled:
+            seed_globally(derive_seed(self.cfg.seed, "validation", index), self.accelerator.device)
+            titles, clips = self.batched_validation_forward(pipeline, **requests[index])
+            return Sampled(titles, clips, {name: float(value) for name, value in self.ext_logs.items()})
+
+        passes = sum(map(passes_for, self.processes.share_of(requests)))
+        with counting_passes(self.transformer, f"Validating {self.name}", passes):
+            results = divide(self.processes, range(len(requests)), sample, everywhere=False)
+        for result in results:
+            self.ext_logs = result.logs | self.ext_logs
+        return [title for result in results for title in result.titles], [
+            clip for result in results for clip in result.clips
+        ]
 
     def make_image_into_grid(self, titles: Sequence[str], samples: Sequence[Clip]) -> Image.Image:
         """Draw the picture that is logged for a validation, and for the training clips at step 0."""

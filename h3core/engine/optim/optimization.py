@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from h3core.custom_modules.parallel.processes import Processes, average_gradients
+from h3core.custom_modules.parallel.collectives import average_gradients
 from h3core.custom_modules.parallel.sharding import local
-from h3core.engine.config import RunConfig
-from h3core.engine.optim.ownership import assign_weights
 from h3core.engine.optim.scheduled import ScheduledOptimizer
+from h3core.engine.stages.blueprint import Blueprint
 from h3core.trainers.frozen_base import swapped
 
 
@@ -25,13 +24,19 @@ class Optimization:
     arrive, and so accumulate in float32 too.
     """
 
-    def __init__(self, weights: Mapping[str, torch.nn.Parameter], run: RunConfig, processes: Processes) -> None:
-        self.weights, self.ema_decay, self.processes = dict(weights), run.ema_decay, processes
+    def __init__(self, blueprint: Blueprint, state_on_host: bool = False) -> None:
+        run, processes, weights = (
+            blueprint.config,
+            blueprint.processes,
+            blueprint.trained_weights(blueprint.transformer),
+        )
+        self.weights, self.ema_decay, self.processes = weights, run.ema_decay, processes
         self.masters = {name: master_of(weight) for name, weight in weights.items()}
         self.sharded = {name for name, weight in weights.items() if isinstance(weight, DTensor)}
         self.averages = {name: master.detach().clone() for name, master in self.masters.items() if run.ema_decay}
         self.optimizers = [
-            ScheduledOptimizer(assignment, self.masters, run, processes) for assignment in assign_weights(run, weights)
+            ScheduledOptimizer(assignment, self.masters, run, processes, state_on_host)
+            for assignment in blueprint.assignments(blueprint.transformer)
         ]
 
     def reduce(self) -> dict[ScheduledOptimizer, torch.Tensor]:
@@ -69,11 +74,20 @@ class Optimization:
             if self.masters[name] is not weight:
                 local(weight).copy_(self.masters[name])
 
+    def evaluation_weights(self) -> dict[str, torch.Tensor]:
+        """What is validated and exported in the place of masters: their EMA, or a schedule-free optimizer's average."""
+        if self.averages:
+            return self.averages
+        return {
+            name: weight for optimizer in self.optimizers for name, weight in optimizer.evaluation_weights().items()
+        }
+
     @contextmanager
-    def averaged(self) -> Iterator[None]:
-        """Within the scope the masters and the model hold the EMA, if there is one."""
+    def evaluating(self) -> Iterator[None]:
+        """A scope in which the masters and the model hold the evaluation weights."""
+        pairs = [(self.masters[name].detach(), weight) for name, weight in self.evaluation_weights().items()]
         try:
-            with swapped([(self.masters[name].detach(), average) for name, average in self.averages.items()]):
+            with swapped(pairs):
                 self.publish()
                 yield
         finally:

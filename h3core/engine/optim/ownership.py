@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from h3core.config.schema import under
+from h3core.custom_modules import ConfigurableH3Transformer
 from h3core.custom_modules.lora.adapters import select
 from h3core.engine.config import RunConfig
 from h3core.errors import ConfigError
@@ -33,14 +34,14 @@ class Assignment:
         return [name for group in self.groups for name in group.names]
 
 
-def assign_weights(run: RunConfig, names: Iterable[str]) -> list[Assignment]:
+def assign_weights(run: RunConfig, model: ConfigurableH3Transformer, names: Iterable[str]) -> list[Assignment]:
     """The run's optimizer, if any weight is left to it, and then the trainers' own."""
     left, assignments = list(names), []
     for index, trainer in enumerate(run.trainers):
         if trainer.optimizer is None:
             continue
         with under(f"trainers.{index}"):
-            own = weights_of(trainer, run, left)
+            own = weights_of(trainer, run, model, left)
             assignments.append(Assignment(trainer, trainer.optimizer, group_weights(trainer.optimizer, own)))
         taken = set(own)
         left = [name for name in left if name not in taken]
@@ -53,13 +54,13 @@ def assign_weights(run: RunConfig, names: Iterable[str]) -> list[Assignment]:
     return assignments
 
 
-def weights_of(trainer: TrainerConfig, run: RunConfig, names: list[str]) -> list[str]:
+def weights_of(trainer: TrainerConfig, run: RunConfig, model: ConfigurableH3Transformer, names: list[str]) -> list[str]:
     """The weights of a trainer's adapters and processors, and its own parameters."""
     own = [name for name in names if name.startswith(f"trainers.{trainer.name}.")]
-    others = [other for other in run.trainers if other is not trainer]
-    for label, markers in parts_of(trainer).items():
-        weights = [name for name in names if any(marker in name for marker in markers)]
-        sharing = [other.name for other in others if label in parts_of(other)]
+    others = {other.name: parts_of(other, model) for other in run.trainers if other is not trainer}
+    for marker, label in parts_of(trainer, model).items():
+        weights = [name for name in names if marker in name]
+        sharing = [name for name, parts in others.items() if marker in parts]
         if weights and sharing:
             mend = "Give each trainer its own, or leave it to the run's optimizer."
             raise ConfigError("optimizer", f"cannot own {label}, which trainer '{sharing[0]}' trains too. {mend}")
@@ -72,11 +73,15 @@ def weights_of(trainer: TrainerConfig, run: RunConfig, names: list[str]) -> list
     return [name for name in names if name in chosen]
 
 
-def parts_of(trainer: TrainerConfig) -> dict[str, tuple[str, ...]]:
-    """A trainer's adapters and processors, each with what marks its weights' names."""
-    parts = {f"the processor {spec.to_plain()}": (f".{spec.key}.",) for spec in trainer.attn_config.specs()}
-    adapters = trainer.attn_config.adapters or ()
-    return parts | {f"the adapter '{name}'": (f".lora_A.{name}.", f".lora_B.{name}.") for name in adapters}
+def parts_of(trainer: TrainerConfig, model: ConfigurableH3Transformer) -> dict[str, str]:
+    """A trainer's adapters and processors in words, by what marks their weights' names."""
+    parts = {
+        f"{found.name}.": f"the processor {found.spec.type}"
+        for found in model.installed_processors(trainer.attn_config)
+    }
+    for name in trainer.attn_config.adapters or ():
+        parts |= {f".lora_{side}.{name}.": f"the adapter '{name}'" for side in "AB"}
+    return parts
 
 
 def group_weights(config: OptimizerConfig, names: list[str]) -> list[WeightGroup]:

@@ -8,16 +8,24 @@ import torch
 
 from h3core.custom_modules.parallel.processes import Processes
 from h3core.engine.config import RunConfig
+from h3core.engine.optim.host_state import step_with_state_on_host
 from h3core.engine.optim.ownership import Assignment
+from h3core.trainers.optimizer_config import is_schedule_free, set_mode
 
 
 class ScheduledOptimizer:
     """The run's optimizer, or a trainer's own. A trainer's schedule counts only the steps that it takes part in."""
 
     def __init__(
-        self, assignment: Assignment, masters: Mapping[str, torch.nn.Parameter], run: RunConfig, processes: Processes
+        self,
+        assignment: Assignment,
+        masters: Mapping[str, torch.nn.Parameter],
+        run: RunConfig,
+        processes: Processes,
+        state_on_host: bool,
     ) -> None:
         self.trainer, self.config = assignment.trainer, assignment.config
+        self.state_on_host = state_on_host and self.config.steps_weights_apart
         self.masters = {name: masters[name] for name in assignment.names}
         scale = 1
         if self.config.scale_lr:
@@ -30,6 +38,7 @@ class ScheduledOptimizer:
                 for rate, group in zip(self.rates, assignment.groups, strict=True)
             ]
         )
+        set_mode(self.optimizer, training=True)
         self.schedule = self.config.schedule(self.own_step(run.max_train_steps))
 
     @property
@@ -61,7 +70,23 @@ class ScheduledOptimizer:
     def step(self, step: int) -> None:
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * self.schedule(self.own_step(step))
-        self.optimizer.step()
+        if self.state_on_host:
+            step_with_state_on_host(self.optimizer)
+        else:
+            self.optimizer.step()
+
+    @torch.no_grad()
+    def evaluation_weights(self) -> dict[str, torch.Tensor]:
+        """A schedule-free optimizer's averaged weights; none for any other."""
+        if not is_schedule_free(self.optimizer):
+            return {}
+        trained = {name: master.clone() for name, master in self.masters.items()}
+        set_mode(self.optimizer, training=False)
+        averaged = {name: master.clone() for name, master in self.masters.items()}
+        set_mode(self.optimizer, training=True)
+        for name, master in self.masters.items():  # its own way back rounds, so a validation would change the run
+            master.copy_(trained[name])
+        return averaged
 
 
 def norm_of(masters: list[torch.nn.Parameter]) -> torch.Tensor:

@@ -16,18 +16,21 @@ from typing import Any
 
 import torch
 
-from h3core.custom_modules.parallel.processes import Processes, gather, run_on_all_ranks
+from h3core.custom_modules.parallel.collectives import gather, run_on_all_ranks
+from h3core.custom_modules.parallel.processes import Processes
 from h3core.engine.optim.optimization import Optimization
 from h3core.engine.optim.scheduled import ScheduledOptimizer
 from h3core.engine.output.packing import pack_value, unpack_value
 from h3core.errors import CheckpointError
 from h3core.files import atomic, digest, file_digest, read_json, write_json
+from h3core.reporting.console import progress
 from h3core.weights.shards import Shards, check_fit, write_shards
 
 logger = logging.getLogger(__name__)
 
 CHECKPOINT_VERSION = 2
 STATE = "state.json"
+OUR_FILES = re.compile(r"state\.json|(part\d+-)?tensors(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 CONFIGURED = {"params", "lr", "betas", "eps", "weight_decay", "fused", "foreach"}  # the config's word stands
 
 
@@ -63,6 +66,10 @@ class Checkpoint:
             position += len(piece)
         return torch.cat(pieces)
 
+    def evaluated(self, name: str, averaged: bool = True) -> torch.Tensor:
+        """A trained weight as it is exported: its average, if the checkpoint has one and it is wanted."""
+        return self.read(f"ema/{name}" if averaged and f"ema/{name}" in self.parts[0] else f"weights/{name}")
+
 
 def numbered(root: Path) -> list[Path]:
     """Our checkpoint folders, oldest first."""
@@ -70,19 +77,27 @@ def numbered(root: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name[5:]))
 
 
+def open_whole(folder: Path, processes: Processes) -> Checkpoint | None:
+    """The checkpoint in `folder`, or None if it is damaged. The processes share the checking of its files."""
+    state = read_json(folder / STATE) if (folder / STATE).is_file() else None
+    state = state if isinstance(state, dict) else {}
+    version = state.get("format_version")
+    if isinstance(version, int) and version > CHECKPOINT_VERSION:
+        raise CheckpointError(f"{folder} was written by a newer h3core. Upgrade to resume from it.")
+    whole = state.pop("digest", None) == digest(state)
+    files = sorted(state["files"].items())[processes.rank :: processes.count] if whole else []
+    with progress(f"Checking {folder.name}", len(files), transient=True) as bar:
+        for name, expected in files:
+            whole = whole and (folder / name).is_file() and file_digest(folder / name) == expected
+            bar.update()
+    return Checkpoint(folder, state) if all(gather(whole) if processes.count > 1 else [whole]) else None
+
+
 def newest_whole(root: Path, processes: Processes) -> Checkpoint | None:
-    """The processes share the checking of the files."""
     for folder in reversed(gather(numbered(root))[0]):
-        state = read_json(folder / STATE)
-        state = state if isinstance(state, dict) else {}
-        if isinstance(version := state.get("format_version"), int) and version > CHECKPOINT_VERSION:
-            raise CheckpointError(f"{folder} was written by a newer h3core. Upgrade to resume from it.")
-        whole = state.pop("digest", None) == digest(state) and all(
-            (folder / name).is_file() and file_digest(folder / name) == expected
-            for name, expected in sorted(state["files"].items())[processes.rank :: processes.count]
-        )
-        if all(gather(whole)):
-            return Checkpoint(folder, state)
+        checkpoint = open_whole(folder, processes)
+        if checkpoint:
+            return checkpoint
         logger.warning("Passing over the damaged checkpoint %s.", folder)
     return None
 
@@ -100,7 +115,7 @@ def save(
     `extra` are the trainers' and processors' weights, and `state_tensors` the tensors that `state` refers to.
     """
     tensors = {f"weights/{name}": value for name, value in {**extra, **optimization.masters}.items()}
-    tensors |= {f"ema/{name}": value for name, value in optimization.averages.items()}
+    tensors |= {f"ema/{name}": value for name, value in optimization.evaluation_weights().items()}
     tensors |= state_tensors
     packed = {optimizer.owner: pack_optimizer(optimizer, tensors) for optimizer in optimization.optimizers}
     optimizers = {"optimizer": packed.pop(None, None), "trainer_optimizers": packed}
@@ -134,16 +149,22 @@ def save(
 
 
 def prune(root: Path, step: int, limit: int | None) -> None:
-    """Remove all but the last `limit` checkpoints up to `step`, and of each only the files that we wrote."""
-    earlier = [path for path in numbered(root) if int(path.name[5:]) <= step]
+    """Remove all but the last `limit` checkpoints up to `step`, and of each only the files that we wrote.
+
+    A checkpoint that is a link has been put somewhere to be kept.
+    """
+    earlier = [
+        path for path in numbered(root) if int(path.name[5:]) <= step and path.resolve().parent == root.resolve()
+    ]
     for folder in earlier[:-limit] if limit else []:
-        for file in folder.iterdir():
-            if file.name == STATE or re.fullmatch(
-                r"(part\d+-)?tensors(-\d+-of-\d+)?\.safetensors(\.index\.json)?", file.name
-            ):
-                file.unlink()
-        if not any(folder.iterdir()):
-            folder.rmdir()
+        try:
+            for file in folder.iterdir():
+                if OUR_FILES.fullmatch(file.name):
+                    file.unlink()
+            if not any(folder.iterdir()):
+                folder.rmdir()
+        except OSError as error:
+            logger.warning("The old checkpoint %s cannot be removed (%s). Training goes on.", folder, error)
 
 
 @torch.no_grad()
@@ -183,7 +204,11 @@ def pack_optimizer(optimizer: ScheduledOptimizer, tensors: dict[str, torch.Tenso
 
 def restore_optimizer(optimizer: ScheduledOptimizer, packed: Any, read: Callable[[str], torch.Tensor]) -> None:
     state, saved = optimizer.optimizer.state_dict(), packed["state"]
-    state["state"] = {i: unpack_value(saved[name], read) for i, name in enumerate(optimizer.masters) if name in saved}
+    by_weight = {name: unpack_value(saved[name], read) for name in optimizer.masters if name in saved}
+    if not optimizer.state_on_host:
+        state["state"] = {index: by_weight[name] for index, name in enumerate(optimizer.masters) if name in by_weight}
     for group, added in zip(state["param_groups"], unpack_value(packed["groups"], read), strict=False):
         group.update({key: value for key, value in added.items() if key not in optimizer.config.options})
     optimizer.optimizer.load_state_dict(state)
+    if optimizer.state_on_host:  # `load_state_dict` would move it all to the device
+        optimizer.optimizer.state.update({optimizer.masters[name]: value for name, value in by_weight.items()})

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from h3core import __version__
-from h3core.custom_modules.lora.adapters import DEFAULT_ADAPTER, base_name, lora_weights
+from h3core.custom_modules import ConfigurableH3Transformer
+from h3core.custom_modules.lora.adapters import DEFAULT_ADAPTER, lora_weights
 from h3core.engine.config import RunConfig
 from h3core.engine.stages.loading import EXTRA_STATE, Assembly
 from h3core.files import PARTIAL, read_json, remove, write_json
@@ -26,6 +27,7 @@ from h3core.weights.lora_file import (
     write_diffusers_lora,
 )
 from h3core.weights.shards import Shards, check_fit, read_metadata, write_shards, write_tensors
+from h3core.weights.source import DiffusersSource
 
 
 def lora_path(folder: Path, adapter: str) -> Path:
@@ -75,7 +77,8 @@ def export(assembly: Assembly, read: Callable[[str], torch.Tensor], folder: Path
     if extra:
         write_tensors(folder / EXTRA_FILE, extra, own_metadata(about))
     if config.lora is None:
-        write_transformer(folder / config.partition, assembly, read, step)
+        dtypes = {name: weight.dtype for name, weight in assembly.trained_weights().items()}
+        write_transformer(folder / config.partition, assembly.source, assembly.transformer, dtypes, read, step)
     for trainer in assembly.trainers:
         if not config.trains_helper(trainer.cfg):
             trainer.save_model(folder)
@@ -91,22 +94,24 @@ def without_helpers(tensors: Mapping[str, torch.Tensor], config: RunConfig) -> d
     return {name: tensor for name, tensor in tensors.items() if not name.startswith(prefixes)}
 
 
-def write_transformer(folder: Path, assembly: Assembly, read: Callable[[str], torch.Tensor], step: int) -> None:
-    """Frozen weights come from the base's files, so the export is whole however they were folded or quantised.
+def write_transformer(
+    folder: Path,
+    source: DiffusersSource,
+    model: ConfigurableH3Transformer,
+    dtypes: Mapping[str, torch.dtype],
+    read: Callable[[str], torch.Tensor],
+    step: int,
+) -> None:
+    """Write a stock transformer with the config of `model`. `dtypes` are the trained weights', which `read` gives.
 
-    An earlier export is replaced file by file, once all of the new one is on disk.
+    Frozen weights come from the base's files, so the export is whole however they were folded or quantised. An earlier
+    export is replaced file by file, once all of the new one is on disk.
     """
-    source = assembly.source
-    weights = assembly.trained_weights()
-    trained = {base_name(name): name for name in weights}
-    meta_tensors = {
-        name: form.to(weights[trained[name]].dtype) if name in trained else form
-        for name, form in source.meta_tensors.items()
-    }
+    meta_tensors = {name: meta.to(dtypes.get(name, meta.dtype)) for name, meta in source.meta_tensors.items()}
     staged = folder.with_name(f".{folder.name}{PARTIAL}")
     remove(staged)
-    write_shards(staged, meta_tensors, lambda name: read(trained[name]) if name in trained else source.weight(name))
-    assembly.transformer.save_config(staged)
+    write_shards(staged, meta_tensors, lambda name: read(name) if name in dtypes else source.weight(name))
+    model.save_config(staged)
     earlier = (read_json(folder / "h3core.json") or {}).get("files", [])
     names = sorted(file.name for file in staged.iterdir())
     folder.mkdir(exist_ok=True)

@@ -16,17 +16,19 @@ from filelock import FileLock, Timeout
 from h3core.config.schema import to_plain
 from h3core.config.text import to_yaml
 from h3core.engine.config import RunConfig
-from h3core.engine.output.checkpoints import CONFIGURED, Checkpoint
+from h3core.engine.output.checkpoints import CONFIGURED, Checkpoint, numbered
 from h3core.engine.output.export import lora_path
+from h3core.engine.output.marker import RUN_MARKER, is_run_folder, read_marker
 from h3core.errors import ConfigError
-from h3core.files import PARTIAL, atomic, read_json, remove, write_json, write_text
+from h3core.files import PARTIAL, atomic, remove, write_json, write_text
+from h3core.reporting.side_files import SideFiles
 from h3core.trainers.optimizer_config import OptimizerConfig
 from h3core.weights.lora_file import COMFYUI_FILE, EXTRA_FILE, LORA_FILE
 from h3core.weights.pretrained import PARTITIONS
 
 logger = logging.getLogger(__name__)
 
-RUN_MARKER, RUN_VERSION = ".h3core", 1
+RUN_VERSION = 1
 OUR_NAMES = (
     *("config.yaml", "metrics.jsonl", "report.html", LORA_FILE, EXTRA_FILE, COMFYUI_FILE),
     *(*PARTITIONS, "loras", "adapters", "attn_configs", "checkpoints", "validation"),
@@ -41,7 +43,7 @@ def check_folder(config: RunConfig) -> None:
                 raise ConfigError(key, f"{nearest} is no folder that can be written to. Choose another.")
     folder = Path(config.output_dir)
     taken = [name for name in OUR_NAMES if (folder / name).exists()]
-    if taken and not (folder / RUN_MARKER).exists():
+    if taken and not is_run_folder(folder):
         raise ConfigError(
             "output_dir", f"{folder} holds {taken[0]}, which h3core did not write. Choose another folder."
         )
@@ -66,14 +68,16 @@ def owning(config: RunConfig) -> Iterator[None]:
 def begin(config: RunConfig, finished: bool) -> str:
     """Mark the folder, clear what a killed run left half written, and write the config. Returns the run's id."""
     folder = Path(config.output_dir)
-    marker = read_json(folder / RUN_MARKER) or {"format_version": RUN_VERSION, "id": uuid.uuid4().hex[:12]}
+    marker = {"format_version": RUN_VERSION, "id": uuid.uuid4().hex[:12]} | read_marker(folder)
+    marker["output_dir"] = config.output_dir
     write_json(folder / RUN_MARKER, marker if finished else marker | {"result": None})
     for leftover in [*folder.glob(f".*{PARTIAL}"), *(p for n in OUR_NAMES for p in (folder / n).rglob(f".*{PARTIAL}"))]:
         remove(leftover)
     if finished and (folder / "config.yaml").exists():  # it goes on describing what was trained
         logger.info("This run is finished already. Raise max_train_steps to go on, or choose another output_dir.")
     else:
-        write_text(folder / "config.yaml", config_text(config))
+        with SideFiles().writing(folder / "config.yaml"):
+            write_text(folder / "config.yaml", config_text(config))
     return str(marker["id"])
 
 
@@ -85,16 +89,16 @@ def config_text(config: RunConfig) -> str:
     return to_yaml(values)
 
 
-def note_result(config: RunConfig, step: int) -> None:
-    """The export of `step` is whole."""
-    path = Path(config.output_dir, RUN_MARKER)
-    write_json(path, read_json(path) | {"result": step})
+def note(config: RunConfig, **steps: int | None) -> None:
+    """Record in the marker the step whose `result` is whole, or whose `first_save` is under way."""
+    folder = Path(config.output_dir)
+    write_json(folder / RUN_MARKER, read_marker(folder) | steps)
 
 
 def recover_result(config: RunConfig) -> bool:
     """Whether the last step's export is there. LoRA files that were taken away come back from that step's copies."""
     folder, step = Path(config.output_dir), config.max_train_steps
-    if (read_json(folder / RUN_MARKER) or {}).get("result") != step:
+    if read_marker(folder).get("result") != step:
         return False
     places = [lora_path(Path(), name) for name in config.exported_adapters()]
     places += [place.with_name(COMFYUI_FILE) for place in places]
@@ -141,12 +145,13 @@ def optimizer_identity(section: str, config: OptimizerConfig) -> dict[str, Any]:
 
 
 def check_nothing_is_lost(config: RunConfig) -> None:
-    """Without a checkpoint a run starts anew. That is harmless only for the same run, cut off before its first."""
+    """Without a checkpoint a run starts anew. That is harmless only for the same run, cut off in its first save."""
     folder = Path(config.output_dir)
     results = [name for name in (LORA_FILE, "adapters", *PARTITIONS, "loras") if (folder / name).exists()]
     earlier = folder / "config.yaml"
-    same_run = earlier.exists() and earlier.read_text(encoding="utf-8") == config_text(config)
-    if results and not (same_run and results == ["loras"]):
+    same_run = earlier.exists() and earlier.read_text(encoding="utf-8", errors="replace") == config_text(config)
+    unsaved = [folder / "loras" / f"step-{read_marker(folder).get('first_save')}"]
+    if results and not (same_run and results == ["loras"] and numbered(folder / "loras") in ([], unsaved)):
         mend = "Choose another folder; lora.path goes on from a LoRA."
         raise ConfigError("output_dir", f"{folder} holds a result ({results[0]}) but no checkpoint to resume. {mend}")
 
@@ -158,13 +163,21 @@ def seen_from(folder: str, value: Any) -> Any:
     return value
 
 
+def is_same_setting(saved: Any, saved_in: str, value: Any, output_dir: str) -> bool:
+    """Whether a value is the one saved by the run in `saved_in`. A path is, if it has moved along with the run."""
+    if isinstance(saved, list) and isinstance(value, list) and len(saved) == len(value):
+        return all(is_same_setting(old, saved_in, new, output_dir) for old, new in zip(saved, value, strict=True))
+    return bool(saved == value or seen_from(saved_in, saved) == seen_from(output_dir, value))
+
+
 def check_continues(config: RunConfig, checkpoint: Checkpoint) -> None:
     mend = "Change it back, or choose another output_dir."
     in_version_1 = {f"trainers.{index}.optimizer": "the run's" for index in range(len(config.trainers))}
     saved = in_version_1 | checkpoint.state["identity"]
     for key, value in identity(config).items():
-        moved = seen_from(config.output_dir, value) == seen_from(saved["output_dir"], saved.get(key))
-        if key in saved and saved[key] != value and not moved:
+        if key == "output_dir" or key not in saved:
+            continue
+        if not is_same_setting(saved[key], saved["output_dir"], value, config.output_dir):
             raise ConfigError(key, f"is {value!r}, but {checkpoint.folder} was trained with {saved[key]!r}. {mend}")
     if checkpoint.step > config.max_train_steps:
         raise ConfigError(

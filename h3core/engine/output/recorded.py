@@ -22,6 +22,7 @@ from h3core.weights.shards import read_metadata
 
 logger = logging.getLogger(__name__)
 
+KINDS = ("attention", "mlp")  # of the processors that sampling uses
 Records = Mapping[str, Mapping[str, Any]]  # each trainer's AttnConfig, as plain values
 
 
@@ -57,7 +58,7 @@ def adopt_processors(config: RunConfig, folder: Path | None, loras: list[str]) -
 
 def foreign_types(records: Records) -> list[str]:
     parts = (part for record in records.values() for part in (record, *record.get("overrides", ())))
-    named = ((part[kind]["type"], kind) for part in parts for kind in REGISTERED if part.get(kind))
+    named = ((part[kind]["type"], kind) for part in parts for kind in KINDS if part.get(kind))
     return sorted({name for name, kind in named if name not in REGISTERED[kind]})
 
 
@@ -66,7 +67,7 @@ def adopt(config: RunConfig, records: Records, source: Path | str, *, also_exact
     for trainer in config.trainers if records else ():
         record, own = records.get(trainer.name, next(iter(records.values()))), trainer.attn_config
         with under(f"the attn_config in {source}"):
-            saved = AttnConfig.from_dict({key: record[key] for key in record.keys() & {*REGISTERED, "overrides"}})
+            saved = AttnConfig.from_dict({key: record[key] for key in record.keys() & {*KINDS, "overrides"}})
         if changes_model(saved) or (also_exact and changes_model(own)):
             # An exact MLP processor only saves memory, so there the config may choose.
             mlp = own.mlp if own.mlp.create().exact and saved.mlp.create().exact else saved.mlp
@@ -76,4 +77,4 @@ def adopt(config: RunConfig, records: Records, source: Path | str, *, also_exact
 
 
 def changes_model(attn_config: AttnConfig) -> bool:
-    return not all(spec.create().exact for spec in attn_config.specs())
+    return not all(spec.create().exact for spec in attn_config.specs() if spec.kind in KINDS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from h3core.custom_modules import ProcessorSpec
 from h3core.custom_modules.memory.quantization import Scheme
@@ -78,10 +78,11 @@ def rounded_up(size: int) -> float:
 
 
 def automatic_settings(problem: Problem) -> Iterator[Change]:
-    keys = ("keep", "offload_activations", "stream_blocks") if problem.for_gpu else ("keep",)
+    keys = ("keep", "offload_activations", "stream_blocks", "offload_optimizer") if problem.for_gpu else ("keep",)
     fixed = [f"memory.{key}" for key in keys if getattr(problem.memory, key) != "auto"]
     if fixed:
-        memory = replace(problem.memory, keep="auto", offload_activations="auto", stream_blocks="auto")
+        automatic: dict[str, Any] = dict.fromkeys(keys, "auto")
+        memory = replace(problem.memory, **automatic)
         checkpointing = "" if problem.blueprint.config.gradient_checkpointing else ", and gradient_checkpointing: true"
         yield Change(f"{' and '.join(fixed)} on auto{checkpointing}", replace(problem, memory=memory))
 

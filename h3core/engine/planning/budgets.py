@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from h3core.custom_modules.parallel.processes import gather
+from h3core.custom_modules.parallel.collectives import gather
 from h3core.device import GIB, free_host_memory, pinning_limit
 from h3core.engine.planning.config import MemoryConfig
 

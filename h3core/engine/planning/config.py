@@ -23,11 +23,18 @@ class MemoryConfig:
     keep: Literal["auto", "inputs", "attention", "all"] = setting("auto", "What the backward pass keeps of each block.")
     offload_activations: Switch = setting("auto", "Move what is kept to the host. auto: as far as the budget needs.")
     stream_blocks: Switch = setting("auto", "Hold frozen blocks on the host. auto: as far as the budget needs.")
+    offload_optimizer: Switch = setting("auto", "Hold AdamW's state on the host. auto: if nothing else fits.")
     fold_adaln: Switch = setting("auto", "auto: when AdaLN is frozen and the run is in bf16.")
-    quantize: Literal["int8", "fp8", "nf4"] | None = setting(None, "Of the frozen blocks. Lossy, so never automatic.")
-    compile: bool = setting(False, "torch.compile the blocks that are neither streamed nor offloaded.")
+    quantize: Literal["int8", "int8_convrot", "fp8", "nf4"] | None = setting(
+        None, "Of the frozen blocks. Lossy, so never automatic."
+    )
+    int8_products: Literal["none", "forward", "all", "auto"] = setting(
+        "none", "Multiply in int8 with int8 weights. Lossy. auto: where this GPU is measured to be faster."
+    )
+    compile: bool = setting(False, "torch.compile the blocks.")
 
     def __post_init__(self) -> None:
-        for key in ("offload_activations", "stream_blocks"):
-            if self.keep == "all" and getattr(self, key) is True:
-                raise ConfigError(key, "needs recomputation. Set memory.keep to inputs, attention or auto.")
+        if self.keep == "all" and self.offload_activations is True:
+            raise ConfigError(
+                "offload_activations", "needs recomputation. Set memory.keep to inputs, attention or auto."
+            )

@@ -1,49 +1,56 @@
-"""What a run holds beside its activations, by the shapes alone: weights, optimizer state and the VAEs."""
+"""What a run holds beside its activations, by the shapes alone: weights and optimizer state."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Container, Iterable
+from typing import NamedTuple
 
-import diffusers
 import torch
 
 from h3core.custom_modules import ConfigurableH3Transformer
 from h3core.custom_modules.loading import Storage
 from h3core.custom_modules.lora.adapters import base_name
 from h3core.custom_modules.parallel.sharding import is_shardable
-from h3core.engine.optim.ownership import assign_weights
 from h3core.engine.planning.meter import tensors_in
 from h3core.engine.stages.blueprint import Blueprint
 from h3core.trainers.frozen_base import needing_copies
-from h3core.trainers.optimizer_config import OptimizerConfig
-from h3core.weights.pretrained import Pretrained
-
-DECODING_COPIES = 4  # of the float32 video, at once, in the stock decoding step
+from h3core.trainers.optimizer_config import OptimizerConfig, set_mode
 
 
 def total(tensors: Iterable[torch.Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-def resident_bytes(blueprint: Blueprint, shards: int) -> int:
-    """What one process holds on the device between steps, were nothing streamed."""
+class Resident(NamedTuple):
+    """The bytes that one process holds on the device between steps, were nothing streamed."""
+
+    size: int
+    optimizer_state: int  # the part of it that could wait on the host
+
+
+def resident_bytes(blueprint: Blueprint, shards: int) -> Resident:
     model, run = blueprint.stand_in, blueprint.config
-    size = total(model.parameters()) + total(w for trainer in blueprint.trainers for w in trainer.parameters())
+    size: float = total(model.parameters()) + total(w for trainer in blueprint.trainers for w in trainer.parameters())
     if not blueprint.trains:
-        return size
+        return Resident(round(size), 0)
     sharded = {name for name, _ in model.named_parameters() if shards > 1 and is_shardable(name, blueprint.storage)}
     trained = blueprint.trained_weights(model)
     copied = set(needing_copies(model)) if blueprint.keeps_base else set()
-    for assignment in assign_weights(run, trained):
-        state_per_element = optimizer_state_per_element(assignment.config) + (4 if run.ema_decay else 0)
+    movable_state = 0.0
+    for assignment in blueprint.assignments(model):
+        state_per_element = optimizer_state_per_element(assignment.config)
         for name in assignment.names:
             weight = trained[name]
+            elements = weight.numel() / (shards if name in sharded else 1)
             per_element = state_per_element + (4 if weight.element_size() >= 4 else 8)  # gradient, and float32 copy
+            if run.ema_decay:
+                per_element += 4
             if weight in copied:
                 per_element += weight.element_size()
-            size += round(weight.numel() * per_element / (shards if name in sharded else 1))
-    return size - saved_by_sharding(model, sharded, shards)
+            size += elements * per_element
+            if assignment.config.steps_weights_apart:
+                movable_state += elements * state_per_element
+    return Resident(round(size) - saved_by_sharding(model, sharded, shards), round(movable_state))
 
 
 def optimizer_state_per_element(config: OptimizerConfig) -> float:
@@ -51,6 +58,7 @@ def optimizer_state_per_element(config: OptimizerConfig) -> float:
     probe = torch.zeros(256, 256, requires_grad=True)
     probe.grad = torch.ones_like(probe)
     optimizer = config.create([{"params": [probe]}])
+    set_mode(optimizer, training=True)
     optimizer.step()
     return total(tensors_in(list(optimizer.state[probe].values()))) / probe.numel()
 
@@ -73,19 +81,3 @@ def movable_bytes(model: ConfigurableH3Transformer, storage: Storage) -> list[in
         )
         for block in model.transformer_blocks
     ]
-
-
-def vae_bytes(model: Pretrained, dtype: torch.dtype) -> int:
-    """Both VAEs. Only the video decoder leaves float32."""
-    classes = {
-        "vae": diffusers.AutoencoderKLMiniMaxH3,
-        "audio_vae": diffusers.AutoencoderKLMiniMaxH3Audio,
-    }
-    with torch.device("meta"), warnings.catch_warnings(action="ignore", category=FutureWarning):
-        video, audio = (cls.from_config(model.config(name) or {}) for name, cls in classes.items())
-    video.decoder.to(dtype)
-    return total(video.parameters()) + total(audio.parameters())
-
-
-def decoding_bytes(pixels: int) -> int:
-    return DECODING_COPIES * 3 * 4 * pixels

@@ -9,11 +9,13 @@ from h3core.custom_modules.parallel.processes import ParallelConfig
 from h3core.device import GIB, own_randomness
 from h3core.engine.planning.advice import advise
 from h3core.engine.planning.budgets import Budgets, machine_budgets
-from h3core.engine.planning.demand import vae_bytes
 from h3core.engine.planning.plan import Plan
 from h3core.engine.planning.planner import Problem, solve
 from h3core.engine.planning.sizes import Known
-from h3core.engine.planning.workload import Tracer, workload_of
+from h3core.engine.planning.time.cards import USUAL_CARD
+from h3core.engine.planning.time.run import run_time
+from h3core.engine.planning.vaes import vae_costs
+from h3core.engine.planning.workload import Tracer, workloads_of
 from h3core.engine.stages.blueprint import Blueprint
 from h3core.engine.stages.data import EncodedData, ScannedData
 
@@ -51,16 +53,26 @@ def plan_run(
         logger.info("memory.budget_gib is more than this GPU has free for tensors. Using %.1f.", machine.device / GIB)
         memory = replace(memory, budget_gib=None)
     trainers = [trainer for trainer in blueprint.trainers if trains or trainer.validates]
+    workloads = [
+        part for trainer in trainers for part in workloads_of(trainer, blueprint.config, trains, known, text_rows)
+    ]
+    speed = blueprint.speed
+    needs_vae = speed or any(trainer.validates for trainer in trainers)
     problem = Problem(
         blueprint=blueprint,
         tracer=Tracer(blueprint.stand_in, blueprint.shared),
-        workloads=tuple(workload_of(trainer, trains, known, text_rows) for trainer in trainers),
+        workloads=tuple(workloads),
         memory=memory,
         parallel=blueprint.config.parallel if trains else ParallelConfig(),
         machine=machine,
         for_gpu=gpu is not None or blueprint.device.type != "cpu",
-        vae_bytes=vae_bytes(blueprint.model, blueprint.dtype) if any(trainer.validates for trainer in trainers) else 0,
+        vae=vae_costs(blueprint.model, blueprint.dtype) if needs_vae else None,
+        rates=(speed or USUAL_CARD.speed()).usual,
     )
     with own_randomness(blueprint.device):
         plan = solve(problem)
-        return replace(plan, advice=advise(problem, plan)) if advice and not plan.fits else plan
+        if not plan.fits:
+            return replace(plan, advice=advise(problem, plan)) if advice else plan
+        if speed and trains:
+            return replace(plan, time=run_time(problem, plan, speed, encoded=known == "encoded"))
+        return plan

@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from h3core.custom_modules.parallel.processes import ParallelConfig
 from h3core.custom_modules.parallel.sequence import SequenceGroup
 from h3core.device import GIB
-from h3core.engine.planning import demand
+from h3core.engine.optim.host_state import BUCKET_BYTES
+from h3core.engine.planning import demand, vaes
 from h3core.engine.planning.budgets import Budgets
 from h3core.engine.planning.config import MemoryConfig
 from h3core.engine.planning.plan import Plan
-from h3core.engine.planning.search import Demand, StepDemand, choose_within
+from h3core.engine.planning.search import Demand, Search, StepDemand
+from h3core.engine.planning.time.cards import Rates
 from h3core.engine.planning.workload import Tracer, Workload
 from h3core.engine.stages.blueprint import Blueprint
 
@@ -29,7 +31,8 @@ class Problem:
     parallel: ParallelConfig
     machine: Budgets  # where the config sets none
     for_gpu: bool
-    vae_bytes: int
+    vae: vaes.VaeCosts | None  # where validation or the time needs them
+    rates: Rates
 
 
 def solve(problem: Problem) -> Plan:
@@ -68,24 +71,42 @@ def plan_for(problem: Problem) -> Plan:
     steps, between_steps = [], 0
     for workload in problem.workloads:
         traced = problem.tracer.trace(workload)
-        steps.append(StepDemand(traced.costs, workload.calls))
+        steps.append(StepDemand(traced.costs, workload.calls, workload.turns))
         between_steps = max(between_steps, traced.sampling_peak)
-        if workload.decoded_pixels:
-            between_steps = max(between_steps, problem.vae_bytes + demand.decoding_bytes(workload.decoded_pixels))
+        if workload.validation_size and problem.vae:
+            between_steps = max(between_steps, vaes.decoding_bytes(problem.vae, workload.validation_size))
         if not traced.as_configured and memory.keep == "auto":
             memory = replace(memory, keep="inputs")
-    declared = round(sum(workload.needs.extra_gib for workload in problem.workloads) * GIB)
-    resident = demand.resident_bytes(blueprint, parallel.shard) + declared
-    needs = Demand(steps, resident, demand.movable_bytes(blueprint.stand_in, blueprint.storage), between_steps)
+    extra_gib = {workload.name: workload.needs.extra_gib for workload in problem.workloads}
+    resident = demand.resident_bytes(blueprint, parallel.shard)
+    movable = demand.movable_bytes(blueprint.stand_in, blueprint.storage)
+    needs = Demand(steps, resident.size + round(sum(extra_gib.values()) * GIB), movable, between_steps)
 
-    budgets = problem.machine.under(memory)
-    return Plan(
-        blocks=choose_within(needs, memory, budgets),
-        storage=blueprint.storage,
-        demand=needs,
-        rows=max(workload.size.rows(blueprint.shared.geometry) for workload in problem.workloads),
-        budgets=budgets,
-        config=memory,
-        shards=parallel.shard,
-        sequence=parallel.sequence,
-    )
+    def plan_of(needs: Demand) -> Plan:
+        budgets = problem.machine.under(memory)
+        return Plan(
+            workloads=problem.workloads,
+            choice=Search(needs, memory, budgets, problem.rates).choose(),
+            geometry=blueprint.shared.geometry,
+            storage=blueprint.storage,
+            demand=needs,
+            budgets=budgets,
+            config=memory,
+            int8_products=blueprint.int8_products(blueprint.stand_in),
+            shards=parallel.shard,
+            sequence=parallel.sequence,
+        )
+
+    if memory.offload_optimizer is True:
+        return plan_of(with_state_on_host(needs, resident.optimizer_state))
+    plan = plan_of(needs)
+    if plan.fits or memory.offload_optimizer is False or not problem.for_gpu:
+        return plan
+    offloaded = plan_of(with_state_on_host(needs, resident.optimizer_state))
+    return offloaded if offloaded.fits or plan.device_bytes > plan.budgets.device else plan
+
+
+def with_state_on_host(needs: Demand, state: int) -> Demand:
+    """The optimizer's state visits the device a bucket at a time, when no activations are there."""
+    between_steps = max(needs.between_steps, min(state, 2 * BUCKET_BYTES))  # a bucket may overshoot by one weight
+    return replace(needs, resident=needs.resident - state, on_host=state, between_steps=between_steps)

@@ -1,64 +1,98 @@
-"""Decide, block by block, what is kept, offloaded and streamed. Pure arithmetic on traced costs."""
+"""Decide, block by block, what is kept, offloaded and streamed. Pure arithmetic on traced costs.
+
+One set of blocks is streamed for the whole run. Each size of sample then has its own plan for the memory that is left.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from h3core.custom_modules.memory.host import LARGEST_PIECE
 from h3core.custom_modules.memory.recompute import BlockPlan, Keep
 from h3core.engine.planning.budgets import Budgets
 from h3core.engine.planning.config import MemoryConfig
+from h3core.engine.planning.time.cards import Rates
+from h3core.engine.planning.time.step import call_seconds, copied_bytes
 from h3core.engine.planning.tracing import StepCosts
 
+T = TypeVar("T")
+WORTH_IT = 1.03
 Plans = list[BlockPlan]
+MORE_STREAMED = (0, 1, 2, 4, 8, 16, 32)  # blocks beyond the fewest possible that are tried
 
 
 class StepDemand(NamedTuple):
-    """One trainer's share of an optimizer step."""
+    """One trainer's work on one size of sample."""
 
-    costs: StepCosts  # on its largest sample
-    calls: int
+    costs: StepCosts
+    calls: float  # in a step that the trainer takes part in
+    turns: float = 1.0  # the share of the steps that it takes part in
 
 
 @dataclass(frozen=True)
 class Demand:
-    """All that a run needs, in bytes."""
+    """All that a run needs, in bytes. A `choice` is a list of `Plans`, one for each of `steps`."""
 
     steps: Sequence[StepDemand]
     resident: int  # weights, gradients and the optimizer's state, were nothing streamed
     movable: Sequence[int]  # of each block's weights
-    between_steps: int = 0  # the most that validation needs beside the weights
+    between_steps: int = 0  # the most that validation or the optimizer's step needs beside the weights
+    on_host: int = 0  # whatever the choice, and never pinned
+
+    def streamed(self, plans: Plans) -> list[int]:
+        return [size for size, plan in zip(self.movable, plans, strict=True) if plan.stream]
 
     def weights(self, plans: Plans) -> int:
-        streamed = sorted(size for size, plan in zip(self.movable, plans, strict=True) if plan.stream)
-        return self.resident - sum(streamed[:-2])  # one is in use and one is on its way
+        return self.resident - sum(sorted(self.streamed(plans))[:-2])  # one is in use and one is on its way
 
-    def activations(self, plans: Plans) -> int:
-        return max(activation_peak(costs, plans) for costs, _ in self.steps)
+    def activations(self, choice: Sequence[Plans]) -> int:
+        return max(activation_peak(step.costs, plans) for step, plans in zip(self.steps, choice, strict=True))
 
-    def device(self, plans: Plans) -> int:
-        return self.weights(plans) + max(self.activations(plans), self.between_steps)
+    def device(self, choice: Sequence[Plans]) -> int:
+        return self.weights(choice[0]) + max(self.activations(choice), self.between_steps)
 
-    def streamed(self, plans: Plans) -> int:
-        return sum(size for size, plan in zip(self.movable, plans, strict=True) if plan.stream)
+    def pooled(self, choice: Sequence[Plans]) -> int:
+        """Streamed weights and offloaded activations. The sizes share the pool's pieces, but for each tensor's rest."""
+        *smaller, largest = sorted(offloaded(step.costs, plans) for step, plans in zip(self.steps, choice, strict=True))
+        return sum(self.streamed(choice[0])) + largest + min(sum(smaller), self.rests)
 
-    def host(self, plans: Plans) -> int:
-        """Streamed weights and offloaded activations. Trainers share the pool's pieces, but for each tensor's rest."""
-        *smaller, largest = sorted(offloaded(costs, plans) for costs, _ in self.steps)
-        rests = 2 * LARGEST_PIECE * sum(plan.offload for plan in plans)
-        return self.streamed(plans) + largest + min(sum(smaller), rests)
+    @property
+    def rests(self) -> int:
+        return 2 * LARGEST_PIECE * len(self.movable) if len(self.steps) > 1 else 0
 
-    def moved(self, plans: Plans) -> int:
-        """In a step: streamed weights come in for each pass, and offloaded activations go out and come back."""
+    def host(self, choice: Sequence[Plans]) -> int:
+        return self.on_host + self.pooled(choice)
+
+    def fits(self, choice: Sequence[Plans], budgets: Budgets) -> bool:
+        return self.device(choice) <= budgets.device and self.host(choice) <= budgets.host
+
+    def moved(self, choice: Sequence[Plans]) -> float:
+        """The bytes copied in a step that all trainers take part in."""
         return sum(
-            calls * ((2 * costs.passes + costs.extra_passes) * self.streamed(plans) + 2 * offloaded(costs, plans))
-            for costs, calls in self.steps
+            step.calls * copied_bytes(step.costs, index, plan, self.movable[index])
+            for step, plans in zip(self.steps, choice, strict=True)
+            for index, plan in enumerate(plans)
         )
 
-    def flops(self, plans: Plans) -> int:
-        return sum(count * costs.flops([plan.keep for plan in plans]) for costs, count in self.steps)
+    def flops(self, choice: Sequence[Plans]) -> int:
+        """In a step that all trainers take part in."""
+        pairs = zip(self.steps, choice, strict=True)
+        return round(sum(step.calls * step.costs.flops([plan.keep for plan in plans]) for step, plans in pairs))
+
+    def seconds(self, choice: Sequence[Plans], rates: Rates, pinned: float) -> float:
+        """Of the average step."""
+        share = pageable_share(self.pooled(choice), pinned)
+        return sum(
+            step.turns * step.calls * call_seconds(step.costs, plans, self.movable, rates, share)
+            for step, plans in zip(self.steps, choice, strict=True)
+        )
+
+
+def pageable_share(pooled: int, pinned: float) -> float:
+    return 1 - pinned / pooled if pooled > pinned else 0.0
 
 
 def offloaded(costs: StepCosts, plans: Plans) -> int:
@@ -76,61 +110,103 @@ def activation_peak(costs: StepCosts, plans: Plans) -> int:
     return earlier_passes + max(peak, held + in_transit + costs.after.peak)
 
 
-def choose_within(demand: Demand, config: MemoryConfig, budgets: Budgets) -> Plans:
-    """Prefer a plan whose host memory can all be pinned: pageable copies do not hide behind the computation."""
-    if budgets.pinned < budgets.host:
-        plans = choose(demand, config, budgets.device, budgets.pinned)
-        if demand.device(plans) <= budgets.device and demand.host(plans) <= budgets.pinned:
-            return plans
-    return choose(demand, config, budgets.device, budgets.host)
+@dataclass(frozen=True)
+class Search:
+    demand: Demand
+    config: MemoryConfig
+    budgets: Budgets
+    rates: Rates
 
+    def choose(self) -> list[Plans]:
+        """The fastest choice that fits. If none does, the one that comes closest."""
+        counts = self.streamed_counts()
+        fewest = next((count for count in counts if self.fits_the_device(count)), counts[-1])
+        tried = [self.choice_with(count) for count in counts if count - fewest in MORE_STREAMED]
+        fitting = [choice for choice in tried if self.demand.fits(choice, self.budgets)]
+        if not fitting:
+            return tried[0]
+        return simplest_of(fitting, lambda choice: self.demand.seconds(choice, self.rates, self.budgets.pinned))
 
-def choose(demand: Demand, config: MemoryConfig, budget: float, host_budget: float) -> Plans:
-    """The plan with the fewest FLOPs that moves nothing; failing that, the one with the fewest that moves the least.
+    def streamed_counts(self) -> Sequence[int]:
+        """How many blocks may be streamed, from the first on."""
+        if self.config.stream_blocks is False or not any(self.demand.movable):
+            return [0]
+        blocks = len(self.demand.movable)
+        return [blocks] if self.config.stream_blocks is True else range(blocks + 1)
 
-    If none fits, the one that comes closest.
-    """
-
-    def fits(plans: Plans) -> bool:
-        return demand.device(plans) <= budget and demand.host(plans) <= host_budget
-
-    def uniform(keep: Keep) -> Plans:
+    def uniform(self, keep: Keep, streamed: int, offload: bool) -> Plans:
         return [
-            BlockPlan(keep, config.offload_activations is True, config.stream_blocks is True and size > 0)
-            for size in demand.movable
+            BlockPlan(keep, offload, stream=index < streamed and size > 0)
+            for index, size in enumerate(self.demand.movable)
         ]
 
-    if config.keep != "auto":
-        return make_room(uniform(config.keep), demand, config, budget)
-    plans = uniform("inputs")
-    if not fits(plans):
-        # Copies hide behind the computation, and recomputing attention does not.
-        richer = make_room(uniform("attention"), demand, config, budget)
-        plans = richer if fits(richer) else make_room(plans, demand, config, budget)
-    if not fits(plans):
-        return plans
-    # Attention first, as it saves the most for its bytes. The last blocks first, as they are freed the soonest.
-    for poorer, keep in (("inputs", "attention"), ("attention", "all")):
-        for index in reversed(range(len(plans))):
-            plan = plans[index]
-            if plan.keep == poorer and not (keep == "all" and (plan.offload or plan.stream)):
-                trial = with_block(plans, index, keep=keep)
-                plans = trial if fits(trial) else plans
+    def fits_the_device(self, streamed: int) -> bool:
+        keep = "inputs" if self.config.keep == "auto" else self.config.keep
+        leanest = self.uniform(keep, streamed, offload=keep != "all" and self.config.offload_activations is not False)
+        return self.demand.device([leanest] * len(self.demand.steps)) <= self.budgets.device
+
+    def choice_with(self, streamed: int) -> list[Plans]:
+        return [self.plans_for(step.costs, streamed) for step in self.demand.steps]
+
+    def plans_for(self, costs: StepCosts, streamed: int) -> Plans:
+        """The fastest plans for one size of sample that fit beside the weights, or else the leanest."""
+        demand, is_free = self.demand, self.config.keep == "auto"
+        keeps: tuple[Keep, ...] = ("inputs", "attention") if self.config.keep == "auto" else (self.config.keep,)
+        starts = [self.uniform(keep, streamed, self.config.offload_activations is True) for keep in keeps]
+        on_host = sum(demand.streamed(starts[0]))
+        room = Room(
+            costs,
+            device=self.budgets.device - demand.weights(starts[0]),
+            host=self.budgets.host - demand.on_host - on_host - demand.rests,
+        )
+        if self.config.offload_activations == "auto":
+            starts = [offload_as_needed(plans, room) for plans in starts]
+        fitting = [keep_more(plans, room) if is_free else plans for plans in starts if room.holds(plans)]
+
+        def seconds(plans: Plans) -> float:
+            share = pageable_share(on_host + offloaded(costs, plans), self.budgets.pinned)
+            return call_seconds(costs, plans, demand.movable, self.rates, share)
+
+        return simplest_of(sorted(fitting, key=partial(offloaded, costs)), seconds) if fitting else starts[0]
+
+
+def simplest_of(candidates: Sequence[T], seconds: Callable[[T], float]) -> T:
+    """The first that is about as fast as the fastest. Later ones move more, which must be worth its risk."""
+    times = list(map(seconds, candidates))
+    return next(candidate for candidate, time in zip(candidates, times, strict=True) if time <= WORTH_IT * min(times))
+
+
+class Room(NamedTuple):
+    """The bytes that are left for one size of sample's activations."""
+
+    costs: StepCosts
+    device: float
+    host: float
+
+    def holds(self, plans: Plans) -> bool:
+        return activation_peak(self.costs, plans) <= self.device and offloaded(self.costs, plans) <= max(0, self.host)
+
+
+def offload_as_needed(plans: Plans, room: Room) -> Plans:
+    """Offload from the first block on, until the device holds the rest."""
+    plans = list(plans)
+    for index in range(room.costs.first_trained, len(plans)):
+        if plans[index].keep == "all" or activation_peak(room.costs, plans) <= room.device:
+            break
+        plans[index] = replace(plans[index], offload=True)
     return plans
 
 
-def make_room(plans: Plans, demand: Demand, config: MemoryConfig, budget: float) -> Plans:
-    """Offload, then stream, from the first block on, until the device's budget is met."""
-    if plans[0].keep == "all":
-        return plans
-    for index in range(len(plans)) if config.offload_activations == "auto" else ():
-        if demand.device(plans) > budget and demand.activations(plans) > demand.between_steps:
-            plans = with_block(plans, index, offload=True)
-    for index in range(len(plans)) if config.stream_blocks == "auto" else ():
-        if demand.device(plans) > budget and demand.movable[index]:
-            plans = with_block(plans, index, stream=True)
+def keep_more(plans: Plans, room: Room) -> Plans:
+    """Recompute less, as far as there is room.
+
+    Attention first, as it saves the most for its bytes. The last blocks first, as they are freed the soonest.
+    """
+    upgrades: tuple[tuple[Keep, Keep], ...] = (("inputs", "attention"), ("attention", "all"))
+    for poorer, richer in upgrades:
+        for index, plan in reversed(list(enumerate(plans))):
+            if plan.keep == poorer and not (richer == "all" and plan.offload):
+                trial = [*plans[:index], replace(plan, keep=richer), *plans[index + 1 :]]
+                if room.holds(trial):
+                    plans = trial
     return plans
-
-
-def with_block(plans: Plans, index: int, **changes: object) -> Plans:
-    return [replace(plan, **changes) if i == index else plan for i, plan in enumerate(plans)]  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""The largest sample that a trainer will train on or validate with."""
+"""The sizes of the samples that a trainer will train on and validate with."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from h3core.trainers.basic import BasicTrainer
 
 Shape = tuple[int, int, int]  # frames, height, width
 Known = Literal["config", "scanned", "encoded"]  # how much is known of the samples
+SIZE_STEP = 0.75  # a sample with fewer rows than this share of a planned size gets a plan of its own
+MOST_SIZES = 5  # for each trainer, since each is traced
 LONGEST_CAPTIONS = 8  # by their bytes; the longest in tokens is among them, or close
 
 
@@ -27,7 +29,10 @@ class SampleSize:
     conditions: tuple[Source, ...] = ()
 
     def rows(self, geometry: Geometry) -> int:
-        return self.text_rows + geometry.media_rows(*self.shape) + sum(s.rows(geometry) for s in self.conditions)
+        return self.text_rows + self.media_rows(geometry)
+
+    def media_rows(self, geometry: Geometry) -> int:
+        return geometry.media_rows(*self.shape) + sum(source.rows(geometry) for source in self.conditions)
 
     def blank_sample(self, geometry: Geometry) -> Sample:
         def video(frames: int, *sides: int) -> torch.Tensor:
@@ -50,12 +55,15 @@ class SampleSize:
         return Sample("", "", video(*self.shape), sound, text, has_audio=True, seed=0, conditions=conditions)
 
 
-def largest_sample(trainer: BasicTrainer, known: Known, text_rows: int) -> SampleSize:
-    """By the trainer's samples as far as they are known, and otherwise by its config and `text_rows`."""
+def sample_sizes(trainer: BasicTrainer, known: Known, text_rows: int) -> dict[SampleSize, float]:
+    """The sizes to plan for, the largest first, each with the share of the draws that it holds.
+
+    They go by the trainer's samples as far as those are known, and otherwise by its config and `text_rows`.
+    """
     shared, items = trainer.shared_modules, [*trainer.survey.train, *trainer.survey.held_out]
     if known == "config" or not items:
-        return by_config(trainer, (trainer.cfg.num_frames, *trainer.cfg.resolution), text_rows)
-    largest = max(items, key=lambda item: item.rows(shared.geometry))
+        frames = 1 if trainer.cfg.media == "stills" else trainer.cfg.num_frames
+        return {by_config(trainer, (frames, *trainer.cfg.resolution), text_rows): 1.0}
     prompts = [(item, Prompt(text, next(iter(item.variants())))) for item in items for text in item.captions]
     longest = heapq.nlargest(LONGEST_CAPTIONS, prompts, key=lambda pair: pair[1].rough_rows(shared.geometry))
     if known == "encoded":
@@ -63,8 +71,16 @@ def largest_sample(trainer: BasicTrainer, known: Known, text_rows: int) -> Sampl
         text_rows = max(len(shared.cache.read(entry)["tags"]) for entry in entries)
     else:
         text_rows = max(fewest_rows(prompt, shared.geometry) for _, prompt in longest)
-    cut = largest.cut
-    return SampleSize((cut.num_frames, cut.height, cut.width), text_rows, next(iter(largest.variants())))
+    draws: dict[SampleSize, int] = {}
+    drawn = [(item, item.repeats) for item in trainer.survey.train] + [(item, 0) for item in trainer.survey.held_out]
+    size = None
+    for item, repeats in sorted(drawn, key=lambda pair: -pair[0].rows(shared.geometry)):
+        is_smaller = size is not None and item.rows(shared.geometry) < SIZE_STEP * size.media_rows(shared.geometry)
+        if size is None or (is_smaller and len(draws) < MOST_SIZES):
+            shape = (item.cut.num_frames, item.cut.height, item.cut.width)
+            size = SampleSize(shape, text_rows, next(iter(item.variants())))
+        draws[size] = draws.get(size, 0) + repeats
+    return {size: count / sum(draws.values()) for size, count in draws.items()}
 
 
 def largest_validation(trainer: BasicTrainer, known: Known, text_rows: int) -> SampleSize:

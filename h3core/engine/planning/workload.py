@@ -10,8 +10,9 @@ import torch
 
 from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
 from h3core.custom_modules.memory.recompute import BlockPlan, Keep
+from h3core.engine.config import RunConfig
 from h3core.engine.planning.search import activation_peak
-from h3core.engine.planning.sizes import Known, SampleSize, largest_sample, largest_validation
+from h3core.engine.planning.sizes import Known, SampleSize, largest_validation, sample_sizes
 from h3core.engine.planning.tracing import Forward, StepCosts, trace
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.contract.needs import StepNeeds
@@ -22,29 +23,22 @@ from h3core.trainers.shared import SharedModules
 logger = logging.getLogger(__name__)
 
 KEEPS: tuple[Keep, ...] = get_args(Keep)
-LEAST_DECODED_FRAMES = 22  # the VAE decodes no fewer
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """One trainer's work on its largest samples."""
+    """One trainer's work on one size of sample. That on its largest has its validation too."""
 
     name: str
     attn_config: AttnConfig
     size: SampleSize
     needs: StepNeeds  # without a pass with gradient, it only samples
     declared: bool  # or else `needs` are a guess
-    calls: int  # of `forward_step` in one optimizer step, on this process
+    calls: float  # of `forward_step` in a step that the trainer takes part in, on this process
+    turns: float  # the share of the steps that it takes part in
     consults_blank_only: bool  # then the passes without gradient have one text row
     validation_attn_config: AttnConfig
     validation_size: SampleSize | None
-
-    @property
-    def decoded_pixels(self) -> int:
-        if self.validation_size is None:
-            return 0
-        frames, height, width = self.validation_size.shape
-        return max(frames, LEAST_DECODED_FRAMES) * height * width
 
 
 @dataclass(frozen=True)
@@ -54,26 +48,38 @@ class TracedWorkload:
     as_configured: bool  # or else plain processors stood in
 
 
-def workload_of(trainer: BasicTrainer, trains: bool, known: Known, text_rows: int) -> Workload:
+def workloads_of(trainer: BasicTrainer, run: RunConfig, trains: bool, known: Known, text_rows: int) -> list[Workload]:
+    cfg, needs = trainer.cfg, trainer.total_step_needs()
     validation_size = largest_validation(trainer, known, text_rows) if trainer.validates else None
     if trains:
-        size, needs = largest_sample(trainer, known, text_rows), trainer.total_step_needs()
-        needs = replace(needs, gradient_passes=max(1, needs.gradient_passes))
+        sizes, needs = (
+            sample_sizes(trainer, known, text_rows),
+            replace(needs, gradient_passes=max(1, needs.gradient_passes)),
+        )
     else:
         assert validation_size
-        size, needs = validation_size, StepNeeds(extra_gib=trainer.total_step_needs().extra_gib)
-    all_blank = all(needs_of(objective).blank for objective in trainer.all_objectives())
-    return Workload(
-        name=trainer.name,
-        attn_config=trainer.active_in["training" if trains else "validation"],
-        size=size,
-        needs=needs,
-        declared=trainer.declares_step_needs or not trains,
-        calls=trainer.cfg.train_batch_size * trainer.batches_per_step if trains else 1,
-        consults_blank_only=all_blank and not trainer.step_needs().no_grad_passes and not size.conditions,
-        validation_attn_config=trainer.active_in["validation"],
-        validation_size=validation_size,
-    )
+        sizes, needs = {validation_size: 1.0}, StepNeeds(extra_gib=needs.extra_gib)
+    declared = trainer.declares_step_needs or not trains
+    # A trainer of unknown needs may pass anything, and sharded processes follow one plan whatever their samples.
+    if not declared or run.parallel.shard > 1:
+        sizes = {next(iter(sizes)): 1.0}
+    only_blank = all(needs_of(objective).blank for objective in trainer.all_objectives())
+    only_blank = only_blank and not trainer.step_needs().no_grad_passes
+    return [
+        Workload(
+            name=trainer.name,
+            attn_config=trainer.active_in["training" if trains else "validation"],
+            size=size,
+            needs=needs,
+            declared=declared,
+            calls=share * (cfg.train_batch_size * trainer.batches_per_step if trains else 1),
+            turns=cfg.steps_taken_by(run.max_train_steps) / run.max_train_steps,
+            consults_blank_only=only_blank and not size.conditions,
+            validation_attn_config=trainer.active_in["validation"],
+            validation_size=validation_size if place == 0 else None,
+        )
+        for place, (size, share) in enumerate(sizes.items())
+    ]
 
 
 class Tracer:
@@ -86,19 +92,26 @@ class Tracer:
 
     def trace(self, workload: Workload) -> TracedWorkload:
         needs, size, geometry = workload.needs, workload.size, self.shared.geometry
-        costs = self.one_pass(workload.attn_config, size, with_gradient=needs.gradient_passes > 0)
-        if not needs.gradient_passes:  # nothing is kept, whatever the plan
-            costs = replace(costs, blocks=[dict.fromkeys(KEEPS, block["all"]) for block in costs.blocks])
-        costs = replace(costs, passes=max(1, needs.gradient_passes), extra_passes=needs.no_grad_passes)
+        if needs.gradient_passes:
+            costs = replace(self.one_pass(workload.attn_config, size, with_gradient=True), passes=needs.gradient_passes)
+        else:
+            costs = self.without_gradient(workload.attn_config, size)
         if needs.no_grad_passes:
             consulted = replace(size, text_rows=1) if workload.consults_blank_only else size
-            forward = self.one_pass(workload.attn_config, consulted, with_gradient=False)
-            costs = replace(costs, extra_flops=needs.no_grad_passes * forward.flops(["all"] * len(forward.blocks)))
+            costs = costs.with_extra_passes(
+                self.without_gradient(workload.attn_config, consulted), needs.no_grad_passes
+            )
         sampling_peak, sampled = 0, workload.validation_size
         if sampled and sampled.rows(geometry) > size.rows(geometry):
-            forward = self.one_pass(workload.validation_attn_config, sampled, with_gradient=False)
+            forward = self.without_gradient(workload.validation_attn_config, sampled)
             sampling_peak = activation_peak(forward, [BlockPlan()] * len(forward.blocks))
         return TracedWorkload(costs, sampling_peak, workload.attn_config not in self.untraceable)
+
+    def without_gradient(self, attn_config: AttnConfig, size: SampleSize) -> StepCosts:
+        """The costs of a forward pass alone, which are the same whatever a block's plan keeps."""
+        costs = self.one_pass(attn_config, size, with_gradient=False)
+        blocks = [dict.fromkeys(KEEPS, block["all"]) for block in costs.blocks]
+        return replace(costs, blocks=blocks, first_trained=len(blocks))
 
     def one_pass(self, attn_config: AttnConfig, size: SampleSize, with_gradient: bool) -> StepCosts:
         key = (attn_config, size, with_gradient, self.model.sequence_group)

@@ -13,13 +13,16 @@ from accelerate import Accelerator
 from h3core.config.schema import under
 from h3core.custom_modules import ConfigurableH3Transformer, check_processors
 from h3core.custom_modules.loading import Storage, check_shapes, empty_transformer, shrink_empty
+from h3core.custom_modules.memory.quantization import Int8Products, int8_layers, set_int8_products
 from h3core.custom_modules.parallel.processes import Processes
+from h3core.custom_modules.tuning import Tuning
 from h3core.data.cache import Cache
 from h3core.device import SizeWatcher, own_randomness
 from h3core.engine.base_model import open_base, peek_transformer
 from h3core.engine.config import RunConfig, trainer_class
 from h3core.engine.launch import start_accelerator
-from h3core.engine.optim.ownership import assign_weights
+from h3core.engine.optim.ownership import Assignment, assign_weights
+from h3core.engine.planning.time.cards import Speed
 from h3core.engine.stages.adapter_set import AdapterSet
 from h3core.engine.stages.layout import check_layout
 from h3core.engine.stages.storage import choose_storage
@@ -51,6 +54,8 @@ class Blueprint:
     time_table: torch.Tensor | None  # of a pruned file
     adapters: AdapterSet
     storage: Storage
+    speed: Speed | None  # of the card, where it is known
+    tuning: Tuning | None = None  # where it was measured
     trainers: tuple[BasicTrainer, ...] = ()
 
     @property
@@ -72,7 +77,7 @@ class Blueprint:
         return model
 
     def make_trainable(self, model: ConfigurableH3Transformer) -> None:
-        """Give a transformer the run's processors and adapters, and unfreeze the weights that it trains."""
+        """Give a transformer the run's processors, adapters and kernels, and unfreeze the weights that it trains."""
         for name in self.storage.trained:
             model.get_parameter(name).requires_grad_()
         with own_randomness(self.device, derive_seed(self.config.seed, "processors")):
@@ -81,6 +86,18 @@ class Blueprint:
                     with under(f"trainers.{index}.{key}"):
                         model.install(attn_config)
             self.adapters.add_to(model)
+        if self.tuning:
+            self.tuning.apply(model)
+        else:
+            set_int8_products(model, self.int8_products(model))
+
+    def int8_products(self, model: ConfigurableH3Transformer) -> Int8Products:
+        """The mode in use. Unmeasured, `auto` is off, but in the estimate for a card whose int8 rate promises a gain."""
+        mode = self.tuning.chosen.int8_products if self.tuning else self.config.memory.int8_products
+        if mode != "auto":
+            return mode
+        gains = self.speed is not None and self.speed.usual.int8_flops > 1.2 * self.speed.usual.flops
+        return "all" if gains and int8_layers(model) else "none"
 
     def trained_weights(self, model: ConfigurableH3Transformer) -> dict[str, torch.nn.Parameter]:
         """Those of `model`, under their own names, and each trainer's, under `trainers.<name>.`."""
@@ -92,6 +109,10 @@ class Blueprint:
             raise ConfigError("trainers", "nothing would be trained: no trainer has an active adapter.")
         return weights
 
+    def assignments(self, model: ConfigurableH3Transformer) -> list[Assignment]:
+        """Those weights' names, by optimizer."""
+        return assign_weights(self.config, model, self.trained_weights(model))
+
 
 def make_blueprint(
     config: RunConfig,
@@ -101,6 +122,7 @@ def make_blueprint(
     processes: Processes | None = None,
     trains: bool = True,
     gallery_folder: Path | None = None,
+    speed: Speed | None = None,
 ) -> Blueprint:
     """Build and check a run's parts. Without `processes` it works alone, whatever the config's layout."""
     accelerator = accelerator or start_accelerator()
@@ -124,16 +146,21 @@ def make_blueprint(
         trains=trains,
         model=model,
         shared=SharedModules(model, Cache(config.cache_dir), accelerator.device, dtype),
-        gallery=Gallery(gallery_folder or Path(config.output_dir, "validation"), Trackers(accelerator)),
+        gallery=Gallery(
+            gallery_folder or Path(config.output_dir, "validation"), Trackers(accelerator), accelerator.is_main_process
+        ),
         transformer=transformer,
         time_table=time_table,
         adapters=adapters,
         storage=storage,
+        speed=speed,
     )
     blueprint = replace(blueprint, trainers=build_trainers(blueprint))
     stand_in = blueprint.stand_in  # building it finds the patterns and blocks that match nothing
     if trains:
-        assign_weights(config, blueprint.trained_weights(stand_in))
+        assignments = blueprint.assignments(stand_in)
+        if config.memory.offload_optimizer is True and not any(part.config.steps_weights_apart for part in assignments):
+            raise ConfigError("memory.offload_optimizer", "is for the optimizer adamw. Remove it, or use that.")
         for trainer in blueprint.trainers:
             check_learns(trainer, stand_in, config)
             with under(f"trainers.{trainer.index}"):
@@ -150,6 +177,7 @@ def build_trainers(blueprint: Blueprint) -> tuple[BasicTrainer, ...]:
     run, adapters, size_watcher = blueprint.config, blueprint.adapters, SizeWatcher(blueprint.device)
     trainers = []
     for index, config in enumerate(run.trainers):
+        in_validation = config.validation_attn_config or config.attn_config
         context = TrainerContext(
             processes=blueprint.processes,
             shared_modules=blueprint.shared,
@@ -157,7 +185,7 @@ def build_trainers(blueprint: Blueprint) -> tuple[BasicTrainer, ...]:
             batches_per_step=run.gradient_accumulation_steps,
             active_in={
                 "training": adapters.active(config.attn_config, "training"),
-                "validation": adapters.active(config.validation_attn_config or config.attn_config, "validation"),
+                "validation": adapters.active(replace(in_validation, routing=None), "validation"),
             },
             gallery=blueprint.gallery,
             size_watcher=size_watcher,
@@ -175,9 +203,7 @@ def check_learns(trainer: BasicTrainer, stand_in: ConfigurableH3Transformer, run
     attn_config = trainer.cfg.attn_config
     if run.lora is None or attn_config.adapters or not trainer.declares_step_needs:
         return
-    keys = {spec.key for spec in attn_config.specs()}
-    modules: list[torch.nn.Module] = [trainer]
-    modules += [module for name, module in stand_in.named_modules() if name.rpartition(".")[2] in keys]
+    modules = [trainer, *(found.processor for found in stand_in.installed_processors(attn_config))]
     if not any(weight.requires_grad for module in modules for weight in module.parameters()):
         key = f"trainers.{trainer.index}.attn_config.adapters"
         raise ConfigError(key, "is empty, so this trainer would train nothing. Name an adapter, or remove the key.")
@@ -189,7 +215,7 @@ def check_trainers_processors(blueprint: Blueprint) -> None:
     for attn_config in dict.fromkeys(used for config in configs for used in config.attn_configs().values()):
         check_processors(attn_config, blueprint.device, blueprint.dtype)
     for spec in dict.fromkeys(spec for config in configs for spec in config.attn_config.specs()):
-        if not spec.create().exact:
+        if spec.kind != "routing" and not spec.create().exact:  # routing leaves the model as it is
             logger.warning(
                 "The %s processor '%s' changes the model. diffusers and ComfyUI will play the result without it.",
                 spec.kind,

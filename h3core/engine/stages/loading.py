@@ -11,12 +11,12 @@ import torch
 from h3core.custom_modules import ConfigurableH3Transformer
 from h3core.custom_modules.loading import load_weights
 from h3core.custom_modules.memory.host import pinned_pool
-from h3core.custom_modules.memory.recompute import BlockPlan
 from h3core.custom_modules.parallel.sharding import is_shardable, load_sharded
 from h3core.device import capped_memory, release_memory
 from h3core.engine.base_model import open_transformer
 from h3core.engine.config import RunConfig
 from h3core.engine.planning.budgets import pinned_budget
+from h3core.engine.planning.plan import Placement
 from h3core.engine.stages.blueprint import Blueprint
 from h3core.engine.stages.data import EncodedData
 from h3core.trainers.basic import BasicTrainer
@@ -32,6 +32,7 @@ class LoadedModel:
 
     blueprint: Blueprint
     source: DiffusersSource
+    placement: Placement
     base: FrozenBase | None
 
 
@@ -41,6 +42,7 @@ class Assembly:
 
     blueprint: Blueprint
     source: DiffusersSource
+    placement: Placement
 
     @property
     def config(self) -> RunConfig:
@@ -97,12 +99,13 @@ def holding_memory(blueprint: Blueprint) -> Iterator[None]:
 
 
 def load_model(
-    blueprint: Blueprint, plans: list[BlockPlan] | None = None, source: DiffusersSource | None = None
+    blueprint: Blueprint, placement: Placement | None = None, source: DiffusersSource | None = None
 ) -> LoadedModel:
     """Fill the transformer from `source`, by default the config's, and add what is trained."""
     config, transformer, storage = blueprint.config, blueprint.transformer, blueprint.storage
     source = source or open_transformer(config, blueprint.model)
-    transformer.block_plans = plans
+    placement = placement or Placement()
+    transformer.block_plans = placement.blocks
     mesh = blueprint.processes.weights_mesh
     sharded = {name for name in source.meta_tensors if mesh and is_shardable(name, storage)}
     load_weights(transformer, source, blueprint.device, storage, sharded)
@@ -112,11 +115,11 @@ def load_model(
     if config.memory.compile:
         transformer.compile_repeated_blocks()
     base = FrozenBase(transformer, config.adapters_in_use()) if blueprint.keeps_base else None
-    return LoadedModel(blueprint, source, base)
+    return LoadedModel(blueprint, source, placement, base)
 
 
 def assemble(loaded: LoadedModel, encoded: EncodedData) -> Assembly:
     """Let each trainer load what it shares. It may use both the weights and the cache for that."""
     for trainer in encoded.scanned.blueprint.trainers:
-        trainer._meet_weights(loaded.base)
-    return Assembly(loaded.blueprint, loaded.source)
+        trainer._meet_weights(loaded.base, loaded.placement.by_trainer.get(trainer.name, ()))
+    return Assembly(loaded.blueprint, loaded.source, loaded.placement)

@@ -5,13 +5,16 @@ from __future__ import annotations
 import logging
 
 from h3core.config.schema import to_plain, under
-from h3core.custom_modules.parallel.processes import gather
+from h3core.custom_modules.parallel.collectives import gather
 from h3core.engine import validation
 from h3core.engine.optim.optimization import Optimization
 from h3core.engine.output import checkpoints, folder
 from h3core.engine.output.checkpoints import Checkpoint
 from h3core.engine.output.extra_state import pack_extra_state, restore_extra_state
+from h3core.engine.output.provenance import compare_provenance, provenance_of
+from h3core.engine.output.resuming import carry_over
 from h3core.engine.stages.loading import Assembly
+from h3core.engine.stages.tuning import RUN_FILE, record_in_run
 from h3core.engine.training import VALIDATED, Training, held_out_files
 from h3core.files import read_json
 
@@ -23,7 +26,9 @@ def start_training(assembly: Assembly, checkpoint: Checkpoint | None = None, fin
 
     `finished` says that the folder holds the last step's result already.
     """
-    config = assembly.config
+    provenance = provenance_of(assembly)
+    if checkpoint and not finished:
+        compare_provenance(assembly.config, provenance, checkpoint)
     assembly.transformer.train()
     for trainer in assembly.trainers:
         steps_taken, samples_seen = checkpoint.state["trainers"][trainer.name] if checkpoint else (0, 0)
@@ -31,7 +36,7 @@ def start_training(assembly: Assembly, checkpoint: Checkpoint | None = None, fin
             trainer._open_data(steps_taken, samples_seen)
     pack_extra_state(assembly.stateful_modules(), {})  # what cannot be saved shows now, not at the first checkpoint
 
-    training = Training(assembly, Optimization(assembly.trained_weights(), config, assembly.blueprint.processes))
+    training = Training(assembly, Optimization(assembly.blueprint, assembly.placement.optimizer_on_host), provenance)
     if checkpoint:
         resume(training, checkpoint)
     if training.writes:
@@ -43,7 +48,7 @@ def resume(training: Training, checkpoint: Checkpoint) -> None:
     assembly = training.assembly
     checkpoints.restore(checkpoint, training.optimization, assembly.extra_weights(), training.processes)
     restore_extra_state(checkpoint, assembly.stateful_modules(), training.processes, training.device)
-    validated = gather(read_json(training.folder / VALIDATED) or 0)[0]
+    validated = gather(last_validated(training, checkpoint))[0]
     training.go_on_from(checkpoint, validated)
     for trainer in training.trainers:
         newly_held_out = set(held_out_files(trainer)) - set(checkpoint.state["held_out"][trainer.name])
@@ -57,13 +62,27 @@ def resume(training: Training, checkpoint: Checkpoint) -> None:
     logger.info("Resuming from %s.", checkpoint.folder)
 
 
+def last_validated(training: Training, checkpoint: Checkpoint) -> int:
+    """The last step whose validation is whole. Where the note of that is damaged or absent, the metrics tell."""
+    if not checkpoint.folder.is_relative_to(training.folder):  # another run's, whose curves are carried over
+        return checkpoint.step
+    noted = read_json(training.folder / VALIDATED) if (training.folder / VALIDATED).is_file() else None
+    return noted if isinstance(noted, int) else training.assembly.blueprint.gallery.metrics.last_step() or 0
+
+
 def start_reporting(training: Training, finished: bool) -> None:
     config, gallery = training.config, training.assembly.blueprint.gallery
     first_new_step = training.step + 1 if training.step else 0
-    run = {"id": folder.begin(config, finished), "config": to_plain(config)}
+    run = {"id": folder.begin(config, finished), "config": to_plain(config), **config.wandb.given()}
     gallery.trackers.start(config.report_to, config.tracker_project_name, training.folder, first_new_step, run)
-    training.metrics.rewind(first_new_step)
-    gallery.metrics.rewind(training.validated + 1)
+    with training.side_files.writing(training.folder / RUN_FILE):
+        record_in_run(training.assembly.blueprint)
+    if training.checkpoint:
+        with training.side_files.writing(training.metrics.path):
+            carry_over(training.checkpoint, training.folder)
+    for metrics, first_step in ((training.metrics, first_new_step), (gallery.metrics, training.validated + 1)):
+        with training.side_files.writing(metrics.path):
+            metrics.rewind(first_step)
     logger.info("%s", summary(training))
     if training.step == 0:
         for trainer in training.trainers:

@@ -1,0 +1,103 @@
+"""Let the processes share a validation, and agree on its failure.
+
+They meet at checks: those that share weights or rows before each transformer pass, and all of them wherever results
+are put together. A process that fails goes straight to the next check, where the others learn of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+from h3core.custom_modules.parallel.collectives import gather, gather_on_first, largest
+from h3core.custom_modules.parallel.processes import Processes
+from h3core.errors import H3Error, TrainingError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class FailedElsewhere(H3Error):
+    """Another process has failed, and all know of it."""
+
+
+class FailedInGroup(H3Error):
+    """A process that shares weights or rows with this one has failed. The other replicas have yet to hear."""
+
+
+class OutOfStep(TrainingError):
+    """A process failed where the others cannot reach a check, so the run cannot go on."""
+
+
+def check_group(processes: Processes, failed: bool = False) -> None:
+    if processes.replica_group is not None and any(largest([failed], processes.replica_group)) and not failed:
+        raise FailedInGroup
+
+
+def check_all(processes: Processes, place: str, failure: str | None = None) -> None:
+    """Raise FailedElsewhere if another process has failed, or is at another `place`."""
+    if processes.count == 1:
+        return
+    reports = gather((place, failure))
+    failures = [f"process {rank}: {text}" for rank, (_, text) in enumerate(reports) if text]
+    if failure is None and (failures or len({place for place, _ in reports}) > 1):
+        raise FailedElsewhere("; ".join(failures) or "the processes did not all take the same steps")
+
+
+def divide(
+    processes: Processes, items: Sequence[Item], work: Callable[[Item], Result], *, everywhere: bool = True
+) -> list[Result]:
+    """Have each replica do its share of the items, and return all results in order.
+
+    Unless they are wanted `everywhere`, only the first process gets them.
+    """
+    own = [work(item) for item in processes.share_of(items)]
+    if processes.replicas == 1:
+        return own
+    check_group(processes)
+    check_all(processes, f"results of {len(items)} items")
+    leads = processes.rank % processes.replica_size == 0
+    shares = (gather if everywhere else gather_on_first)(own if leads else [])[:: processes.replica_size]
+    return [shares[index % len(shares)][index // len(shares)] for index in range(len(items))] if shares else []
+
+
+@contextmanager
+def agreeing(processes: Processes, transformer: torch.nn.Module) -> Iterator[None]:
+    """A scope that all processes leave together: normally, or each with an exception.
+
+    Only after OutOfStep can they not go on.
+    """
+    in_pass = False
+
+    def enter_pass(*_: object) -> None:
+        nonlocal in_pass
+        check_group(processes)
+        in_pass = processes.replica_group is not None
+
+    def leave_pass(*_: object) -> None:
+        nonlocal in_pass
+        in_pass = False
+
+    try:
+        with (
+            transformer.register_forward_pre_hook(enter_pass, prepend=True),
+            transformer.register_forward_hook(leave_pass),
+        ):
+            yield
+        check_group(processes)
+    except FailedElsewhere:
+        raise
+    except FailedInGroup:
+        check_all(processes, "the end")
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        if in_pass:  # the others are waiting in one of its collectives
+            raise OutOfStep(f"Process {processes.rank} failed within a pass that others share: {cause}") from error
+        check_group(processes, failed=True)
+        check_all(processes, "the end", cause)
+        raise
+    check_all(processes, "the end")

@@ -1,0 +1,12 @@
+"""h3core export"""
+
+from __future__ import annotations
+
+import argparse
+
+from h3core.engine.results import export
+
+
+def run(args: argparse.Namespace) -> int:
+    print(f"Step {args.step} is in {export(args.run, args.step, output_dir=args.output)}.")
+    return 0

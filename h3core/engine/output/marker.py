@@ -1,0 +1,67 @@
+"""Know a run's folder, also after it was copied or moved."""
+
+from __future__ import annotations
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from h3core.files import read_json
+
+logger = logging.getLogger(__name__)
+
+RUN_MARKER = ".h3core"
+
+
+def read_marker(folder: Path) -> dict[str, Any]:
+    """Empty if it is absent or damaged."""
+    marker = read_json(folder / RUN_MARKER) if folder.is_dir() else None
+    return marker if isinstance(marker, dict) else {}
+
+
+def recorded_place(folder: Path) -> str | None:
+    """The `output_dir` under which the run in `folder` last ran, by its marker or else by a checkpoint."""
+    place = read_marker(folder).get("output_dir")
+    for file in () if place else sorted(folder.glob("checkpoints/step-*/state.json"), key=os.path.getmtime):
+        state = read_json(file)
+        if isinstance(state, dict) and isinstance(state.get("identity"), dict):
+            place = state["identity"].get("output_dir")
+    return place if isinstance(place, str) else None
+
+
+def is_run_folder(folder: Path) -> bool:
+    """A copy often lacks the hidden marker, so our checkpoints count too."""
+    return (folder / RUN_MARKER).exists() or recorded_place(folder) is not None
+
+
+def in_its_place(values: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The values of a config file. If that is the own config of a run that was copied or moved, they follow it there.
+
+    An `output_dir` that somebody has changed in the file stands.
+    """
+    folder, written = Path(os.path.abspath(path)).parent, values.get("output_dir")
+    if path.name != "config.yaml" or not isinstance(written, str) or not is_run_folder(folder):
+        return values
+    if written != (recorded_place(folder) or written) or (os.path.exists(written) and folder.samefile(written)):
+        return values
+    logger.info("This run has moved from %s, and goes on in %s.", written, folder)
+    moved: dict[str, Any] = follow(values, written, folder)
+    return moved | {"output_dir": str(folder)}
+
+
+def follow(value: Any, old: str, new: Path) -> Any:
+    """Point each path that is gone at its like beside the run's new place, where that exists."""
+    if isinstance(value, dict):
+        return {key: follow(item, old, new) for key, item in value.items()}
+    if isinstance(value, list):
+        return [follow(item, old, new) for item in value]
+    if (
+        isinstance(value, str)
+        and os.path.isabs(value)
+        and not os.path.exists(value)
+        and Path(value).drive == Path(old).drive
+    ):
+        there = os.path.normpath(new / os.path.relpath(value, old))
+        return there if os.path.exists(there) else value
+    return value

@@ -1,0 +1,91 @@
+"""Add up the hours of a whole run: training, validation and encoding."""
+
+from __future__ import annotations
+
+import os
+
+from h3core.custom_modules.memory.recompute import BlockPlan
+from h3core.data.sources.listing import list_contents
+from h3core.engine.planning import vaes
+from h3core.engine.planning.plan import Plan
+from h3core.engine.planning.planner import Problem
+from h3core.engine.planning.sizes import SampleSize
+from h3core.engine.planning.time.cards import GIGA, Rates, Speed
+from h3core.engine.planning.time.estimate import ASSUMED_FILES, Hours, RunTime
+from h3core.engine.planning.time.step import call_seconds
+from h3core.engine.planning.workload import Workload
+from h3core.errors import DataError
+from h3core.trainers.basic import BasicTrainer
+from h3core.trainers.contract.validation import passes_for
+from h3core.trainers.health import BANDS, health_sample_count
+
+HOUR = 3600
+FLOAT32_SLOWDOWN = 4  # the VAE encodes in float32
+TEXT_ENCODER_BYTES, DISK_BYTES = 48 * 2**30, 1 * GIGA  # all of it is read once, at about this rate
+
+
+def run_time(problem: Problem, plan: Plan, speed: Speed, encoded: bool) -> RunTime:
+    """`encoded` says that the cache is full already."""
+    blueprint = problem.blueprint
+    counts = {trainer.name: count_samples(trainer) for trainer in blueprint.trainers}
+
+    def hours_at(rates: Rates) -> Hours:
+        assert problem.vae
+        validation, encoding = 0.0, 0.0 if encoded else TEXT_ENCODER_BYTES / DISK_BYTES
+        for trainer in blueprint.trainers:
+            workload = next(workload for workload in problem.workloads if workload.name == trainer.name)
+            count = counts[trainer.name] or ASSUMED_FILES
+            validation += validation_seconds(problem, plan, trainer, workload, count, rates)
+            if trainer.uses_cache and not encoded:
+                encoding += count * FLOAT32_SLOWDOWN * vaes.encoding_flops(problem.vae, workload.size) / rates.flops
+        training = blueprint.config.max_train_steps * plan.step_seconds(rates)
+        return Hours(training / HOUR, validation / HOUR, encoding / HOUR)
+
+    hours = (hours_at(speed.fastest), hours_at(speed.slowest))
+    return RunTime(
+        speed,
+        (plan.step_seconds(speed.fastest), plan.step_seconds(speed.slowest)),
+        hours,
+        encoded or all(counts.values()),
+    )
+
+
+def count_samples(trainer: BasicTrainer) -> int | None:
+    """By the scanned items, or else by the files that a local dataset lists. Nothing is decoded."""
+    cfg, shared = trainer.cfg, trainer.shared_modules
+    if trainer.survey.train:
+        return len(trainer.survey.train) + len(trainer.survey.held_out)
+    if not (trainer.uses_cache and os.path.exists(cfg.dataset_name)):
+        return None
+    try:
+        return len(list_contents(cfg.dataset_name, cfg, shared.geometry, shared.cache))
+    except DataError:  # the scan will name it
+        return None
+
+
+def validation_seconds(
+    problem: Problem, plan: Plan, trainer: BasicTrainer, workload: Workload, samples: int, rates: Rates
+) -> float:
+    """Of all of one trainer's validations."""
+    cfg, steps = trainer.cfg, problem.blueprint.config.max_train_steps
+    plans = [BlockPlan("inputs", stream=block.stream) for block in plan.blocks]
+
+    def forward(size: SampleSize) -> float:
+        costs = problem.tracer.without_gradient(workload.validation_attn_config, size)
+        return call_seconds(costs, plans, plan.demand.movable, rates, plan.pageable_share)
+
+    seconds = 0.0
+    if workload.validation_size and problem.vae:
+        prompts = len(cfg.validation_prompts) + int(trainer.validates_with_data)
+        request = {
+            "num_inference_steps": cfg.validation_num_inference_steps,
+            "guidance_scales": cfg.validation_guidance_scales,
+        }
+        decoding = len(cfg.validation_guidance_scales) * vaes.decoding_flops(problem.vae, workload.validation_size)
+        one = passes_for(request) * forward(workload.validation_size) + decoding / rates.flops
+        seconds += prompts * len(cfg.validation_seeds) * one
+    held_out = len(trainer.survey.held_out) or round(cfg.holdout_fraction * samples)
+    measured = health_sample_count(cfg.health_samples, held_out, samples)
+    if measured:
+        seconds += measured * len(BANDS) * 2 * forward(workload.size)
+    return seconds * (1 + -(-steps // cfg.validation_interval))

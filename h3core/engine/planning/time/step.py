@@ -1,0 +1,45 @@
+"""The seconds of one `forward_step` call under a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from h3core.custom_modules.memory.recompute import BlockPlan
+from h3core.engine.planning.time.cards import GIGA, Rates
+from h3core.engine.planning.tracing import Cost, StepCosts
+
+PAGEABLE_BYTES = 10 * GIGA  # a second, through the driver's staging buffer, while the device waits
+INTERFERENCE = 0.1  # the share of a hidden copy's time that still shows
+
+
+def compute_seconds(flops: float, int8_flops: float, rates: Rates) -> float:
+    return (flops - int8_flops) / rates.flops + int8_flops / rates.int8_flops
+
+
+def copied_bytes(costs: StepCosts, index: int, plan: BlockPlan, weights: int) -> float:
+    """For one block: streamed weights come in for each pass each way, and offloaded activations go out and back."""
+    size = 0.0
+    if plan.stream:
+        size += weights * (costs.passes * (2 if index >= costs.first_trained else 1) + costs.extra_passes)
+    if plan.offload:
+        size += 2 * costs.passes * costs.blocks[index][plan.keep].kept
+    return size
+
+
+def call_seconds(
+    costs: StepCosts, plans: Sequence[BlockPlan], movable: Sequence[int], rates: Rates, pageable_share: float = 0.0
+) -> float:
+    """A block's pinned copies hide behind its computation, as far as that lasts. Pageable ones never do."""
+
+    def seconds_of(cost: Cost) -> float:
+        return costs.passes * compute_seconds(cost.flops, cost.int8_flops, rates)
+
+    extra_a_block = compute_seconds(costs.extra_flops, costs.extra_int8_flops, rates) / len(plans)
+    seconds = seconds_of(costs.before) + seconds_of(costs.after)
+    for index, plan in enumerate(plans):
+        computing = seconds_of(costs.blocks[index][plan.keep]) + extra_a_block
+        size = copied_bytes(costs, index, plan, movable[index])
+        copying = (1 - pageable_share) * size / rates.bus_bytes
+        seconds += max(computing, copying) + INTERFERENCE * min(computing, copying)
+        seconds += pageable_share * size / PAGEABLE_BYTES
+    return seconds

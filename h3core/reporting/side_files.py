@@ -1,0 +1,26 @@
+"""Files that a run can do without: its metrics, its report and its model card."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+logger = logging.getLogger(__name__)
+
+
+class SideFiles:
+    """Keeps their trouble from costing a checkpoint or the export. Each file is warned of once."""
+
+    def __init__(self) -> None:
+        self.failed: set[Path] = set()
+
+    @contextmanager
+    def writing(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a full disk, a lock, or what somebody typed into it
+            if path not in self.failed:
+                logger.warning("%s cannot be written (%r). Training goes on.", path, error)
+            self.failed.add(path)
