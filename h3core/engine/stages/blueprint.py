@@ -92,7 +92,7 @@ class Blueprint:
             set_int8_products(model, self.int8_products(model))
 
     def int8_products(self, model: ConfigurableH3Transformer) -> Int8Products:
-        """The mode in use. Unmeasured, `auto` is off, but in the estimate for a card whose int8 rate promises a gain."""
+        """The mode in use. Unmeasured, `auto` is off, but for an estimate on a card with a fast int8 rate."""
         mode = self.tuning.chosen.int8_products if self.tuning else self.config.memory.int8_products
         if mode != "auto":
             return mode
