@@ -71,7 +71,7 @@ def integer_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 def measure(config: Any) -> dict[str, dict[str, float]]:
     as_on_a_card = make_blueprint(load_config(config, ["memory.keep=attention"]))
     flops = plan_from_samples(encode_data(scan_data(as_on_a_card))).to_dict()["step_flops"]
-    with mock.patch.object(stock, "int8_matmul", integer_product):
+    with mock.patch.object(stock, "int8_product", integer_product):
         folder = train(config).output_dir
     gaps = {
         line["step"]: line["audio_video/guidance_gap"]

@@ -23,6 +23,7 @@ class ConfigError(H3Error):
         return f"{self.key}: {self.problem}" if self.key else self.problem
 
     def under(self, parent: str) -> ConfigError:
+        """The same error, with `parent` in front of its key."""
         return ConfigError(".".join(part for part in (parent, self.key) if part), self.problem)
 
 

@@ -45,6 +45,7 @@ class Condition(NamedTuple):
 
     @property
     def has_audio(self) -> bool:
+        """Whether it brings sound rows."""
         return self.audio is not None
 
 

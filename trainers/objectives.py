@@ -41,6 +41,10 @@ class Consult(Protocol):
         self, noised: NoisedSample, *, blank: bool = False, base: bool = False, wanted: bool
     ) -> Prediction | None: ...
 
+    def __call__(
+        self, noised: NoisedSample, *, blank: bool = False, base: bool = False, wanted: bool = True
+    ) -> Prediction | None: ...
+
 
 #: Returns the sample with other targets or weights. Its attribute `needs`, a `StepNeeds`, says what it consults.
 Objective = Callable[[NoisedSample, Consult], NoisedSample]
@@ -74,6 +78,7 @@ class GuidanceLoss:
 
     @property
     def needs(self) -> StepNeeds:
+        """The blank prompt's pass, on average."""
         return StepNeeds(no_grad_passes=self.share, blank=True, base=self.from_base)
 
     def __call__(self, noised: NoisedSample, consult: Consult) -> NoisedSample:

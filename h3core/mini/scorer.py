@@ -20,7 +20,7 @@ QUIET = 0.05
 
 @dataclass(frozen=True)
 class Reading:
-    """None where the clip shows nothing that the world has a name for."""
+    """What the scorer finds in a clip. A field is None where it shows nothing that the world has a name for."""
 
     colour: str | None
     shape: str | None
@@ -30,13 +30,16 @@ class Reading:
 
     @property
     def in_sync(self) -> bool:
+        """Whether every tone is within two frames of its hit."""
         return self.offset is not None and abs(self.offset) <= 2
 
     def shows(self, **attributes: str) -> bool:
+        """Whether it has all of these, as in `shows(colour="red", shape="circle")`."""
         return all(getattr(self, name) == value for name, value in attributes.items())
 
 
 def read_file(path: str | os.PathLike[str]) -> Reading:
+    """Score a video file."""
     return read_clip(load_clip(path))
 
 

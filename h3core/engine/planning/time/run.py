@@ -58,7 +58,7 @@ def count_samples(trainer: BasicTrainer) -> int | None:
     if not (trainer.uses_cache and os.path.exists(cfg.dataset_name)):
         return None
     try:
-        return len(list_contents(cfg.dataset_name, cfg, shared.geometry, shared.cache))
+        return len(list_contents(cfg.dataset_name, cfg, shared.geometry, shared.cache).parts)
     except DataError:  # the scan will name it
         return None
 
