@@ -3,35 +3,34 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3TransformerBlock
 
 from h3core.custom_modules.attn_config import ProcessorSpec
-from h3core.custom_modules.memory.pointwise import Rotary
 from h3core.custom_modules.memory.replay import KeptAttention
 from h3core.custom_modules.modulation import Modulation, Runs
 from h3core.custom_modules.parallel.sequence import SequenceGroup
 from h3core.custom_modules.passes import Visit
 from h3core.custom_modules.processors.attention import AttentionProcessor
 from h3core.custom_modules.processors.mlp import MLPProcessor
-from h3core.packing import PackedLayout
+from h3core.custom_modules.rows import RowSet
 
 
-@dataclass(frozen=True)
 class BlockCall:
-    """All that a block gets beside its rows. A recomputation gets the same, whatever is active by then."""
+    """All that a block gets beside its rows. A recomputation gets the same, whatever is active by then.
 
-    rotary_emb: Rotary
-    layout: PackedLayout
-    runs: Runs | torch.Tensor
-    attention: AttentionProcessor
-    mlp: MLPProcessor
-    group: SequenceGroup | None
-    visit: Visit
-    kept_attention: KeptAttention | None = None
+    It is no dataclass, since FSDP2 would read every field of one, and those of its layout.
+    """
+
+    def __init__(
+        self, rows: RowSet, attention: AttentionProcessor, mlp: MLPProcessor, group: SequenceGroup | None, visit: Visit
+    ) -> None:
+        self.layout, self.rotary_emb = rows.layout, rows.rotary_emb
+        self.runs: Runs | torch.Tensor = rows.runs
+        self.attention, self.mlp, self.group, self.visit = attention, mlp, group, visit
+        self.kept_attention: KeptAttention | None = None
 
 
 class ConfigurableBlock(MiniMaxH3TransformerBlock):

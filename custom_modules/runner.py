@@ -98,12 +98,13 @@ class BlockRunner:
         specs = self.model.attn_config.for_block(block.index)
         attention, mlp = block.processor(specs.attention), block.processor(specs.mlp)
         visit = self.visit(block)
-        call = BlockCall(row_set.rotary_emb, row_set.layout, row_set.runs, attention, mlp, self.group, visit)
+        call = BlockCall(row_set, attention, mlp, self.group, visit)
 
         self.model.streamer.enter(block.index, backward=False)
         with visit.first(), self.saving(block, plan, row_set):
             if self.compiles(block, plan, rows, call):
-                rows = self.run_compiled(block, plan, rows, replace(call, runs=row_set.table_rows))
+                call.runs = row_set.table_rows
+                rows = self.run_compiled(block, plan, rows, call)
             else:
                 rows = self.run_eagerly(block, plan, rows, call)
         if earlier:  # its copies had this block's time to finish
@@ -142,12 +143,11 @@ class BlockRunner:
         if plan.keep == "all":
             output: torch.Tensor = block(rows, temb, call)
             return output
-        kept = None
         if plan.keep == "attention":
-            kept = KeptAttention(call.visit, self.offload.keep if self.offload else keep_on_device)
-        output = run_recomputed(block, rows, temb, replace(call, kept_attention=kept))
-        if kept is not None and not rows.is_meta:
-            self.note_kernel(block, kept)
+            call.kept_attention = KeptAttention(call.visit, self.offload.keep if self.offload else keep_on_device)
+        output = run_recomputed(block, rows, temb, call)
+        if call.kept_attention is not None and not rows.is_meta:
+            self.note_kernel(block, call.kept_attention)
         return output
 
     def run_compiled(

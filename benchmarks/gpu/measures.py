@@ -20,9 +20,10 @@ from benchmarks.gpu.weights import RandomSource, stock_model
 from benchmarks.step import TEXT_ROWS, inputs_for, timed
 from h3core import Progress, train
 from h3core.custom_modules import AttnConfig
-from h3core.custom_modules.loading import Storage, empty_transformer, load_weights
+from h3core.custom_modules.loading import Storage, empty_transformer, load_weights, shrink_empty
 from h3core.custom_modules.lora.adapters import DEFAULT_ADAPTER, PROJECTIONS, LoraConfig, add_lora, lora_targets
 from h3core.custom_modules.memory.recompute import BlockPlan
+from h3core.custom_modules.tuning import TuningJob, measure_bandwidth, tune
 from h3core.data.cache.columns import to_cells
 from h3core.device import GIB, configure_allocator, describe_device, peak_memory_gib, peak_reserved_gib, release_memory
 from h3core.engine import preflight, run
@@ -122,6 +123,29 @@ def write_run(folder: Path, size: Size, source: RandomSource, budget_gib: float)
         "memory": {"budget_gib": budget_gib},
         "trainers": [trainer],
     }
+
+
+def tuning(report: Report, _: Path, size: Size) -> None:
+    """One block's seconds with each attention kernel and each mode of int8 products, and the bus's speed."""
+    device, dtype = start(report)
+    report({"host_to_device_gb_s": measure_bandwidth(device) / 1e9})
+    model, lora = empty_transformer(size.model, dtype), LoraConfig(rank=size.rank)
+    shrink_empty(model, Storage(fold_adaln=True, quantize="int8_convrot"))
+    add_lora(model, DEFAULT_ADAPTER, lora, lora_targets(model, lora), seed=0)
+    attn_config = AttnConfig(attention={"backend": "auto"}, mlp="chunked")
+    model.install(attn_config)
+    layout = inputs_for(size.clip, model.config.text_dim, torch.device("meta"))["layout"]
+    job = TuningJob(
+        model=model,
+        attn_config=attn_config,
+        device=device,
+        layout=layout,
+        int8_products="auto",
+        lengths=30,
+        passes=2000,
+    )
+    record = tune(job)
+    report({"rows": record.rows, "chosen": str(record.chosen), "trials": [str(trial) for trial in record.trials]})
 
 
 def with_stock_lora(model: Any, rank: int) -> Any:

@@ -13,6 +13,10 @@ class Size:
     rank: int
     steps: int  # the first warms up, and is not counted in the seconds
 
+    @property
+    def num_layers(self) -> int:
+        return int(self.model.get("num_layers", 50))
+
 
 RELEASED = Size({}, (124, 480, 832), rank=32, steps=4)
 SMALL = Size(

@@ -198,3 +198,20 @@ def test_the_sampler_tells_processors_and_its_callback_of_each_step():
         Latents(latents.video.flip(0), latents.audio) if step.index == 3 else None
     )
     assert torch.equal(sampler.denoise(text, **settings, **sizes).video, clean.video.flip(0))
+
+
+def test_a_compiled_block_whose_processor_reports_is_still_right(caplog):
+    def result(compiles):
+        _, model = twins(lora=True)
+        model.set_keep("attention")
+        if compiles:
+            model.compile_repeated_blocks(backend="eager")
+        config = AttnConfig(attention={"type": f"{HERE}:Watching", "backend": "_native_math"}, mlp=CHUNKED)
+        with model.activate(config, strength=-1), model.collect() as reports:
+            loss = model(**INPUTS).sample.sin().sum() + sum(reports["penalty"])
+        assert len(reports["penalty"]) == 2
+        return gradients(model, loss)
+
+    torch.compiler.reset()
+    torch.testing.assert_close(result(compiles=True), result(compiles=False))
+    assert sum("saves no time" in record.message for record in caplog.records) == 2

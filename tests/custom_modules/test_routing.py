@@ -7,6 +7,8 @@ from h3core import ConfigError, ProcessorError
 from h3core.custom_modules import AttnConfig, DenseAttention, RandomRouting, RoutingProcessor
 from h3core.custom_modules.memory.recompute import BlockPlan
 from h3core.engine.planning.meter import Meter
+from h3core.engine.planning.search import activation_peak
+from h3core.engine.planning.tracing import trace
 from tests.custom_modules.test_memory import MIXED, PLANS, folder, ours, stock_like  # noqa: F401
 from tests.custom_modules.test_transformer import CHUNKED, outputs_and_gradients
 from tests.support import random_inputs, stock_only
@@ -116,3 +118,33 @@ def test_what_cannot_work_is_refused_by_name(folder, config, error, message):
         model(**random_inputs())
     with model.activate(AttnConfig(routing=ROUTING, overrides=[{"blocks": 3, "attention": "frames"}])):
         assert routes(model)
+
+
+class Scoring(RoutingProcessor):
+    def build(self, config):
+        self.score = torch.nn.Linear(config.hidden_size, 1)
+
+    def forward(self, hidden_states, layout, generator):
+        return self.score(hidden_states[0, layout.video_start :]).flatten().topk(layout.video_rows // 4).indices
+
+
+@pytest.mark.parametrize("routing", [ROUTING, {"type": f"{HERE}:Scoring", "blocks": [1, 3]}], ids=["random", "own"])
+def test_a_trace_counts_what_a_routed_pass_does(folder, routing):
+    def forward(model, device):
+        video, audio = model(**random_inputs(frames=40, device=device), return_dict=False)
+        return video.square().mean() + audio.square().mean()
+
+    config, plans = AttnConfig(mlp={"type": "chunked", "chunk_size": 64}, routing=routing), PLANS["attention"]
+    model = ours(folder, plans)
+    model.transformer_blocks[:2].requires_grad_(False)
+    model.set_attn_config(config)
+    model.transformer_blocks[1].requires_grad_(False)
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
+        weight.grad = torch.zeros_like(weight)
+    with Meter() as real:
+        forward(model, "cpu").backward()
+    costs = trace(model, config, lambda: forward(model, "meta"), ["attention"])
+    flops = costs.flops_by_kind(["attention"] * 4)
+    assert (costs.first_trained, flops.attention) == (2, real.attention_flops)
+    assert flops.total == pytest.approx(real.flops, rel=0.06)  # block 2 is counted with a gradient for its input
+    assert activation_peak(costs, plans) == pytest.approx(real.peak, rel=0.1)
