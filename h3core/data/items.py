@@ -44,6 +44,7 @@ class Item:
     keyframe_shares: tuple[tuple[str, float], ...] = ()  # none: always all conditions
     mask: Mask | None = None
     columns: dict[str, Any] = field(default_factory=dict, hash=False)  # the manifest's further ones
+    dataset: str = field(default="", compare=False)  # its full path or hub id
     span: Span | None = None  # None for a still, and for a row of latents
     lacks_sound: bool = False  # it has a track, but too much of that is missing here or, for sound alone, nearby
 

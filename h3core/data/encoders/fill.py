@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from filelock import FileLock, Timeout
 
+from h3core.data.cache.inventory import record_uses
 from h3core.data.cache.keys import Keys
 from h3core.data.cache.store import Cache
 from h3core.data.conditions import Prompt, Source, condition_frames, condition_sound
@@ -74,6 +75,7 @@ def fill_cache(
 
     if missing := len(imports) + len(texts) + sum(map(len, jobs.values())):
         cache.require_writable(missing)
+    record_uses(items, keys)
     for path, rows in imports.items():
         fastvideo.import_rows(Path(path), rows, keys)
     stages: list[tuple[str, Iterable[Job], Callable[[], Any]]] = [

@@ -27,7 +27,6 @@ LATER_KEYS = {"media", "reference_column", "mask_suffix", "folder_repeats"}
 class Stored(NamedTuple):
     contents: str  # a digest of what the folder or manifest said
     items: list[Item]
-    dataset: str | None
 
 
 def listing_entry(name: str, config: DataConfig, geometry: Geometry, columns: Sequence[str]) -> str:
@@ -46,11 +45,10 @@ def contents_digest(contents: Sequence[Entry | Item], columns: Sequence[str]) ->
     return digest([digest(repr(entry.without_paths()), *map(entry.columns.get, columns)) for entry in entries])
 
 
-def write_listing(cache: Cache, entry: str, name: str, contents: str, items: Sequence[Item]) -> None:
+def write_listing(cache: Cache, entry: str, contents: str, items: Sequence[Item]) -> None:
     body = "".join(json.dumps(item.to_plain()) + "\n" for item in items).encode()
     head = {
         "version": LISTING_VERSION,
-        "dataset": name,
         "contents": contents,
         "sha256": hashlib.sha256(body).hexdigest(),
     }
@@ -66,12 +64,10 @@ def read_listing(cache: Cache, entry: str) -> Stored | None:
     try:
         head = json.loads(first)
         if isinstance(head, str):
-            head = {"dataset": None, "contents": head, "sha256": hashlib.sha256(body).hexdigest()}
+            head = {"contents": head, "sha256": hashlib.sha256(body).hexdigest()}
         if head["sha256"] != hashlib.sha256(body).hexdigest() or not body.endswith(b"\n"):
             raise ValueError("it is cut short or altered")
-        return Stored(
-            head["contents"], [Item.from_plain(json.loads(line)) for line in body.splitlines()], head["dataset"]
-        )
+        return Stored(head["contents"], [Item.from_plain(json.loads(line)) for line in body.splitlines()])
     except (ValueError, TypeError, KeyError) as error:
         mend = "Restore it, or delete it and put the footage back."
         raise DataError(f"The cache's listing {path} is damaged ({error}). {mend}") from None

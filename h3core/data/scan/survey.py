@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from h3core.data.cache.store import Cache
 from h3core.data.config import MAX_EPOCH, DataConfig
@@ -79,6 +79,11 @@ def survey(
     return Survey(in_whole_groups(train[: config.max_train_samples], size, skipped), held_out, skipped)
 
 
+def in_dataset(items: Sequence[Item], name: str) -> list[Item]:
+    dataset = name if is_hub_dataset(name) else os.path.abspath(name)
+    return [replace(item, dataset=dataset) for item in items]
+
+
 @dataclass
 class Scan:
     """Reads a trainer's datasets one after the other."""
@@ -102,7 +107,7 @@ class Scan:
         stored = listings.read_listing(cache, listing) if gone else None
         if stored and (stored.contents == listed or not parts):  # a manifest must still say what it said
             logger.warning("The files of %s are gone or out of reach. Using what the cache holds of them.", name)
-            return stored.items
+            return in_dataset(stored.items, name)
         if not parts and not os.path.exists(name):
             raise ConfigError(key, f"{name} does not exist. Give a folder, a manifest or a hub id.")
 
@@ -112,12 +117,12 @@ class Scan:
         self.name_columns(name, parts)
         items = self.inspect(parts)
         if items:
-            listings.write_listing(cache, listing, name, listed, items)
+            listings.write_listing(cache, listing, listed, items)
         if contents.is_plain_folder:
             listings.sounds_of_clips(cache, name, items)
         if config.default_caption is None and (bare := sum(item.captions == (config.trigger_word,) for item in items)):
             logger.warning("%d of the %d items in %s have no caption but the trigger word.", bare, len(items), name)
-        return items
+        return in_dataset(items, name)
 
     def list_or_nothing(self, name: str, listing: str) -> Contents:
         try:
