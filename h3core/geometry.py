@@ -12,7 +12,8 @@ from h3core.errors import ConfigError
 FPS = 24
 AUDIO_LATENTS_PER_SECOND = 40
 MAX_ASPECT = 4.0
-# Far beyond what H3 was trained on: 15 s are 362 frames, and its canvas is 768x1344.
+LONGEST_CLIP = 362  # frames: H3 makes up to 15 s
+# Far beyond that, and beyond its canvas of 768x1344.
 MAX_FRAMES = 3_600
 MAX_SIDE = 8_192
 

@@ -40,6 +40,21 @@ def build_parser() -> argparse.ArgumentParser:
             command.add_argument("overrides", nargs="*", metavar="key=value", help="as in trainers.0.num_frames=39")
         return command
 
+    prepare = add(
+        "prepare", "Cut and caption raw videos, photos and sound, as a manifest. SOURCE is not changed.", None
+    )
+    prepare.add_argument("source", metavar="SOURCE", help="the folder of footage")
+    prepare.add_argument("destination", metavar="DEST", help="the folder for metadata.jsonl and clips.html")
+    prepare.add_argument("--trigger", metavar="WORD", help="stands for the subject, whose looks are not described")
+    prepare.add_argument("--frames", type=int, default=124, help="the longest clip, 17n + 5; default: %(default)s")
+    prepare.add_argument("--language", metavar="NAME", help="of all speech; default: each clip's is detected")
+    prepare.add_argument("--style", default="Live-action", help="opens each caption; default: %(default)s")
+    model: dict[str, Any] = {"metavar": "MODEL", "help": "a hub id or a folder; default: %(default)s"}
+    prepare.add_argument("--speech-model", default="openai/whisper-large-v3", **model)
+    describing = prepare.add_mutually_exclusive_group()
+    describing.add_argument("--describe-model", default="Qwen/Qwen3-VL-4B-Instruct", **model)
+    describing.add_argument("--no-describe", action="store_true", help="load no model to describe the pictures")
+
     init = add("init", "Write a starting config from a recipe.", None)
     init.add_argument("dataset", nargs="?", metavar="CLIPS", help="a folder of clips and stills, or a manifest")
     init.add_argument("--recipe", default="audio_video_lora", help="default: %(default)s")
@@ -58,6 +73,13 @@ def build_parser() -> argparse.ArgumentParser:
     form.add_argument("--json", action="store_true", help="print JSON and nothing else")
     form.add_argument("--summary", action="store_true", help="print the totals and the warnings, not every item")
     check.add_argument("--preview", metavar="DIR", help="write each item's exact frames and sound as MP4")
+
+    cache = add("cache", "Show the latent cache's size by kind and dataset, and remove what is no longer used.", None)
+    cache.add_argument(
+        "--keep", nargs="+", action="extend", default=[], metavar="CONFIG", help="show what they don't use"
+    )
+    cache.add_argument("--delete", action="store_true", help="remove what those configs do not use")
+    cache.add_argument("--cache-dir", metavar="DIR", help="default: the configs' cache_dir, or else the usual folder")
 
     plan = add("plan", "Show the settings and memory of a run, or of a rank-32 LoRA. Needs no weights or GPU.", False)
     plan.add_argument("--resolution", metavar="HxW")

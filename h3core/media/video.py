@@ -122,10 +122,14 @@ def shown_size(frame: av.VideoFrame, stream: av.VideoStream) -> tuple[float, flo
     return (frame.height, width) if Orientation.of(frame).transposed else (width, frame.height)
 
 
+def lead_of(picture: Picture) -> float:
+    """How far a reader looks ahead. Half a frame picks the nearest frame, and forgives rounded timestamps."""
+    return min(picture.interval or 1, 1 / FPS) / 2
+
+
 def read_frames(path: Path, picture: Picture, cut: Cut) -> np.ndarray:
     """uint8 (frames, height, width, 3)"""
-    # Looking half a frame ahead picks the nearest frame, and forgives rounded timestamps.
-    lead = min(picture.interval or 1, 1 / FPS) / 2
+    lead = lead_of(picture)
     times = [picture.origin + cut.start + index * cut.frame_stride / FPS + lead for index in range(cut.num_frames)]
     # Some containers seek to a point after the time asked for; then seek further back, and at last not at all.
     for margin in (0.0, 2.0, 20.0, math.inf):

@@ -9,8 +9,8 @@ from h3core.data.cache.store import Cache
 from h3core.data.config import DataConfig
 from h3core.data.sources.entries import Entry
 from h3core.data.sources.folder import MEDIA_SUFFIXES, walk
-from h3core.data.sources.listing import is_still, list_contents
-from h3core.geometry import Geometry
+from h3core.data.sources.listing import ARCHIVE_SUFFIXES, is_still, list_contents
+from h3core.geometry import FPS, LONGEST_CLIP, Geometry
 
 
 def use_dataset(recipe: Recipe, dataset: str) -> list[str]:
@@ -27,14 +27,15 @@ def use_dataset(recipe: Recipe, dataset: str) -> list[str]:
         else:
             shares = share_out(recipe, trainer, dataset, entries, notes)
     for trainer, share in shares:
-        notes += fit_to_count(trainer, share)
+        notes += fit_to_count(trainer, share) + fit_to_cuts(trainer, share)
     return notes + caption_notes(recipe.trainers[0], entries)
 
 
 def list_entries(dataset: str) -> list[Entry]:
     """The dataset's files. Empty for tables of latents or of media, which would take long to list."""
     path = Path(dataset)
-    if path.suffix == ".parquet" or (path.is_dir() and next(walk(path, MEDIA_SUFFIXES), None) is None):
+    only_tables = path.is_dir() and any(walk(path, ARCHIVE_SUFFIXES)) and not any(walk(path, MEDIA_SUFFIXES))
+    if path.suffix == ".parquet" or only_tables:
         return []
     contents = list_contents(dataset, DataConfig(dataset_name=dataset), Geometry(), Cache(None))
     return [part for part in contents.parts if isinstance(part, Entry) and not part.problem]
@@ -84,6 +85,20 @@ def fit_to_count(trainer: Section, entries: list[Entry]) -> list[str]:
         trainer.set("file_name", entries[0].file, after="dataset_name")
         return [f"This recipe learns one sample, and file_name picks {entries[0].file}."]
     return []
+
+
+def fit_to_cuts(trainer: Section, entries: list[Entry]) -> list[str]:
+    """Rows that were cut and captioned with their words, as `prepare` writes them, must be trained whole."""
+    spoken = [entry for entry in entries if any("<d>" in caption for caption in entry.captions)]
+    lengths = [round((entry.end - entry.start) * FPS) for entry in spoken if entry.end is not None]
+    longest, own = Geometry().longest_fit(max(lengths, default=0)), trainer.get("num_frames", 124)
+    if not 1 < own < longest <= LONGEST_CLIP:
+        return []
+    trainer.entries["num_frames"] = f"{trainer.margin}num_frames: {longest}  # the longest row with dialogue\n"
+    return [
+        f"num_frames is {longest} instead of the recipe's {own}, so that no caption loses its words. "
+        f"If that does not fit or is too slow, run `h3core prepare` with --frames {own}."
+    ]
 
 
 def caption_notes(trainer: Section, entries: list[Entry]) -> list[str]:

@@ -16,17 +16,22 @@ H3_OPENING = re.compile(
 )
 
 
+def own_captions(entry: Entry, per_line: bool = False) -> tuple[str, ...]:
+    """As the user wrote them, in the manifest or beside the file."""
+    if entry.captions or not entry.caption_file:
+        return entry.captions
+    text = read_text(entry.caption_file, max_bytes=2**20)
+    return tuple(part.strip() for part in (text.split("\n") if per_line else [text]) if part.strip())
+
+
 def captions_of(entry: Entry, config: DataConfig) -> tuple[str, ...]:
-    captions = list(entry.captions)
-    if not captions and entry.caption_file:
-        text = read_text(entry.caption_file, max_bytes=2**20)
-        captions = [part.strip() for part in (text.split("\n") if config.caption_per_line else [text]) if part.strip()]
+    captions = own_captions(entry, config.caption_per_line)
     if not captions:
         fallback = config.default_caption if config.default_caption is not None else config.trigger_word
         if fallback is None:
             stem = entry.path.stem if entry.path else entry.file
             raise DataError(f"it has no caption; write one in {stem}.txt or the manifest, or set default_caption")
-        captions = [fallback.strip()]
+        captions = (fallback.strip(),)
     return tuple(checked(with_trigger(caption, config.trigger_word)) or BLANK for caption in captions)
 
 

@@ -1,0 +1,45 @@
+"""h3core prepare"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import math
+import shlex
+from pathlib import Path
+
+from h3core.errors import ConfigError
+
+EXTRA = ("scenedetect", "silero_vad")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not all(map(importlib.util.find_spec, EXTRA)):
+        raise ConfigError("", 'This command needs its extra. In h3core\'s folder, run: pip install -e ".[prepare]"')
+    import huggingface_hub.utils
+    import transformers
+
+    from h3core.prepare.draft import Options
+    from h3core.prepare.rows import MANIFEST, times_of
+    from h3core.prepare.run import prepare
+
+    transformers.logging.set_verbosity_error()  # its advice is for those who call it
+    transformers.logging.disable_progress_bar()
+    huggingface_hub.utils.enable_progress_bars()  # which that turned off too
+    describe_model = None if args.no_describe else args.describe_model
+    options = Options(args.frames, args.speech_model, describe_model, args.trigger, args.language, args.style)
+    destination = Path(args.destination)
+    result = prepare(Path(args.source), destination, options)
+
+    clips = [end - start for start, end in map(times_of, result.rows) if end < math.inf]
+    speaking = sum("<d>" in str(row.get("caption")) for row in result.rows)
+    counts = (
+        f"{len(clips)} clips ({sum(clips):,.1f} s, {speaking} with speech) and {len(result.rows) - len(clips)} stills"
+    )
+    print(f"{destination / MANIFEST} lists {counts}.")
+    if result.edited:
+        print(f"Rows that you edited or added, and that stay as they are: {result.edited}.")
+    print(f"Open {result.page}, play each clip and correct its caption in the manifest; then:")
+    recipe = ["--recipe", "character_16gb", "--trigger", args.trigger] if args.trigger else []
+    print(" ", shlex.join(["h3core", "init", str(destination), *recipe]))
+    return 0

@@ -1,0 +1,73 @@
+"""Find the speech and description models, say how large they are, and load them."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+from huggingface_hub.utils import disable_progress_bars
+from transformers import AutoProcessor
+
+from h3core.device import GIB
+from h3core.errors import CheckpointError, ConfigError
+from h3core.weights.hub import advice, fetch, looks_like_hub_id
+from h3core.weights.remote import cached_snapshot
+
+WEIGHTS = ("model.safetensors", "model-*.safetensors")  # not the copies in other precisions and formats
+FILES = (*WEIGHTS, "*.json", "*.txt", "*.jinja")
+
+
+def is_weights(name: str) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in WEIGHTS)
+
+
+def look_up(name: str, flag: str) -> tuple[int, Path | None]:
+    """The bytes of a model's weights, and its folder if all of it is here. One that cannot be had is an error."""
+    if os.path.isdir(name):
+        return weights_size(name, flag, sizes_in(Path(name))), Path(name)
+    if not looks_like_hub_id(name):
+        raise ConfigError(flag, f"{name} is no folder and no hub id.")
+    try:
+        with disable_progress_bars():
+            files = huggingface_hub.snapshot_download(name, allow_patterns=list(FILES), dry_run=True)
+    except Exception as error:  # the hub's client raises many kinds, and each means the same here
+        if snapshot := cached_snapshot(name, None):
+            return weights_size(name, flag, sizes_in(snapshot)), snapshot
+        raise ConfigError(flag, f"The hub did not serve {name}: {advice(error)}") from None
+    size = weights_size(name, flag, {file.filename: file.file_size for file in files})
+    return size, None if any(file.will_download for file in files) else cached_snapshot(name, None)
+
+
+def sizes_in(folder: Path) -> dict[str, int]:
+    return {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
+
+
+def weights_size(name: str, flag: str, sizes: Mapping[str, int]) -> int:
+    weights = [size for file, size in sizes.items() if is_weights(file)]
+    if not weights:
+        raise ConfigError(flag, f"{name} has no model.safetensors, and other weights would be unpickled.")
+    return sum(weights)
+
+
+def describe_size(name: str, flag: str) -> str:
+    size, folder = look_up(name, flag)
+    return f"{size / GIB:.2f} GiB, {'here' if folder else 'to download'}"
+
+
+def load(name: str, flag: str, model_class: Any, gpu_dtype: torch.dtype) -> tuple[Any, Any]:
+    """The model on the GPU if there is one, and its processor."""
+    folder = look_up(name, flag)[1] or fetch(name, FILES, "the weights")
+    device, dtype = ("cuda", gpu_dtype) if torch.cuda.is_available() else ("cpu", torch.float32)
+    try:
+        processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        options = {"dtype": dtype, "device_map": device, "use_safetensors": True, "trust_remote_code": False}
+        return model_class.from_pretrained(folder, **options).eval(), processor
+    except torch.OutOfMemoryError:
+        raise CheckpointError(f"{name} does not fit the GPU. Close other programs, or give a smaller {flag}.") from None
+    except (OSError, ValueError, ImportError) as error:
+        raise ConfigError(flag, f"{name} cannot be loaded as such a model: {error!s:.300}") from None

@@ -1,0 +1,175 @@
+"""Take a folder through the stages of `prepare`, with one model in memory at a time."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from h3core.config.schema import under
+from h3core.data.sources.listing import FOLDER_MANIFESTS
+from h3core.data.sources.unused import some_of
+from h3core.device import release_memory
+from h3core.errors import CheckpointError, ConfigError, DataError
+from h3core.files import PREPARED, PREPARED_PAGE
+from h3core.geometry import LONGEST_CLIP, Geometry
+from h3core.prepare import cutting, describing, models, pauses, speech
+from h3core.prepare.draft import Draft, Options
+from h3core.prepare.footage import Footage, list_source
+from h3core.prepare.page import note_key, write_page
+from h3core.prepare.rows import MANIFEST, Memory, Row, cell_for, read_rows, update_manifest
+from h3core.reporting.console import progress
+
+logger = logging.getLogger(__name__)
+
+SHORTEST = 22  # frames
+
+
+@dataclass(frozen=True)
+class Prepared:
+    rows: list[Row]
+    edited: int  # how many of them are the user's
+    page: Path
+
+
+def prepare(source: Path, destination: Path, options: Options) -> Prepared:
+    """Write `destination`/metadata.jsonl and a page that shows it. What an earlier run finished is not done again."""
+    check_arguments(source, destination, options)
+    read_rows(destination)  # a broken manifest is found before the work
+    footage = open_footage(source)
+    (destination / PREPARED).mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(destination / PREPARED / "lock", blocking=False):
+            return prepare_footage(footage, destination, options)
+    except Timeout:
+        raise ConfigError("", f"Another `h3core prepare` is writing to {destination}. Wait for it.") from None
+    except torch.OutOfMemoryError:
+        raise CheckpointError("The GPU ran out of memory. Give a smaller model; finished work is kept.") from None
+
+
+def check_arguments(source: Path, destination: Path, options: Options) -> None:
+    if not source.is_dir():
+        raise ConfigError("", f"{source} is no folder. Give the folder of your videos, photos and sound.")
+    if destination.resolve().is_relative_to(source.resolve()):
+        raise ConfigError("", f"{destination} lies in {source}, which is never changed. Choose a folder beside it.")
+    if destination.is_file():
+        raise ConfigError("", f"{destination} is a file. Give a folder.")
+    in_the_way = list(FOLDER_MANIFESTS[: FOLDER_MANIFESTS.index(MANIFEST)])  # `train` would read these instead
+    if not (destination / PREPARED).is_dir():
+        in_the_way.append(PREPARED_PAGE)
+    for name in in_the_way:
+        if (destination / name).exists():
+            raise ConfigError("", f"{destination / name} is in the way. Move it, or choose another folder.")
+    with under("--frames"):
+        if not SHORTEST <= options.frames <= LONGEST_CLIP:
+            raise ConfigError("", f"must be from {SHORTEST} to {LONGEST_CLIP}, got {options.frames}.")
+        Geometry().check_num_frames(options.frames)
+    for flag, text in (("--trigger", options.trigger), ("--style", options.style)):
+        if text is not None and not (text.strip() and text.isprintable()):
+            raise ConfigError(flag, f"{text!r} must be a word or a few, on one line.")
+    if options.language is not None:
+        speech.language_code(options.language)
+
+
+@contextmanager
+def skipping(name: str) -> Iterator[None]:
+    """An unusable file is named, and the others go on."""
+    try:
+        yield
+    except DataError as error:
+        logger.warning("Leaving out %s: %s.", name, error)
+
+
+def open_footage(source: Path) -> list[Footage]:
+    entries, footage = list_source(source), []
+    with progress("Reading files", len(entries), transient=True) as bar:
+        for entry in entries:
+            with skipping(entry.file.encode(errors="replace").decode()):
+                if entry.file.encode(errors="ignore").decode() != entry.file:
+                    raise DataError("its name is not valid text; rename it")
+                footage.append(Footage.of(entry))
+            bar.update()
+    if not footage:
+        raise DataError(f"{source} holds no usable video, photo or sound file.")
+    return footage
+
+
+def prepare_footage(footage: Sequence[Footage], destination: Path, options: Options) -> Prepared:
+    memory = Memory(destination)
+    by_cell = {cell_for(one.path, destination): one for one in footage}
+    keys = {cell: ("rows", cell, one.version, one.captions, asdict(options)) for cell, one in by_cell.items()}
+    drafts = {cell: Draft(one, options, memory) for cell, one in by_cell.items() if memory.get(keys[cell]) is None}
+    if drafts:
+        announce(list(drafts.values()), len(footage), options)
+        drafts = listen(analyse(drafts), options)
+        release_memory()
+        for cell, rows in describe(drafts, options):
+            memory.put(keys[cell], rows)
+        release_memory()
+
+    fresh, notes = {}, {}
+    for cell, key in keys.items():
+        if (rows := memory.get(key)) is not None:
+            fresh[cell] = rows
+            notes |= {note_key(row): row.pop("notes") for row in rows}
+    if not fresh:
+        raise DataError("No file gave a clip.")
+    rows, edited = update_manifest(destination, fresh, memory)
+    if strangers := [name for name in dict.fromkeys(str(row.get("video")) for row in rows) if name not in by_cell]:
+        logger.warning("%s keeps rows of files that are not in the source: %s.", MANIFEST, some_of(strangers))
+    return Prepared(rows, edited, write_page(destination, rows, by_cell, notes, memory))
+
+
+def announce(drafts: Sequence[Draft], total: int, options: Options) -> None:
+    seconds, device = sum(draft.footage.seconds for draft in drafts), "GPU" if torch.cuda.is_available() else "CPU"
+    lines = [f"{len(drafts)} of {total} files to prepare, with {seconds:,.0f} s of footage, on the {device}."]
+    if seconds:
+        lines.append(f"  Speech: {options.speech_model} ({models.describe_size(options.speech_model, speech.FLAG)})")
+    if options.describe_model and any(draft.footage.picture for draft in drafts):
+        size = models.describe_size(options.describe_model, describing.FLAG)
+        lines.append(f"  Pictures: {options.describe_model} ({size})")
+    logger.info("%s", "\n".join(lines))
+
+
+def analyse(drafts: dict[str, Draft]) -> dict[str, Draft]:
+    detector, done = functools.cache(pauses.load_voice_detector), {}
+    with progress("Finding shots and pauses", len(drafts)) as bar:
+        for cell, draft in drafts.items():
+            with skipping(draft.footage.name):
+                draft.analyse(detector)
+                done[cell] = draft
+            bar.update()
+    return done
+
+
+def listen(drafts: dict[str, Draft], options: Options) -> dict[str, Draft]:
+    """Whisper loads when it is first needed, and goes when this returns."""
+    listener, done = functools.cache(lambda: speech.Listener(options.speech_model, options.language)), {}
+    with progress("Cutting and listening", 0) as bar:
+        for cell, draft in drafts.items():
+            with skipping(draft.footage.name):
+                draft.cut(listener)
+                bar.total += len(draft.pieces)
+                for piece in draft.pieces:
+                    draft.listen(piece, listener)
+                    bar.update()
+                done[cell] = draft
+            if cell in done and (lost := cutting.lost_speech(draft.phrases, draft.pieces, draft.footage.frames)):
+                times = some_of([f"{phrase.start:.1f} to {phrase.end:.1f} s" for phrase in lost])
+                logger.warning("%s has speech that fits no clip, at %s. Raise --frames.", draft.footage.name, times)
+    return done
+
+
+def describe(drafts: dict[str, Draft], options: Options) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+    describer = functools.cache(lambda: describing.Describer(options.describe_model or ""))
+    with progress("Writing captions", sum(len(draft.pieces) for draft in drafts.values())) as bar:
+        for cell, draft in drafts.items():
+            with skipping(draft.footage.name):
+                yield cell, draft.rows(cell, describer, bar.update)
