@@ -59,6 +59,7 @@ class Visit:
     ) -> None:
         self.block, self.forward_pass, self.collectors, self.restore = block, forward_pass, collectors, restore
         self.is_repeat = False
+        self.was_asked_for = False  # by a processor
         self._held_back: list[Report] | None = None
 
     @contextmanager

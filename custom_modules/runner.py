@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import logging
 from collections.abc import Iterator
@@ -14,7 +15,6 @@ import torch
 from diffusers.modular_pipelines.minimax_h3.modular_pipeline import MINIMAX_H3_AUDIO_TAG
 
 from h3core import stock
-from h3core.custom_modules.attn_config import ProcessorSpec
 from h3core.custom_modules.block import BlockCall, ConfigurableBlock
 from h3core.custom_modules.lora.switching import AdapterState, adapter_layers
 from h3core.custom_modules.memory.recompute import BlockPlan, Offload, run_recomputed, saving_elsewhere
@@ -133,8 +133,26 @@ class BlockRunner:
     def compiles(self, block: ConfigurableBlock, plan: BlockPlan, rows: torch.Tensor, call: BlockCall) -> bool:
         if self.model.compiled_block is None:
             return False
+        if plan.keep == "attention":
+            specs, verdicts = self.model.attn_config.for_block(block.index), self.model.compilable
+            if specs not in verdicts:
+                verdicts[specs] = self.try_out(block, rows, call)
+            return verdicts[specs]
         # With no checkpoint around it, a compiled chunked MLP would keep its whole activation.
         return not (plan.keep == "all" and isinstance(call.mlp, ChunkedMLP) and self.needs_backward(block, rows))
+
+    def try_out(self, block: ConfigurableBlock, rows: torch.Tensor, call: BlockCall) -> bool:
+        """Whether to compile under `keep: attention`, by one more run: a compiled graph does not tell what it keeps.
+
+        A processor that asks for its pass breaks the graph, and torch's fallback cannot offload attention's output.
+        """
+        trial = copy.copy(call)
+        trial.visit = Visit(block, replace(self.forward_pass, kind="recomputation"), (), nullcontext)
+        trial.kept_attention = KeptAttention(trial.visit, keep_on_device)
+        with torch.no_grad(), own_randomness(rows.device), trial.visit.first():
+            block.forward(rows, self.sequence.block_temb, trial)
+        self.note_kernel(block, trial.kept_attention)
+        return not trial.visit.was_asked_for
 
     def run_eagerly(
         self, block: ConfigurableBlock, plan: BlockPlan, rows: torch.Tensor, call: BlockCall
@@ -159,23 +177,11 @@ class BlockRunner:
         stock.mark_dynamic(rows, 1)
         for tensor in (temb, call.runs, *call.rotary_emb):
             stock.mark_dynamic(tensor, 0)
-        if plan.keep == "attention" and self.attention_spec(block) not in self.model.checked_kernels:
-            self.try_kernel(block, rows, call)
         return self.model.compiled_block(block, plan.keep, rows, temb, call)
-
-    def attention_spec(self, block: ConfigurableBlock) -> ProcessorSpec:
-        return self.model.attn_config.for_block(block.index).attention
-
-    def try_kernel(self, block: ConfigurableBlock, rows: torch.Tensor, call: BlockCall) -> None:
-        """Run attention once more, since a compiled graph does not tell what it keeps."""
-        visit = Visit(block, replace(self.forward_pass, kind="recomputation"), (), nullcontext)
-        with torch.no_grad(), own_randomness(rows.device), visit.first(), KeptAttention(visit, keep_on_device) as kept:
-            call.attention(block.attn, rows, call.rotary_emb, call.layout)
-        self.note_kernel(block, kept)
 
     def note_kernel(self, block: ConfigurableBlock, kept: KeptAttention) -> None:
         """Warn, once for each attention processor, if none of its outputs could be kept."""
-        spec = self.attention_spec(block)
+        spec = self.model.attn_config.for_block(block.index).attention
         if not kept.outputs and spec not in self.model.checked_kernels:
             logger.warning(
                 "keep: attention saves no time with the attention processor %s. It calls no fused kernel whose "

@@ -17,7 +17,7 @@ from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3Transf
 from diffusers.utils import apply_lora_scale
 
 from h3core import stock
-from h3core.custom_modules.attn_config import AttnConfig, ProcessorSpec
+from h3core.custom_modules.attn_config import AttnConfig, BlockSpecs, ProcessorSpec
 from h3core.custom_modules.block import ConfigurableBlock
 from h3core.custom_modules.lora.switching import AdapterState, Strength, adapter_layers, set_strength
 from h3core.custom_modules.memory.compiling import with_many_graphs
@@ -67,6 +67,7 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
         self.route_seed: int | None = None  # within `routed_by`
         self.collectors: list[Reports] = []  # of the open `collect` scopes
         self.checked_kernels: set[ProcessorSpec] = set()  # that `keep: attention` has met
+        self.compilable: dict[BlockSpecs, bool] = {}  # under `keep: attention`, once tried
         self.on_part: Callable[[Part, torch.Tensor], None] = ignore_part  # the planner listens here
         self.attn_config = AttnConfig()
         self.install(self.attn_config)

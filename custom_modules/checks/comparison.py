@@ -18,7 +18,7 @@ FIRST_BLOCK = "transformer_blocks.0."
 
 
 class BlockErrors(NamedTuple):
-    """In float32, as shares of the stock values' size."""
+    """How far one block is from the stock one, in float32, as shares of the stock values' size."""
 
     output: float  # of what the block adds to its input, and of the model's outputs after it
     gradient: float  # of its input
@@ -29,8 +29,10 @@ class BlockErrors(NamedTuple):
 def compare_blocks(
     source: DiffusersSource, config: Mapping[str, Any], inputs: dict[str, Any], device: torch.device
 ) -> Iterator[BlockErrors]:
-    """Two models of one block share their tensors. Each block in turn is read into them, and is handed what the
-    stock one made of the block before.
+    """Yield each block's errors.
+
+    Two models of one block share their tensors. Each block in turn is read into them, and is handed what the stock
+    one made of the block before.
     """
     with torch.device("meta"):
         stock, ours = (
@@ -65,7 +67,7 @@ def compare_blocks(
 
 
 def run_with(model: Any, inputs: dict[str, Any], rows: torch.Tensor | None) -> tuple[list[torch.Tensor], torch.Tensor]:
-    """What is compared, and the block's output. `rows` replace the block's input, unless None."""
+    """Return what is compared, and the block's output. `rows` replace the block's input, unless None."""
     block, seen = model.transformer_blocks[0], []
 
     def before(_: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

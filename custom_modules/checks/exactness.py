@@ -34,12 +34,13 @@ def check_processors(attn_config: AttnConfig, device: torch.device = CPU, dtype:
             raise ProcessorError(f"The routing processor {spec.type} cannot be exact. Remove `exact` from its class.")
         if processor.exact and spec not in set(AttnConfig().specs()):
             sizes = [value for value in vars(processor).values() if type(value) is int and 1 < value <= MOST_ROWS]
-            where = (CPU, torch.float64) if processor.supports_float64 else (device, dtype)
-            with own_randomness(where[0], seed=0), torch.enable_grad():
-                compare(spec, sizes, *where)
+            test_device, test_dtype = (CPU, torch.float64) if processor.supports_float64 else (device, dtype)
+            with own_randomness(test_device, seed=0), torch.enable_grad():
+                compare(spec, sizes, test_device, test_dtype)
 
 
 def compare(spec: ProcessorSpec, sizes: list[int], device: torch.device, dtype: torch.dtype) -> None:
+    """Compare one processor with the plain one under every `keep`. `sizes` are its integer attributes."""
     head_dim = {} if dtype == torch.float64 else {"attention_head_dim": KERNEL_HEAD_DIM}
     model = ConfigurableH3Transformer(**TINY | head_dim)
     torch.nn.Module.to(model, device, dtype)

@@ -16,7 +16,7 @@ ROWS_AT_ONCE = 8192
 
 
 def look_up(table: torch.Tensor, times: torch.Tensor) -> torch.Tensor:
-    """(times, width), by linear interpolation in a table over [0, 1]."""
+    """Interpolate linearly in a table over [0, 1], to (times, width)."""
     position = times.float().clamp(0, 1) * (len(table) - 1)
     below = position.floor().clamp(max=len(table) - 2)
     return table[below.long()].lerp(table[below.long() + 1], (position - below)[:, None])
@@ -79,7 +79,8 @@ class TimeBasis:
         rounding = (exact.bfloat16().float() - exact).norm(dim=1).clamp(min=1e-30)
         for width in WIDTHS:
             folded = self.probe_coordinates[:, :width] @ slopes[:width] + at_mean
-            if (error := ((folded - exact).norm(dim=1) / rounding).max().item()) < 1:
+            error = ((folded - exact).norm(dim=1) / rounding).max().item()
+            if error < 1:
                 return FoldedAdaLN(slopes[:width].T.clone(memory_format=torch.contiguous_format), at_mean, dtype), error
         raise CheckpointError(
             f"AdaLN does not fold: with {WIDTHS[-1]} basis vectors its error is {error:.1f} times bf16's rounding. "

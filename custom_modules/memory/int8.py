@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -51,7 +51,8 @@ UNFUSED = Steps()
 
 @cache
 def compiled_steps() -> Steps:
-    return Steps(*(with_many_graphs(torch.compile(step, dynamic=True)) for step in UNFUSED))
+    steps: list[Any] = [with_many_graphs(torch.compile(step, dynamic=True)) for step in UNFUSED]
+    return Steps(*steps)
 
 
 @cache

@@ -12,14 +12,14 @@ Rotary = tuple[torch.Tensor, torch.Tensor]  # cos and sin: (rows, turned channel
 
 
 def normalise(norm: Any, inputs: torch.Tensor) -> torch.Tensor:
-    """CUDA and the compiler have a fused kernel. Elsewhere torch's own keeps two float32 copies of the input."""
+    """Apply an RMSNorm. CUDA and the compiler fuse it; elsewhere torch's keeps two float32 copies of the input."""
     fused = inputs.is_cuda or torch.compiler.is_compiling() or type(norm) is not torch.nn.RMSNorm
     output: torch.Tensor = norm(inputs) if fused else LeanNorm.apply(inputs, norm.weight, norm.eps)
     return output
 
 
 def rotate(states: torch.Tensor, rotary_emb: Rotary) -> torch.Tensor:
-    """(batch, rows, heads, head_dim) in and out."""
+    """Apply the rotary embedding to (batch, rows, heads, head_dim)."""
     if torch.compiler.is_compiling():
         return stock.apply_rotary(states, rotary_emb)
     cos, sin = (part[:, None, : part.shape[1] // 2].to(states.dtype) for part in rotary_emb)
@@ -28,6 +28,8 @@ def rotate(states: torch.Tensor, rotary_emb: Rotary) -> torch.Tensor:
 
 
 class LeanNorm(torch.autograd.Function):
+    """RMSNorm that keeps only its input and each row's scale."""
+
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
         precise = torch.promote_types(inputs.dtype, torch.float32)

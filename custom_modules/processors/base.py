@@ -44,9 +44,10 @@ class Processor(torch.nn.Module):
         running_visit(type(self).__name__).report(name, tensor)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]  # a compiled graph would hold one pass's answer for good
+@torch.compiler.disable  # a compiled graph would hold one pass's answer for good
 def running_visit(asker: str) -> Visit:
     visit = CURRENT_VISIT.get()
     if visit is None:
         raise ProcessorError(f"{asker} used `current_pass` or `report`, which work only while the transformer runs it.")
+    visit.was_asked_for = True
     return visit

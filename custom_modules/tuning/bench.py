@@ -165,7 +165,7 @@ class BlockBench:
             )
             results = []
             for mode in (setting.int8_products, "none"):
-                set_int8_products(layer, mode)  # type: ignore[arg-type]
+                set_int8_products(layer, mode)
                 output = layer(rows.requires_grad_())
                 results.append([output, *torch.autograd.grad(output, rows, grad)])
             found, expected = results

@@ -91,7 +91,7 @@ class TuningJob:
 
 
 def library_versions() -> dict[str, str]:
-    versions = {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}  # type: ignore[no-untyped-call]
+    versions = {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
     for name in LIBRARIES:
         try:
             versions[name] = importlib.metadata.version(name)

@@ -16,8 +16,8 @@ FAILURES = "tests.benchmarks.failures"
 
 @pytest.fixture
 def measure(tmp_path):
-    def run(name, *overrides):
-        (case,), result = (case for case in list_cases(SMALL, list(overrides)) if case.name == name), {}
+    def run(name, *overrides, faster=False):
+        (case,), result = (case for case in list_cases(SMALL, list(overrides), faster) if case.name == name), {}
         pkgutil.resolve_name(case.measure)(result.update, tmp_path, *case.arguments)
         return json.loads(json.dumps(result))
 
@@ -33,6 +33,12 @@ def test_training_runs_the_baselines_job_and_stores_no_weights(measure, tmp_path
     for result in (ours, measure("stock"), measure("stock-shared-weights")):
         assert (result["rows"], result["steps"]) == (256 + 2 * 37 + 7 * 4, 2)
         assert min(result["step_s"], result["allocated_gib"], result["reserved_gib"]) > 0
+
+
+def test_the_faster_settings_reach_the_run(measure):
+    result = measure("int8", faster=True)
+    assert (result["settings"]["quantize"], result["settings"]["int8_products"]) == ("int8_convrot", "all")
+    assert 0 < result["grad_norm"] < math.inf
 
 
 def test_gradients_are_compared_with_stock(measure):

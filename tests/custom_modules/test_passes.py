@@ -200,10 +200,11 @@ def test_the_sampler_tells_processors_and_its_callback_of_each_step():
     assert torch.equal(sampler.denoise(text, **settings, **sizes).video, clean.video.flip(0))
 
 
-def test_a_compiled_block_whose_processor_reports_is_still_right(caplog):
+@pytest.mark.parametrize(("keep", "warnings"), [("inputs", 0), ("attention", 2)])
+def test_a_compiled_block_whose_processor_reports_is_still_right(caplog, keep, warnings):
     def result(compiles):
         _, model = twins(lora=True)
-        model.set_keep("attention")
+        model.set_keep(keep)
         if compiles:
             model.compile_repeated_blocks(backend="eager")
         config = AttnConfig(attention={"type": f"{HERE}:Watching", "backend": "_native_math"}, mlp=CHUNKED)
@@ -214,4 +215,4 @@ def test_a_compiled_block_whose_processor_reports_is_still_right(caplog):
 
     torch.compiler.reset()
     torch.testing.assert_close(result(compiles=True), result(compiles=False))
-    assert sum("saves no time" in record.message for record in caplog.records) == 2
+    assert sum("saves no time" in record.message for record in caplog.records) == warnings

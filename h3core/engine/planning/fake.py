@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,7 +19,7 @@ def fused_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor,
 
 @contextmanager
 def with_fused_attention() -> Iterator[None]:
-    """On `meta`, torch would spell attention out, in quadratic memory. Real devices are not affected."""
+    """Give `meta` tensors a fused attention kernel, in place of one that takes quadratic memory."""
     library = torch.library.Library("aten", "IMPL")
     library.impl("scaled_dot_product_attention", fused_attention, "AutogradMeta")
     try:
@@ -34,37 +34,45 @@ def signature(value: Any) -> Any:
     return tuple(map(signature, value)) if isinstance(value, list | tuple) else (type(value), value)
 
 
+class Shape(NamedTuple):
+    sizes: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
 class RememberedShapes(stock.TorchDispatchMode):
-    """Most `meta` kernels are slow Python, and a step repeats the same few calls thousands of times."""
+    """Answers repeated calls from memory: most `meta` kernels are slow Python, and a step makes thousands."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.known: dict[Hashable, Any] = {}
+        self.in_place: set[Hashable] = set()
+        self.shapes: dict[Hashable, Shape] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op.is_view or not (args and torch.is_tensor(args[0]) and args[0].is_meta):
             return op(*args, **kwargs)
-        key = (op, signature(args), signature(list(kwargs.items())))
-        if (form := self.known.get(key)) is not None:
-            return (
-                kwargs.get("out", args[0])
-                if form == "in place"
-                else torch.empty_strided(*form[:2], dtype=form[2], device="meta")
-            )
+        key, target = (op, signature(args), signature(list(kwargs.items()))), kwargs.get("out", args[0])
+        if key in self.in_place:
+            return target
+        shape = self.shapes.get(key)
+        if shape:
+            return torch.empty_strided(shape.sizes, shape.strides, dtype=shape.dtype, device="meta")
         result = op(*args, **kwargs)
-        if result is kwargs.get("out", args[0]):
-            self.known[key] = "in place"
-        elif torch.is_tensor(result) and all(
-            result.untyped_storage() is not t.untyped_storage() for t in tensors_in(args)
-        ):
-            self.known[key] = signature(result)
+        if result is target:
+            self.in_place.add(key)
+        elif torch.is_tensor(result) and is_new(result, args):
+            self.shapes[key] = Shape(result.shape, result.stride(), result.dtype)
         return result
+
+
+def is_new(result: torch.Tensor, args: Any) -> bool:
+    return all(result.untyped_storage() is not tensor.untyped_storage() for tensor in tensors_in(args))
 
 
 @contextmanager
 def simulating(model: torch.nn.Module) -> Iterator[Meter]:
-    """Moves the model to `meta` for good. The host's own arithmetic (layouts, noise levels) stays real."""
+    """Meter a model on `meta`, where it stays. The host's own arithmetic (layouts, noise levels) remains real."""
     torch.nn.Module.to(model, "meta")
     trained = (weight for weight in model.parameters() if weight.requires_grad)
     # Gradients are counted with the optimizer's state.
