@@ -79,10 +79,10 @@ def tidy(answer: str, trigger: str | None) -> str:
 
 def with_subject(sentences: list[str], trigger: str) -> list[str]:
     """Put `trigger` for the first person mentioned and for later mentions of them, unless the model has used it."""
-    text = "\n".join(sentences)
+    text = re.sub(rf"\b(?i:an?|the) (?={re.escape(trigger)})", "", "\n".join(sentences))
     first = SOMEONE.search(text)
     if first is None or trigger in text[: first.start()]:
-        return sentences
+        return text.split("\n")
 
     def name(match: re.Match[str]) -> str:
         is_same = match["noun"].lower() == first["noun"].lower() and match[0].lower().startswith("the ")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,7 +21,9 @@ from h3core.prepare.describing import Describer
 from h3core.prepare.footage import Footage
 from h3core.prepare.pauses import TICK, Phrase, VoiceDetector
 from h3core.prepare.rows import Memory, Row
-from h3core.prepare.speech import Listener
+from h3core.prepare.speech import Listener, language_name
+
+logger = logging.getLogger(__name__)
 
 WHISPER_SECONDS = 25.0  # it hears 30 at once
 ROOM_TONE = -50.0  # decibels
@@ -140,7 +143,11 @@ class Draft:
 
     def own_captions(self) -> list[OwnCaption]:
         heard = [sound.words for sound in self.sounds]
-        return [OwnCaption.of(text, heard) for text in self.footage.captions] or [OwnCaption()]
+        own = [OwnCaption.of(text, heard) for text in self.footage.captions]
+        if len(heard) > 1 and any(one.words and captions.share_heard(one.words, heard) < captions.ALIKE for one in own):
+            problem = "The dialogue in your caption of %s is too unlike what was heard to be shared out among its clips"
+            logger.warning(f"{problem}, so they have Whisper's words. Check them.", self.footage.name)
+        return own or [OwnCaption()]
 
     def rows(self, cell: str, describer: Callable[[], Describer], advance: Callable[[], object]) -> list[Row]:
         """The manifest's rows, each with its `notes` for the page."""
@@ -165,10 +172,9 @@ class Draft:
         parts = [Piece(*edges) for edges in itertools.pairwise([piece.start, *inside, piece.end])]
         described = [Shot((part.start - piece.start) / FPS, self.description(part, own, describer)) for part in parts]
         dialogue = None
-        if sound.words and sound.language:
-            dialogue = Shot(sound.speech_start or 0.0, f"<d>[{sound.language}] {sound.words}</d>")
-        elif sound.words:  # the user's, where Whisper heard none
-            dialogue = Shot(0.0, f"<d>[{(self.options.language or 'English').title()}] {sound.words}</d>")
+        if sound.words:  # which may be the user's, where Whisper heard none
+            language = sound.language or language_name(self.options.language or "en")
+            dialogue = Shot(sound.speech_start or 0.0, f"<d>[{language}] {sound.words}</d>")
         has_style = own.has_format and bool(own.shots) and described[0].description == own.shots[0].description
         style = None if has_style else self.options.style
         soundscape, music = own.soundscape or sound.soundscape, own.music or SILENT

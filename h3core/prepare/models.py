@@ -39,7 +39,7 @@ def look_up(name: str, flag: str) -> tuple[int, Path | None]:
         if snapshot := cached_snapshot(name, None):
             return weights_size(name, flag, sizes_in(snapshot)), snapshot
         raise ConfigError(flag, f"The hub did not serve {name}: {advice(error)}") from None
-    size = weights_size(name, flag, {file.filename: file.file_size for file in files})
+    size = weights_size(name, flag, {file.filename: file.file_size or 0 for file in files})
     return size, None if any(file.will_download for file in files) else cached_snapshot(name, None)
 
 

@@ -15,7 +15,7 @@ from h3core.prepare.footage import RATE, Footage
 TICK = 0.01  # seconds between two measurements
 BLOCK = 64.0  # seconds that are read at once: whole ticks, and whole windows of the detector
 WINDOW = 512  # samples that the detector judges at once
-SURE, POSSIBLE = 0.5, 0.2  # its probabilities: a phrase must reach the first, and lasts while it holds the second
+SURE, POSSIBLE = 0.8, 0.2  # its probabilities: a phrase must reach the first, and lasts while it holds the second
 MARGIN = 0.1  # seconds; the detector is late for soft consonants
 QUIET = 35.0  # decibels below the loudest sound nearby
 SHORTEST_PAUSE = 0.15  # seconds; a word's own stops are shorter

@@ -114,7 +114,8 @@ def prepare_footage(footage: Sequence[Footage], destination: Path, options: Opti
             memory.put(keys[cell], rows)
         release_memory()
 
-    fresh, notes = {}, {}
+    fresh: dict[str, list[Row]] = {}
+    notes: dict[str, list[str]] = {}
     for cell, key in keys.items():
         if (rows := memory.get(key)) is not None:
             fresh[cell] = rows

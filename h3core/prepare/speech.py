@@ -37,6 +37,11 @@ def language_code(language: str) -> str:
     return code
 
 
+def language_name(language: str) -> str:
+    """As it stands in a caption."""
+    return str(LANGUAGES[language_code(language)]).title()
+
+
 def spoken_words(text: str) -> str:
     """Without Whisper's notes on other sounds; empty if it is stuck in a loop."""
     words = " ".join(ANNOTATION.sub(" ", text).split())
@@ -69,7 +74,7 @@ class Listener:
         code = self.choose_language(first_token, file)
         tokens = self.model.generate(encoder_outputs=encoded, max_new_tokens=most_tokens(sound), **self.task(code))
         words = spoken_words(tokenizer.decode(tokens[0], skip_special_tokens=True))
-        return Heard(words, LANGUAGES[code].title()) if words else Heard()
+        return Heard(words, language_name(code)) if words else Heard()
 
     @torch.no_grad()
     def word_gaps(self, sound: np.ndarray, language: str) -> list[float]:

@@ -18,6 +18,7 @@ from h3core.prepare.speech import spoken_words
             "A close shot of m4ren beside a boy. Her skin is pale. Rain falls on the",
             "A close shot of m4ren beside a boy.",
         ),
+        ("It is a m4ren. The m4ren stands.", "It is m4ren. m4ren stands."),
         ("In this image we can see a bearded man named m4ren, who faces a door.", "m4ren, who faces a door."),
     ],
 )

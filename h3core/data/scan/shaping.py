@@ -91,7 +91,7 @@ def shape(entry: Entry, shaping: Shaping) -> list[Item]:
 
 def picture_items(entry: Entry, path: Path, shaping: Shaping) -> list[Item]:
     picture, geometry, content = probe_picture(path), shaping.geometry, picture_digest(path)
-    sound_contents = (media_digest(path), entry.audio_path and media_digest(entry.audio_path))
+    sound_contents = (media_digest(path), media_digest(entry.audio_path) if entry.audio_path else None)
     items, audio_path = [], str(entry.audio_path) if entry.audio_path else None
     for cut in shaping.cuts(picture):
         video_id = digest(DECODING_VERSION, content, asdict(cut))
