@@ -1,4 +1,4 @@
-"""A small dataset of the concept that the miniature has never seen."""
+"""Clips of the miniature's world, as files to train on."""
 
 from __future__ import annotations
 
@@ -21,9 +21,23 @@ def draw_clips(
     for index, path in enumerate(paths):
         phase = index * world.CROSSING // count
         scene = world.Scene(motion="sideways", **world.CONCEPT, lane=world.LANES[1], phase=phase)
-        if not path.exists():
-            if not path.with_suffix(".txt").exists():
-                write_text(path.with_suffix(".txt"), CAPTION)
-            tone = world.draw_sound(scene, num_frames) if sound else None
-            write_mp4(path, Clip(world.draw_frames(scene, num_frames), tone))
+        draw_scene(path, scene, CAPTION, num_frames=num_frames, sound=sound)
     return paths
+
+
+def draw_scene(
+    path: str | os.PathLike[str],
+    scene: world.Scene,
+    caption: str | None = None,
+    *,
+    num_frames: int = 22,
+    sound: bool = True,
+) -> None:
+    """Write a scene as an MP4, and any `caption` in a .txt file beside it. Files that exist are left as they are."""
+    path = Path(path)
+    if path.exists():
+        return
+    if caption is not None and not path.with_suffix(".txt").exists():
+        write_text(path.with_suffix(".txt"), caption)
+    tone = world.draw_sound(scene, num_frames) if sound else None
+    write_mp4(path, Clip(world.draw_frames(scene, num_frames), tone))

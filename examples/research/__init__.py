@@ -1,0 +1,1 @@
+"""Whole methods, each a short subclass with its config beside it."""
