@@ -166,7 +166,7 @@ def build_models(table: str, job: Job, dtype: torch.dtype, device: torch.device,
 def print_table(table: str, args: argparse.Namespace) -> None:
     job, dtype = (CPU_JOBS[table], torch.float32) if args.device.type == "cpu" else (GPU_JOBS[table], torch.bfloat16)
     models = build_models(table, job, dtype, args.device, args.compile)
-    inputs = inputs_for(job.clip, models[BASELINE].config.text_dim, args.device)
+    inputs = inputs_for(job.clip, models[BASELINE].config.text_dim, args.device, args.text_rows)
     steps = {name: step_of(model, inputs) for name, model in models.items()}
     clock = time.process_time if args.cpu_time else time.perf_counter
     _, *rounds = (
@@ -186,6 +186,7 @@ def main() -> None:
     parser.add_argument("--only", choices=list(CPU_JOBS), help="one of the two tables")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--text-rows", type=int, default=TEXT_ROWS, help="the caption's; they are never routed")
     parser.add_argument("--compile", action="store_true", help="also time the compiled block")
     parser.add_argument("--cpu-time", action="store_true", help="this process's own time, for a busy machine")
     args = parser.parse_args()
