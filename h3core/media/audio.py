@@ -166,9 +166,11 @@ def to_stereo(frame: av.AudioFrame) -> np.ndarray:
     names = [channel.name for channel in frame.layout.channels]
     if "FL" not in names:  # a count without a layout
         names = [*(USUAL_ORDER if len(names) != 4 else ("FL", "FR", "BL", "BR")), *names][: len(names)]
-    # Interleaved, because PyAV miscounts the planes of a frame with eight channels or more.
-    (packed,) = av.AudioResampler(format="flt").resample(frame)
-    channels = packed.to_ndarray().reshape(-1, len(names)).T
+    if frame.format.name == "fltp" and len(names) <= 2:  # most sound; a resampler takes longer to make than to run
+        channels = frame.to_ndarray()
+    else:  # interleaved, because PyAV miscounts the planes of a frame with eight channels or more
+        (packed,) = av.AudioResampler(format="flt").resample(frame)
+        channels = packed.to_ndarray().reshape(-1, len(names)).T
     gains = [(1.0, 1.0)] if len(names) == 1 else [DOWNMIX.get(name, (SIDE, SIDE)) for name in names]
     stereo: np.ndarray = np.array(gains, dtype=np.float32).T @ channels
     return stereo
