@@ -46,7 +46,10 @@ def tailor(recipe: Recipe, args: argparse.Namespace) -> list[str]:
     if args.dataset is not None and not Path(args.dataset).exists():
         raise ConfigError("", f"{args.dataset} does not exist. Give a folder of clips, or a manifest.")
     if args.model is not None:
+        from h3core.cli.tailoring.depth import use_depth
+
         recipe.run.set("pretrained_model_name_or_path", args.model)
+        notes += use_depth(recipe, args.model)
     if args.trigger is not None:
         use_trigger(recipe, args.trigger)
     elif placeholder := recipe.trainers[0].get("trigger_word"):
