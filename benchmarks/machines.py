@@ -1,4 +1,4 @@
-"""Whether the recipes fit the PCs that people have: the planner's answer for each, at the released size (simulated).
+"""Whether the recipes fit the PCs that people have, and how long they take: the planner's answers (simulated).
 
 ComfyUI's pruned int8 file is stood in for by a sparse file with its header, which takes no room on the disk.
 """
@@ -19,10 +19,12 @@ from h3core.device import GIB, pinning_limit
 from h3core.engine.planning.budgets import Budgets
 from h3core.engine.planning.jobs import plan_from_config
 from h3core.engine.planning.plan import Plan
+from h3core.engine.planning.time.cards import card_named
+from h3core.engine.planning.time.estimate import span
 from h3core.engine.stages.blueprint import make_blueprint
 from h3core.weights import native
 from h3core.weights.codes import Coding
-from h3core.weights.pretrained import Released
+from h3core.weights.pretrained import RELEASED, Released
 from h3core.weights.shards import DTYPES
 from h3core.weights.source import TIME_TABLE
 
@@ -82,9 +84,26 @@ def plans(job: Job, folder: Path) -> Iterator[tuple[str, Plan]]:
     if job.int8:
         write_pruned_int8_header(folder / "pruned_int8.safetensors")
         overrides.append(f"transformer_path={folder / 'pruned_int8.safetensors'}")
-    blueprint = make_blueprint(load_config(RECIPES / f"{job.recipe}.yaml", overrides), model=Released())
+    config = load_config(RECIPES / f"{job.recipe}.yaml", overrides)
+    blueprint = make_blueprint(config, model=Released(), speed=card_named("rtx4090").speed())
     for system in job.systems:
         yield system, plan_from_config(blueprint, gpu=job.budgets(system))
+
+
+def print_hours(card_name: str = "h100") -> None:
+    """Of each recipe that trains a LoRA on the released model."""
+    card = card_named(card_name)
+    budgets = Budgets.of_free(card.free_gib * GIB, 128 * GIB)
+    print(f"| On the {card.name} | Seconds a step | Hours | Of them validation |\n|---|---|---|---|")
+    for path in sorted(RECIPES.glob("*.yaml")):
+        config = load_config(path, ["mixed_precision=bf16"])
+        if config.lora and config.pretrained_model_name_or_path == RELEASED:
+            blueprint = make_blueprint(config, model=Released(config.partition), speed=card.speed())
+            time = plan_from_config(blueprint, gpu=budgets).time
+            if not (time and time.hours):
+                raise SystemExit(f"{path.stem} does not fit.")
+            cells = (span(*time.step_seconds), span(*map(sum, time.hours)), f"{time.validation_share:.0%}")
+            print("", f"`{path.stem}`", *cells, "", sep=" | ", flush=True)
 
 
 def main() -> None:
@@ -99,6 +118,8 @@ def main() -> None:
                 cells = (job.recipe, job.free_on_card, job.ram, system, plan.fits, device, host)
                 print("", *cells, f"{plan.pinned_bytes / GIB:.1f}", plan.choices(), "", sep=" | ", flush=True)
                 print(*plan.advice, sep="\n", end="\n" if plan.advice else "")
+                print(plan.time)
+    print_hours()
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ max_train_steps: 1500
 checkpointing_steps: 250
 lora: {rank: 16, alpha: 16}
 optimizer: {learning_rate: 1.0e-4, lr_warmup_steps: 50}
+memory:
+  int8_products: auto  # with an int8 file, rounds activations and gradients if this card is measured to gain by it
 trainers:
   - trainer_name: audio_video
     name: speech
@@ -23,6 +25,9 @@ trainers:
     resolution: [480, 832]
     num_frames: 73  # 3 s. A caption must hold only the words that are said within them
     holdout_fraction: 0.1  # so that the health report can show overfitting
+    health_samples: 3
+    validation_interval: 500
+    validation_num_inference_steps: 20
     validation_num_frames: 124
     validation_prompts:
       - |-
@@ -38,7 +43,9 @@ trainers:
 
         non_diegetic_music: N/A
     attn_config:
+      attention: {type: dense, backend: auto}
       mlp: {type: chunked, chunk_size: 1024}
+      routing: {type: random, share: 0.5, blocks: [2, 46]}  # half the time; those blocks learn from half of the rows
   - trainer_name: video_only
     name: photos
     dataset_name: photos/
@@ -46,5 +53,8 @@ trainers:
     resolution: 768
     num_frames: 1
     audio_anchor_weight: 1.0  # photos are silent, and must not change the sound
+    health_samples: 2
+    validation_interval: 500
     attn_config:
+      attention: {type: dense, backend: auto}
       mlp: {type: chunked, chunk_size: 1024}

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from h3core import load_config
 from h3core.cli.init import recipes
 from h3core.cli.main import main
+from h3core.config.schema import to_plain
 from h3core.weights.convert import convert
 from h3core.weights.pretrained import MINI_FOLDER
 from tests.support import SHARED, needs_shared, stock_pipeline
@@ -69,6 +70,14 @@ def test_a_folder_of_photos_beside_the_clips_is_kept(clips, tmp_path):
     add_stills(tmp_path / "photos")
     assert main(["init", str(clips), "--recipe", "character_24gb"]) == 0
     assert [t.dataset_name for t in load_config("run.yaml").trainers] == [str(clips), str(tmp_path / "photos")]
+
+
+def test_ranges_of_blocks_follow_the_models_depth(capsys):
+    assert main(["init", "--recipe", "fast", "--model", "mini"]) == 0
+    config = to_plain(load_config("run.yaml"))
+    assert config["lora"]["blocks"] == [2, 3]
+    assert config["trainers"][0]["attn_config"]["routing"]["blocks"] == [1, 2]
+    assert "has 4 blocks" in capsys.readouterr().out
 
 
 def test_a_trigger_stays_text_in_every_recipe():

@@ -86,7 +86,9 @@ def test_only_pinned_bytes_count_against_the_pinning_limit(make_config):
 
 @pytest.mark.parametrize("job", machines.JOBS, ids=lambda job: job.recipe)
 def test_the_recipes_fit_the_pcs_that_people_have(job, tmp_path):
-    assert {system: plan.fits for system, plan in machines.plans(job, tmp_path)} == dict.fromkeys(job.systems, True)
+    plans = dict(machines.plans(job, tmp_path))
+    assert {system: plan.fits for system, plan in plans.items()} == dict.fromkeys(job.systems, True)
+    assert all(plan.time.validation_share < 0.1 for plan in plans.values())
 
 
 def test_plan_states_the_released_models_download(capsys, tmp_path, monkeypatch):
