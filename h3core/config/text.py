@@ -94,11 +94,16 @@ Dumper.add_representer(str, Dumper.represent_text)
 def read_yaml(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise ConfigError("", f"The config file {path} does not exist.")
+    text = ""
     try:
-        values = yaml.load(read_text(path, MAX_CONFIG_BYTES), Loader)
+        text = read_text(path, MAX_CONFIG_BYTES)
+        values = yaml.load(text, Loader)
     except (yaml.YAMLError, DataError, ValueError) as error:
         problem = str(error).replace('"<unicode string>"', path.name)
         mend = "\nPut a Windows path in single quotes." if "escape" in problem else ""
+        if misplaced := re.search(r"(^ *|:)\xa0", text, re.MULTILINE):  # as pasted from a web page
+            line = text.count("\n", 0, misplaced.end()) + 1
+            mend += f"\nLine {line} has a no-break space. Type a plain one in its place."
         raise ConfigError("", f"{path} is not valid YAML: {problem}{mend}") from None
     if not isinstance(values, dict):
         raise ConfigError("", f"{path} must hold `key: value` lines.")

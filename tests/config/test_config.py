@@ -151,6 +151,7 @@ def test_a_bad_setting_stops_the_run_before_it_writes_anything(make_config, tmp_
         ("a: [1", "not valid YAML"),
         (MINIMAL + "output_dir: twice", "duplicate key"),
         (MINIMAL + 'cache_dir: "C:\\Users"', "single quotes"),
+        (MINIMAL + "seed:\xa01\nrevision: a", "no-break space"),
         (MINIMAL + "cache_dir: !!python/object/apply:os.getcwd []", "not valid YAML"),
         (MINIMAL.replace("output_dir: out", ""), "output_dir: is required"),
         (MINIMAL + "    trigger_word: no", "trigger_word: expected text.*quotes"),
@@ -158,7 +159,7 @@ def test_a_bad_setting_stops_the_run_before_it_writes_anything(make_config, tmp_
     ],
 )
 def test_bad_files(tmp_path, text, message):
-    (tmp_path / "run.yaml").write_text(text)
+    (tmp_path / "run.yaml").write_text(text, encoding="utf-8")
     with pytest.raises(ConfigError, match=message):
         load_config(tmp_path / "run.yaml")
 
