@@ -9,8 +9,8 @@ from benchmarks.step import inputs_for, step_of, stock_variant, with_lora
 from h3core.cli import plan
 from h3core.cli.main import build_parser
 from h3core.device import GIB
+from h3core.engine.planning.costs.fake import simulating
 from h3core.engine.planning.demand import total
-from h3core.engine.planning.fake import simulating
 
 META = torch.device("meta")
 SHORTHANDS = {

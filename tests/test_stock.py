@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from h3core import stock
-from h3core.engine.planning.fake import with_fused_attention
-from h3core.engine.planning.meter import Meter
+from h3core.engine.planning.costs.fake import with_fused_attention
+from h3core.engine.planning.costs.meter import Meter
 
 
 def test_rotary_turns_the_leading_channels():

@@ -7,8 +7,8 @@ from h3core import ConfigError, stock
 from h3core.custom_modules.loading import Storage, empty_transformer, shrink_empty
 from h3core.custom_modules.memory import int8
 from h3core.custom_modules.memory.quantization import QuantizedLinear, coding_for, set_int8_products
-from h3core.engine.planning.fake import simulating
-from h3core.engine.planning.meter import Meter
+from h3core.engine.planning.costs.fake import simulating
+from h3core.engine.planning.costs.meter import Meter
 from tests.custom_modules.test_memory import CONFIG, DEVICES, MIXED, folder, ours  # noqa: F401
 from tests.custom_modules.test_transformer import CHUNKED, outputs_and_gradients
 from tests.support import random_inputs

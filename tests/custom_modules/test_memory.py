@@ -24,7 +24,7 @@ from h3core.custom_modules.memory.folding import TimeBasis
 from h3core.custom_modules.memory.host import HostTensor, piece_sizes
 from h3core.custom_modules.memory.quantization import QuantizedLinear, dequantize
 from h3core.custom_modules.memory.recompute import BlockPlan
-from h3core.engine.planning.meter import Meter
+from h3core.engine.planning.costs.meter import Meter
 from h3core.weights.codes import Coding
 from h3core.weights.source import open_source
 from tests.custom_modules.test_transformer import CHUNKED, outputs_and_gradients, twins

@@ -6,9 +6,9 @@ import torch
 from h3core import ConfigError, ProcessorError
 from h3core.custom_modules import AttnConfig, DenseAttention, RandomRouting, RoutingProcessor
 from h3core.custom_modules.memory.recompute import BlockPlan
-from h3core.engine.planning.meter import Meter
+from h3core.engine.planning.costs.meter import Meter
+from h3core.engine.planning.costs.tracing import trace
 from h3core.engine.planning.search import activation_peak
-from h3core.engine.planning.tracing import trace
 from tests.custom_modules.test_memory import MIXED, PLANS, folder, ours, stock_like  # noqa: F401
 from tests.custom_modules.test_transformer import CHUNKED, outputs_and_gradients
 from tests.support import random_inputs, stock_only

@@ -15,8 +15,8 @@ from h3core.data.conditions import Prompt
 from h3core.data.encoders.text import TextEncoder
 from h3core.device import GIB, cgroup_limits, peak_of_tensors
 from h3core.engine.optim.optimization import Optimization
+from h3core.engine.planning.costs.meter import Meter
 from h3core.engine.planning.jobs import plan_from_samples
-from h3core.engine.planning.meter import Meter
 from h3core.engine.stages.blueprint import make_blueprint
 from h3core.engine.stages.data import encode_data, scan_data
 from h3core.engine.step_metrics import StepReporter

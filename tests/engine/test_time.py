@@ -16,10 +16,10 @@ from h3core.custom_modules.memory.recompute import BlockPlan
 from h3core.custom_modules.tuning import tune
 from h3core.device import GIB
 from h3core.engine.planning.budgets import Budgets
+from h3core.engine.planning.costs.tracing import Cost, StepCosts
 from h3core.engine.planning.jobs import plan_from_config, plan_from_samples
 from h3core.engine.planning.time.cards import Rates, card_named
 from h3core.engine.planning.time.step import call_seconds
-from h3core.engine.planning.tracing import Cost, StepCosts
 from h3core.engine.stages import tuning
 from h3core.engine.stages.blueprint import make_blueprint
 from h3core.engine.stages.data import encode_data, scan_data

@@ -11,7 +11,7 @@ from h3core.custom_modules import ConfigurableH3Transformer
 from h3core.custom_modules.loading import Storage
 from h3core.custom_modules.lora.adapters import base_name
 from h3core.custom_modules.parallel.sharding import is_shardable
-from h3core.engine.planning.meter import tensors_in
+from h3core.engine.planning.costs.meter import tensors_in
 from h3core.engine.stages.blueprint import Blueprint
 from h3core.trainers.frozen_base import needing_copies
 from h3core.trainers.optimizer_config import OptimizerConfig, set_mode

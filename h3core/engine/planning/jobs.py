@@ -9,12 +9,12 @@ from h3core.custom_modules.parallel.processes import ParallelConfig
 from h3core.device import GIB, own_randomness
 from h3core.engine.planning.advice import advise
 from h3core.engine.planning.budgets import Budgets, machine_budgets
+from h3core.engine.planning.costs.vaes import vae_costs
 from h3core.engine.planning.plan import Plan
 from h3core.engine.planning.planner import Problem, solve
 from h3core.engine.planning.sizes import Known
 from h3core.engine.planning.time.cards import USUAL_CARD
 from h3core.engine.planning.time.run import run_time
-from h3core.engine.planning.vaes import vae_costs
 from h3core.engine.planning.workload import Tracer, workloads_of
 from h3core.engine.stages.blueprint import Blueprint
 from h3core.engine.stages.data import EncodedData, ScannedData

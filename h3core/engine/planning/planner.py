@@ -8,9 +8,10 @@ from h3core.custom_modules.parallel.processes import ParallelConfig
 from h3core.custom_modules.parallel.sequence import SequenceGroup
 from h3core.device import GIB
 from h3core.engine.optim.host_state import BUCKET_BYTES
-from h3core.engine.planning import demand, vaes
+from h3core.engine.planning import demand
 from h3core.engine.planning.budgets import Budgets
 from h3core.engine.planning.config import MemoryConfig
+from h3core.engine.planning.costs import vaes
 from h3core.engine.planning.plan import Plan
 from h3core.engine.planning.search import Demand, Search, StepDemand
 from h3core.engine.planning.time.cards import Rates

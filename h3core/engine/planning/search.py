@@ -14,9 +14,9 @@ from h3core.custom_modules.memory.host import LARGEST_PIECE
 from h3core.custom_modules.memory.recompute import BlockPlan, Keep
 from h3core.engine.planning.budgets import Budgets
 from h3core.engine.planning.config import MemoryConfig
+from h3core.engine.planning.costs.tracing import StepCosts
 from h3core.engine.planning.time.cards import Rates
 from h3core.engine.planning.time.step import call_seconds, copied_bytes
-from h3core.engine.planning.tracing import StepCosts
 
 T = TypeVar("T")
 WORTH_IT = 1.03

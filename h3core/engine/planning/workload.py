@@ -11,9 +11,9 @@ import torch
 from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
 from h3core.custom_modules.memory.recompute import BlockPlan, Keep
 from h3core.engine.config import RunConfig
+from h3core.engine.planning.costs.tracing import Forward, StepCosts, trace
 from h3core.engine.planning.search import activation_peak
 from h3core.engine.planning.sizes import Known, SampleSize, largest_validation, sample_sizes
-from h3core.engine.planning.tracing import Forward, StepCosts, trace
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.contract.needs import StepNeeds
 from h3core.trainers.noise import NoiseConfig, noise_sample, pack_noised

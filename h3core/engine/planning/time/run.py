@@ -6,7 +6,7 @@ import os
 
 from h3core.custom_modules.memory.recompute import BlockPlan
 from h3core.data.sources.listing import list_contents
-from h3core.engine.planning import vaes
+from h3core.engine.planning.costs import vaes
 from h3core.engine.planning.plan import Plan
 from h3core.engine.planning.planner import Problem
 from h3core.engine.planning.sizes import SampleSize

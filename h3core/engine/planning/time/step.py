@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from h3core.custom_modules.memory.recompute import BlockPlan
+from h3core.engine.planning.costs.tracing import Cost, StepCosts
 from h3core.engine.planning.time.cards import GIGA, Rates
-from h3core.engine.planning.tracing import Cost, StepCosts
 
 PAGEABLE_BYTES = 10 * GIGA  # a second, through the driver's staging buffer, while the device waits
 INTERFERENCE = 0.1  # the share of a hidden copy's time that still shows

@@ -17,8 +17,8 @@ import torch
 from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
 from h3core.custom_modules.attn_config import BlockSpecs
 from h3core.custom_modules.memory.recompute import BlockPlan, Keep
-from h3core.engine.planning.fake import simulating
-from h3core.engine.planning.meter import Meter
+from h3core.engine.planning.costs.fake import simulating
+from h3core.engine.planning.costs.meter import Meter
 
 Forward = Callable[[], torch.Tensor]  # a forward pass through the model that is being traced, to its loss
 AFTER_THE_ROWS = ("transformer_blocks", "norm_out", "proj_out", "audio_proj_out")  # modules that the input skips

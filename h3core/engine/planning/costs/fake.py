@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from h3core import stock
-from h3core.engine.planning.meter import Meter, tensors_in
+from h3core.engine.planning.costs.meter import Meter, tensors_in
 
 
 def fused_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:

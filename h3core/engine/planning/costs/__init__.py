@@ -1,0 +1,1 @@
+"""What a pass costs in memory and FLOPs, traced on fake tensors or estimated."""
