@@ -8,12 +8,10 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import torch
-
+from benchmarks.int8_error import emulated_int8
 from benchmarks.quality import FRAMES, cell, draw, scenes_for
-from h3core import load_config, sample, stock, train
+from h3core import load_config, sample, train
 from h3core.cli import demo
 from h3core.engine.planning.jobs import plan_from_samples
 from h3core.engine.stages.blueprint import make_blueprint
@@ -59,19 +57,10 @@ def config_for(work: Path, name: str, seed: int) -> Any:
     return load_config(values, VARIANTS[name])
 
 
-def integer_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """The same integers as `torch._int_mm`, which crawls on a CPU without int8 instructions.
-
-    The miniature's sums stay under 2**24, so float32 holds them exactly.
-    """
-    assert left.shape[1] * 127**2 < 2**24
-    return (left.float() @ right.float()).int()
-
-
 def measure(config: Any) -> dict[str, dict[str, float]]:
     as_on_a_card = make_blueprint(load_config(config, ["memory.keep=attention"]))
     flops = plan_from_samples(encode_data(scan_data(as_on_a_card))).to_dict()["step_flops"]
-    with mock.patch.object(stock, "int8_product", integer_product):
+    with emulated_int8():
         folder = train(config).output_dir
     gaps = {
         line["step"]: line["audio_video/guidance_gap"]

@@ -26,7 +26,6 @@ trainers:
     resolution: [480, 832]
     num_frames: 73  # 3 s. A caption must hold only the words that are said within them
     holdout_fraction: 0.1  # so that the health report can show overfitting
-    health_samples: 3
     validation_interval: 500
     validation_num_inference_steps: 20
     validation_num_frames: 124
@@ -46,7 +45,8 @@ trainers:
     attn_config:
       attention: {type: dense, backend: auto}
       mlp: {type: chunked, chunk_size: 1024}
-      routing: {type: random, share: 0.5, blocks: [2, 46]}  # half the time; those blocks learn from half of the rows
+      # This would halve the time. It is off, since it softened the miniature's fine detail, and a face is that.
+      # routing: {type: random, share: 0.5, blocks: [2, 46]}
   - trainer_name: video_only
     name: photos
     dataset_name: photos/
@@ -54,7 +54,6 @@ trainers:
     resolution: 768
     num_frames: 1
     audio_anchor_weight: 1.0  # photos are silent, and must not change the sound
-    health_samples: 2
     validation_interval: 500
     attn_config:
       attention: {type: dense, backend: auto}

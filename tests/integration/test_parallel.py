@@ -42,13 +42,14 @@ def config_for(make_config, uneven, tmp_path):
         # Whether a sample gets a second or third forward pass differs between the processes.
         first = {"trainer_name": f"tests.parallel_worker:{trainer}", "max_train_steps": STEPS, "name": "first"}
         first |= {"guidance_loss_min_level": 0.5, "audio_anchor_weight": 0.5, "validation_prompts": ["red", "blue"]}
+        first["attn_config"] = {"routing": {"share": 0.6, "blocks": [0, 0] if kind == "lora" else [1, 1]}}
         second = {"trainer_name": "video_only", "training_step_interval": 2, "guidance_loss_scale": 1}
         second["attn_config"] = {"attention": "frames", "mlp": {"type": "chunked", "chunk_size": 16}}
         run = {"output_dir": tmp_path / name, "transformer_path": uneven / "model", "max_train_steps": STEPS}
         # Adam's default epsilon would blow up the rounding in a gradient that is all but zero.
         run["optimizer"] = {"learning_rate": 1e-2, "adam_epsilon": 1e-4, "lr_scheduler": "linear", "max_grad_norm": 0.1}
         run |= {"parallel": parallel or {}, "ema_decay": 0.5, "checkpointing_steps": 2, "memory": {"keep": "attention"}}
-        run["memory"]["offload_optimizer"] = processes > 1
+        run["memory"] |= {"offload_optimizer": processes > 1, "offload_activations": True}
         if kind == "lora":
             run["adapters"], second["attn_config"]["adapters"] = {"rare": {"rank": 2}}, ["rare"]
         else:
