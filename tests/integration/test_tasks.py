@@ -15,7 +15,7 @@ from h3core.data.cache.store import Cache
 from h3core.data.dataset import Draw
 from h3core.data.items import decode
 from h3core.data.scan.survey import survey
-from h3core.engine.planning.sizes import largest_sample
+from h3core.engine.planning.sizes import sample_sizes
 from h3core.geometry import Geometry
 from h3core.media.write import wav_bytes, write_mp4
 from h3core.mini import world
@@ -96,7 +96,7 @@ def test_a_reference_step_builds_the_stock_inputs_in_the_manifests_order(make_co
     drawn = trainer.load_dataset()[0]
     assert_same_step(trainer, drawn, pipeline, pipeline.transformer_ref, references=stock_references(files))
     rows = trainer.pack(trainer.add_noise(drawn))["layout"].num_rows
-    assert largest_sample(trainer, 0).rows(trainer.shared_modules.geometry) == rows
+    assert next(iter(sample_sizes(trainer, "encoded", 0))).rows(trainer.shared_modules.geometry) == rows
 
 
 @pytest.mark.parametrize("task", ["fl2va", "ref2va"])
