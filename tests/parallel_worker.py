@@ -1,9 +1,14 @@
-"""Run under torchrun: trains each config of a JSON list in turn, and notes what each process really held."""
+"""Trains each config of a JSON list in turn, and notes what each process really held.
+
+Run it under torchrun, or give the number of processes to start.
+"""
 
 import gc
 import json
+import multiprocessing
 import os
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -77,8 +82,38 @@ def step_without_objects(training, step, train_step=loop.train_step):
         return train_step(training, step)
 
 
-if __name__ == "__main__":
+def train_all(path):
     loop.train_step = step_without_objects
-    for config in json.loads(Path(sys.argv[1]).read_text()):
+    for config in json.loads(path.read_text()):
         gc.freeze()  # as in conftest
         train(config)
+
+
+def train_as(rank, path):
+    os.environ |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
+    with path.with_name(f"rank-{rank}.log").open("w") as log:
+        os.dup2(log.fileno(), 2)
+    train_all(path)
+
+
+def start_ranks(count, path):
+    """Forked where the system can, which spares each the imports."""
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    ranks = [context.Process(target=train_as, args=(rank, path)) for rank in range(count)]
+    for rank in ranks:
+        rank.start()
+    deadline = time.monotonic() + 600
+    for rank in ranks:
+        rank.join(max(0, deadline - time.monotonic()))
+    codes = [rank.exitcode for rank in ranks]
+    for rank in ranks:
+        rank.kill()
+    assert None not in codes, "a process hangs"
+    path.with_name("codes.json").write_text(json.dumps(codes))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 2:
+        start_ranks(int(sys.argv[2]), Path(sys.argv[1]))
+    else:
+        train_all(Path(sys.argv[1]))

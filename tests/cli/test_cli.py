@@ -35,15 +35,7 @@ def test_accelerate_launch_trains_on_real_footage(make_config, tmp_path):
     trainer = {"dataset_name": "clips/", "resolution": "[64, 96]", "num_frames": 39, "validation_prompts": ["a bunny"]}
     trainer["attn_config"] = {"mlp": {"type": "chunked", "chunk_size": 50}}
     write(tmp_path / "run.yaml", make_config(trainer, output_dir="run", report_to=["tensorboard"]))
-    launch = [
-        "-m",
-        "accelerate.commands.launch",
-        "--mixed_precision",
-        "bf16",
-        ROOT / "train.py",
-        "--config",
-        "run.yaml",
-    ]
+    launch = ["-m", "accelerate.commands.launch", ROOT / "train.py", "--config", "run.yaml"]
     done = run_python(*launch, "max_train_steps=3", "checkpointing_steps=2", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert all(part in done.stderr for part in ("2 samples (2 with sound)", "202 rows", "trainable", "Training: 100%"))

@@ -154,3 +154,21 @@ def test_routing_applies_in_training_only(make_config, tmp_path):
     assert read_metrics(dense)[0]["loss"] != read_metrics(routed)[0]["loss"]
     assert read_metrics(dense / "validation")[0] == read_metrics(routed / "validation")[0]
     assert sample(routed)[0].read_bytes() == (routed / "validation/audio_video/step-1/sample-00.mp4").read_bytes()
+
+
+def test_routing_spares_conditions_and_leaves_a_loss_mask_in_its_place(make_config, tmp_path):
+    draw_clip(tmp_path / "data" / "clip.mp4")
+    mask = Image.new("L", (64, 64))
+    mask.paste(255, (0, 0, 32, 64))
+    mask.save(tmp_path / "data" / "clip-mask.png")
+    options = {"dataset_name": tmp_path / "data", "task": "fl2va", "keyframes": {"both": 1}, "mask_suffix": "-mask"}
+    options |= {"guidance_loss_scale": 1, "attn_config": {"routing": {"share": 0.5, "blocks": [0, 0]}}}
+    (trainer,) = assemble(make_config(options)).trainers
+    noised, rows = trainer.add_noise(trainer.load_dataset()[0]), []
+    for block in trainer.transformer.transformer_blocks:
+        block.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
+    with trainer.transformer.activate(trainer.active_in["training"]):
+        video, audio = trainer.predict(noised)
+    assert rows[1] == trainer.pack(noised)["layout"].num_rows == rows[0] + 7 * 4 // 2
+    (gradient,) = torch.autograd.grad(trainer.compute_loss(noised, video, audio), video)
+    assert gradient[0].any(dim=1).tolist() == [True, False] * 14  # the left half of 7 frames of 2 x 2 rows

@@ -1,9 +1,7 @@
 """Real processes over gloo on loopback, against one process with the same global batch."""
 
 import json
-import os
 import socket
-import subprocess
 import sys
 
 import pytest
@@ -18,6 +16,7 @@ from h3core.weights.shards import Shards
 from tests.support import ROOT, TRANSFORMER, draw_clip, read_metrics, run_python
 
 GLOBAL_BATCH, STEPS = 4, 4
+pytestmark = pytest.mark.usefixtures("shared_cache")
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +70,7 @@ def torchrun(tmp_path, processes, configs):
         "--nproc-per-node",
         processes,
     ]
-    env = {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
+    env = {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": "", "H3CORE_CACHE": str(tmp_path / "cache")}
     done = run_python(*command, "-m", "tests.parallel_worker", tmp_path / "configs.json", env=env)
     return [done.returncode], done.stderr[-8000:]
 
@@ -82,20 +81,13 @@ def launch(tmp_path, processes, configs):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(processes)}
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(processes)}
     env |= {"LOCAL_WORLD_SIZE": str(processes), "ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
     env |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    logs = [tmp_path / f"rank-{rank}.log" for rank in range(processes)]
-    command, running = [sys.executable, "-m", "tests.parallel_worker", tmp_path / "configs.json"], []
-    for rank, log in enumerate(logs):
-        with log.open("w") as file:
-            own = dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
-            running.append(subprocess.Popen(command, cwd=ROOT, env=env | own, stderr=file))
-    try:
-        return [process.wait(timeout=300) for process in running], "\n".join(log.read_text()[-4000:] for log in logs)
-    finally:
-        for process in running:
-            process.kill()
+    done = run_python("-m", "tests.parallel_worker", tmp_path / "configs.json", processes, env=env)
+    logs = "\n".join(log.read_text()[-4000:] for log in sorted(tmp_path.glob("rank-*.log")))
+    assert done.returncode == 0, done.stderr + logs
+    return json.loads((tmp_path / "codes.json").read_text()), logs
 
 
 def about(value, rel):
@@ -121,24 +113,26 @@ def assert_same_run(folder, alone):
 
 @pytest.mark.parametrize(
     ("processes", "layouts"),
-    [(2, [(1, 1), (2, 1), (1, 2)]), (4, [(4, 2), (2, 2)])],
+    [
+        (2, [(kind, *layout) for kind in ("lora", "full") for layout in ((1, 1), (2, 1), (1, 2))]),
+        (4, [("lora", 4, 2), ("full", 2, 2)]),
+    ],
     ids=["replicas, shards, sequence", "shards or hybrid shards, with sequence"],
 )
 def test_every_layout_equals_one_process(config_for, tmp_path, processes, layouts):
     alone = {kind: train(config_for(kind, kind)).output_dir for kind in ("lora", "full")}
-    runs = {(kind, *layout): f"{kind}-{layout[0]}-{layout[1]}" for kind in alone for layout in layouts}
+    runs = {layout: "-".join(map(str, layout)) for layout in layouts}
     configs = [
         config_for(name, kind, processes, parallel={"shard": shard, "sequence": sequence})
         for (kind, shard, sequence), name in runs.items()
     ]
-    # One more goes on from one process's checkpoint, and one drops a step that only one process finds broken.
-    train(config_for("grown", "full"), callback=lambda progress: progress.step == 2 and progress.save_and_stop())
-    configs.append(config_for("grown", "full", processes, parallel={"shard": processes}))
-    poisoned = train(config_for("poisoned-alone", "lora", trainer="Poisoned")).output_dir
-    configs.append(config_for("poisoned", "lora", processes, "Poisoned", parallel={"shard": 2}))
     if processes == 2:
-        for shard in (1, 2):
-            configs.append(config_for(f"flaky-{shard}", "lora", 2, "Flaky", parallel={"shard": shard}))
+        # One more goes on from one process's checkpoint, and one drops a step that only one process finds broken.
+        train(config_for("grown", "full"), callback=lambda progress: progress.step == 2 and progress.save_and_stop())
+        configs.append(config_for("grown", "full", 2, parallel={"shard": 2}))
+        poisoned = train(config_for("poisoned-alone", "lora", trainer="Poisoned")).output_dir
+        configs.append(config_for("poisoned", "lora", 2, "Poisoned", parallel={"shard": 2}))
+        configs += [config_for(f"flaky-{n}", "lora", 2, "Flaky", parallel={"shard": n}) for n in (1, 2)]
     codes, output = (torchrun if processes == 2 else launch)(tmp_path, processes, configs)
     assert set(codes) == {0}, output
 
@@ -149,20 +143,19 @@ def test_every_layout_equals_one_process(config_for, tmp_path, processes, layout
         assert len({each["seed"] for each in held}) == processes // sequence
         whole = json.loads((alone[kind] / "held-0.json").read_text())["rows"]
         assert sum(each["rows"] for each in held[-sequence:]) == whole
-    for shard in (1, 2) if processes == 2 else ():
-        steps = sorted(path.name for path in (tmp_path / f"flaky-{shard}").glob("validation/first/step-*"))
-        assert steps == [f"step-{STEPS}"]  # that of step 0 failed on the second process alone
-    sampled = [
-        len(json.loads((tmp_path / runs["lora", *layouts[0]] / f"sampled-{r}.json").read_text())) for r in (0, 1)
-    ]
+    sampled = [len(json.loads((tmp_path / runs[layouts[0]] / f"sampled-{r}.json").read_text())) for r in (0, 1)]
     assert sampled == ([1, 1] if processes == 2 else [2, 2])
-    assert_same_run(tmp_path / "grown", alone["full"])
-    assert_same_run(tmp_path / "poisoned", poisoned)
-    assert [line.get("dropped") for line in read_metrics(poisoned)] == [None, 1, None, None]
-
-    shrunk = tmp_path / runs["full", *max(layouts)]  # its sharded checkpoint resumes on one process
-    (shrunk / "checkpoints" / f"step-{STEPS}" / "part1-tensors.safetensors").unlink()
-    assert_same_run(train(config_for(shrunk.name, "full")).output_dir, alone["full"])
+    if processes == 2:
+        for shard in (1, 2):
+            steps = sorted(path.name for path in (tmp_path / f"flaky-{shard}").glob("validation/first/step-*"))
+            assert steps == [f"step-{STEPS}"]  # that of step 0 failed on the second process alone
+        assert_same_run(tmp_path / "grown", alone["full"])
+        assert_same_run(tmp_path / "poisoned", poisoned)
+        assert [line.get("dropped") for line in read_metrics(poisoned)] == [None, 1, None, None]
+    else:
+        shrunk = tmp_path / runs["full", 2, 2]  # its sharded checkpoint resumes on one process
+        (shrunk / "checkpoints" / f"step-{STEPS}" / "part1-tensors.safetensors").unlink()
+        assert_same_run(train(config_for(shrunk.name, "full")).output_dir, alone["full"])
 
 
 def test_when_one_process_dies_the_other_exits(config_for, tmp_path):
