@@ -1,12 +1,12 @@
-# A LoRA on picture and sound, as fast as it can be had. Each commented line trades something for time.
-# Remove those lines one by one if the result disappoints. docs/benchmarks.md has what each was measured to cost.
+# A LoRA on picture and sound, for about 0.4 of the usual work. Each commented line trades something for time.
+# If fine detail comes out soft, remove `routing` first. docs/benchmarks.md has what each was measured to cost.
 pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
 output_dir: runs/fast
 max_train_steps: 1000
 checkpointing_steps: 250
 lora:
   rank: 32
-  blocks: [20, 49]  # no backward pass through the blocks before, which learn nothing
+  blocks: [20, 49]  # no backward pass through the blocks before; it learns a little more slowly
 optimizer: {learning_rate: 1.0e-4}
 memory:
   # Rounds activations and gradients, if this card is measured to gain by it. It needs int8 weights: ComfyUI's int8
@@ -17,7 +17,6 @@ trainers:
     dataset_name: clips/
     resolution: [480, 832]
     num_frames: 124
-    guidance_loss_share: 0.25  # a quarter of the blank prompt's passes, for a noisier gradient
     validation_interval: 500
     validation_num_inference_steps: 20
     validation_prompts:
@@ -30,4 +29,4 @@ trainers:
     attn_config:
       attention: {type: dense, backend: auto}
       mlp: {type: chunked, chunk_size: 1024}
-      routing: {type: random, share: 0.5, blocks: [2, 46]}  # those blocks learn from half of each clip's rows
+      routing: {type: random, share: 0.5, blocks: [2, 46]}  # half the work, and softer detail
