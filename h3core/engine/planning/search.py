@@ -19,7 +19,8 @@ from h3core.engine.planning.time.cards import Rates
 from h3core.engine.planning.time.step import call_seconds, copied_bytes
 
 T = TypeVar("T")
-WORTH_IT = 1.03
+# The gain in speed that is worth moving more: to a run that need not stream, and to one that streams anyway.
+WORTH_IT, WORTH_IT_STREAMING = 1.03, 1.001
 Plans = list[BlockPlan]
 MORE_STREAMED = (0, 1, 2, 4, 8, 16, 32)  # blocks beyond the fewest possible that are tried
 
@@ -125,7 +126,8 @@ class Search:
         fitting = [choice for choice in tried if self.demand.fits(choice, self.budgets)]
         if not fitting:
             return tried[0]
-        return simplest_of(fitting, lambda choice: self.demand.seconds(choice, self.rates, self.budgets.pinned))
+        seconds = partial(self.demand.seconds, rates=self.rates, pinned=self.budgets.pinned)
+        return simplest_of(fitting, seconds, streams=fewest > 0)
 
     def streamed_counts(self) -> Sequence[int]:
         """How many blocks may be streamed, from the first on."""
@@ -167,13 +169,16 @@ class Search:
             share = pageable_share(on_host + offloaded(costs, plans), self.budgets.pinned)
             return call_seconds(costs, plans, demand.movable, self.rates, share)
 
-        return simplest_of(sorted(fitting, key=partial(offloaded, costs)), seconds) if fitting else starts[0]
+        if not fitting:
+            return starts[0]
+        return simplest_of(sorted(fitting, key=partial(offloaded, costs)), seconds, streams=streamed > 0)
 
 
-def simplest_of(candidates: Sequence[T], seconds: Callable[[T], float]) -> T:
+def simplest_of(candidates: Sequence[T], seconds: Callable[[T], float], streams: bool) -> T:
     """The first that is about as fast as the fastest. Later ones move more, which must be worth its risk."""
     times = list(map(seconds, candidates))
-    return next(candidate for candidate, time in zip(candidates, times, strict=True) if time <= WORTH_IT * min(times))
+    limit = min(times) * (WORTH_IT_STREAMING if streams else WORTH_IT)
+    return next(candidate for candidate, time in zip(candidates, times, strict=True) if time <= limit)
 
 
 class Room(NamedTuple):
