@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Literal
 
 from h3core.custom_modules.parallel.collectives import run_on_all_ranks
-from h3core.custom_modules.parallel.processes import Processes
 from h3core.data.sources import fastvideo
 from h3core.device import own_randomness
 from h3core.engine.config import ConfigSource
@@ -67,7 +66,7 @@ def train(
     name_device(run, accelerator.device)
     with ExitStack() as stack:
         stack.enter_context(own_randomness(accelerator.device, run.seed))
-        blueprint = make_blueprint(run, accelerator, processes=Processes.arrange(run.parallel, accelerator))
+        blueprint = make_blueprint(run, accelerator, together=True)
         check_trainers_processors(blueprint)
         scanned = preflight(blueprint)
         run_on_all_ranks(lambda: stack.enter_context(output.owning(run)) if accelerator.is_main_process else None)

@@ -119,25 +119,26 @@ def make_blueprint(
     accelerator: Accelerator | None = None,
     *,
     model: Pretrained | None = None,
-    processes: Processes | None = None,
+    together: bool = False,
     trains: bool = True,
     gallery_folder: Path | None = None,
     speed: Speed | None = None,
 ) -> Blueprint:
-    """Build and check a run's parts. Without `processes` it works alone, whatever the config's layout."""
+    """Build and check a run's parts. `together` lays the processes out as the config says; otherwise it works alone."""
     accelerator = accelerator or start_accelerator()
-    model, processes = model or open_base(config), processes or Processes()
+    model = model or open_base(config)
     dtype = weight_dtype(config, accelerator.device)
     source = peek_transformer(config, model)
     time_table = source.time_table if source else None
     transformer = empty_transformer(model.transformer_config, dtype, time_table)
-    transformer.sequence_group = processes.sequence_group
     if source:
         check_shapes(dict(transformer.named_parameters()), source)
     adapters = AdapterSet(config, transformer)
     storage = choose_storage(config, transformer, source, adapters, dtype, trains)
     if trains:
         check_layout(config, transformer, storage)
+    processes = Processes.arrange(config.parallel, accelerator) if together else Processes()
+    transformer.sequence_group = processes.sequence_group
     blueprint = Blueprint(
         config=config,
         accelerator=accelerator,
