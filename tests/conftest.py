@@ -13,6 +13,7 @@ from tests.support import draw_clip, write_random_checkpoint
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
+gc.set_threshold(20_000)  # tiny models spend their time in Python, and much of that in the collector
 
 
 # `make quick` runs these and any test marked `quick`, but for those marked `slow`.

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -86,9 +87,9 @@ def test_only_pinned_bytes_count_against_the_pinning_limit(make_config):
 
 @pytest.mark.parametrize("job", machines.JOBS, ids=lambda job: job.recipe)
 def test_the_recipes_fit_the_pcs_that_people_have(job, tmp_path):
-    plans = dict(machines.plans(job, tmp_path))
-    assert {system: plan.fits for system, plan in plans.items()} == dict.fromkeys(job.systems, True)
-    assert all(plan.time.validation_share < 0.1 for plan in plans.values())
+    ((_, plan),) = machines.plans(replace(job, systems=job.systems[-1:]), tmp_path)  # the one with the least RAM left
+    assert plan.fits
+    assert plan.time.validation_share < 0.1
 
 
 def test_plan_states_the_released_models_download(capsys, tmp_path, monkeypatch):

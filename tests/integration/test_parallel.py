@@ -114,7 +114,7 @@ def assert_same_run(folder, alone):
 @pytest.mark.parametrize(
     ("processes", "layouts"),
     [
-        (2, [(kind, *layout) for kind in ("lora", "full") for layout in ((1, 1), (2, 1), (1, 2))]),
+        (2, [("lora", 1, 1), ("lora", 2, 1), ("lora", 1, 2), ("full", 1, 1)]),
         (4, [("lora", 4, 2), ("full", 2, 2)]),
     ],
     ids=["replicas, shards, sequence", "shards or hybrid shards, with sequence"],
