@@ -316,7 +316,10 @@ def test_a_runs_own_pictures_never_become_its_data(make_config, clips, tmp_path)
 
 def test_without_cuda_a_run_takes_the_cpu_and_not_apples_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(accelerate.state, "get_torch_accelerator_backend", lambda: ("mps", 1))
+    if hasattr(accelerate.state, "is_mps_available"):  # accelerate 1.15
+        monkeypatch.setattr(accelerate.state, "is_mps_available", lambda: True)
+    else:
+        monkeypatch.setattr(accelerate.state, "get_torch_accelerator_backend", lambda: ("mps", 1))
     for state in (accelerate.state.PartialState, accelerate.state.AcceleratorState):
         monkeypatch.setattr(state, "_shared_state", {})
     assert start_accelerator().device.type == "cpu"
