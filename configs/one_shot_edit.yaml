@@ -11,7 +11,7 @@ trainers:
     resolution: [480, 832]
     num_frames: 73
     guidance_loss_scale: 4  # the edit must still follow its prompt
-    validation_interval: 100
+    validation_interval: 300  # an inversion takes as long as many steps
     validation_prompts:
       - prompt: A panda skis down a slope. Snow hisses.
         edit: clip.mp4
