@@ -62,10 +62,11 @@ def read_long_video(path: Path) -> str:
 
 def prepare_video(folder: Path, seconds: int) -> str:
     """All of `prepare` but Whisper and the describing model, which see one clip at a time. The sound is no speech."""
-    from h3core.prepare import models, run
+    from h3core.prepare import run
     from h3core.prepare.draft import Options
+    from h3core.weights import side_models
 
-    models.describe_size = lambda name, flag: "not loaded"
+    side_models.describe_size = lambda name, flag: "not loaded"
     imports, started = psutil.Process().memory_info().rss / GIB, time.process_time()
     rows = run.prepare(folder, folder.with_name(f"{folder.name}-prepared"), Options(124, "none", None)).rows
     figures = f"{peak_memory_gib(CPU) - imports:.2f} GiB beyond the imports, {time.process_time() - started:.1f} CPU s"

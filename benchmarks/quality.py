@@ -33,6 +33,14 @@ FRAMES, PROMPTS = 22, 16
 Figures = dict[str, float]
 
 
+def unprotected(folder: Path) -> dict[str, Any]:
+    """A LoRA on the demo's clips with the default loss and no preservation: 500 steps of two samples."""
+    config = demo.settings(folder) | {"max_train_steps": 500, "checkpointing_steps": 250}
+    trainer = config["trainers"][0] | {"train_batch_size": 2, "validation_interval": 500}
+    protection = ("guidance_loss_", "preservation_")
+    return config | {"trainers": [{key: value for key, value in trainer.items() if not key.startswith(protection)}]}
+
+
 def scenes_for(seed: int) -> list[world.Scene]:
     rng = random.Random(seed)
     return [world.random_scene(rng) for _ in range(PROMPTS)]
@@ -62,8 +70,8 @@ def share(clips: Sequence[Clip], scenes: Sequence[world.Scene], *names: str) -> 
 
 
 def learn(folder: Path, seed: int, trainer: dict[str, Any] | None, sound: bool = True, prior: bool = False) -> Figures:
-    """The demo's run with other trainer keys; None scores the base model. `prior` adds a class dataset."""
-    config, scenes = demo.settings(folder) | {"seed": seed, "report_to": []}, scenes_for(seed)
+    """The unprotected run with other trainer keys; None scores the base model. `prior` adds a class dataset."""
+    config, scenes = unprotected(folder) | {"seed": seed, "report_to": []}, scenes_for(seed)
     draw_clips(folder / "clips", demo.CLIPS, num_frames=FRAMES, sound=sound)
     for index, scene in enumerate(scenes[:6]):
         draw(folder / "unrelated" / f"{index}.mp4", scene)
@@ -94,7 +102,7 @@ def learn(folder: Path, seed: int, trainer: dict[str, Any] | None, sound: bool =
 
 def steer(folder: Path, seed: int, given: str) -> Figures:
     """The prompt names neither colour nor shape; beside a reference sound, no pitch either."""
-    config, scenes, prompts = demo.settings(folder), scenes_for(seed), []
+    config, scenes, prompts = unprotected(folder), scenes_for(seed), []
     for index, scene in enumerate(scenes):
         frames, picture, sound = world.draw_frames(scene, FRAMES), folder / f"{index}.png", folder / f"{index}.wav"
         Image.fromarray(frames[-1 if given == "last_frame" else 0]).save(picture)
@@ -110,7 +118,7 @@ def steer(folder: Path, seed: int, given: str) -> Figures:
 
 
 def edit(folder: Path, seed: int, strength: float, recolour: bool) -> Figures:
-    config, sources, rng = demo.settings(folder), scenes_for(seed), random.Random(seed)
+    config, sources, rng = unprotected(folder), scenes_for(seed), random.Random(seed)
     wanted = [
         replace(scene, colour=rng.choice(sorted(world.COLOURS.keys() - {scene.colour, "magenta"})))
         if recolour
@@ -173,11 +181,17 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     args = parser.parse_args()
 
-    def folder_of(table: str, row: str, seed: int) -> Path:
-        return args.work.absolute() / table / f"{row.replace(',', '').replace(' ', '-')}-{seed}"
+    tabulate({table: TABLES[table] for table in args.tables}, args.seeds, args.work)
 
-    for waits, seed, table in itertools.product((False, True), args.seeds, args.tables):
-        for row, measure in TABLES[table].items():
+
+def tabulate(tables: dict[str, dict[str, Callable[[Path, int], Figures]]], seeds: Sequence[int], work: Path) -> None:
+    """Measure each row with each seed, unless `work` has that result, and print the tables."""
+
+    def folder_of(table: str, row: str, seed: int) -> Path:
+        return work.absolute() / table / f"{row.replace(',', '').replace(' ', '-')}-{seed}"
+
+    for waits, table, seed in itertools.product((False, True), tables, seeds):
+        for row, measure in tables[table].items():
             (folder := folder_of(table, row, seed)).mkdir(parents=True, exist_ok=True)
             try:
                 with FileLock(folder / "lock", blocking=waits):
@@ -187,9 +201,9 @@ def main() -> None:
             except Timeout:
                 continue
 
-    for table in args.tables:
-        for number, row in enumerate(TABLES[table]):
-            results = [read_json(folder_of(table, row, seed) / "result.json") for seed in args.seeds]
+    for table, rows in tables.items():
+        for number, row in enumerate(rows):
+            results = [read_json(folder_of(table, row, seed) / "result.json") for seed in seeds]
             if number == 0:
                 print(f"\n| {table} | {' | '.join(results[0])} |\n{'|---' * (1 + len(results[0]))}|")
             print(f"| {row} | {' | '.join(cell(name, [result[name] for result in results]) for name in results[0])} |")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.int8_error import emulated_int8
-from benchmarks.quality import FRAMES, cell, draw, scenes_for
+from benchmarks.quality import FRAMES, cell, draw, scenes_for, unprotected
 from h3core import load_config, sample, train
 from h3core.cli import demo
 from h3core.engine.planning.jobs import plan_from_samples
@@ -35,11 +35,11 @@ VARIANTS = {
 
 
 def config_for(work: Path, name: str, seed: int) -> Any:
-    """The demo's run, with one sample a step. The gap is measured on unrelated clips."""
+    """The unprotected run, with one sample a step. The gap is measured on unrelated clips."""
     draw_clips(work / "clips", demo.CLIPS, num_frames=FRAMES)
     for index, scene in enumerate([] if (work / "unrelated").exists() else scenes_for(0)[:4]):
         draw(work / "unrelated" / f"{index}.mp4", scene)
-    values = demo.settings(work) | {"output_dir": work / f"{name.replace(' ', '-')}-{seed}", "seed": seed}
+    values = unprotected(work) | {"output_dir": work / f"{name.replace(' ', '-')}-{seed}", "seed": seed}
     values |= {
         "max_train_steps": STEPS[-1],
         "checkpointing_steps": STEPS[0],

@@ -1,8 +1,8 @@
-# A LoRA for the miniature H3, on the CPU in about a minute: the place to try a setting or a trainer.
+# A LoRA for the miniature H3, on the CPU in about two minutes: the place to try a setting or a trainer.
 pretrained_model_name_or_path: mini
 output_dir: runs/miniature
-max_train_steps: 300
-checkpointing_steps: 100
+max_train_steps: 600
+checkpointing_steps: 200
 lora: {rank: 32, target_modules: [attn, ff, proj_in, proj_out]}  # so small a model needs its projections too
 optimizer: {learning_rate: 2.0e-3, adam_beta2: 0.99, lr_scheduler: cosine, lr_warmup_steps: 10}
 trainers:
@@ -10,7 +10,28 @@ trainers:
     dataset_name: clips/  # python -c "from h3core.mini import draw_clips; draw_clips('clips')"
     resolution: 64
     num_frames: 22
-    validation_interval: 100
+    guidance_loss_scale: 4
+    guidance_loss_min_level: 0.15  # pays for the longer prompts below
+    preservation_prompts:  # the built-in list is in H3's format, which the miniature cannot read
+      - a red circle bounces sideways with a low tone
+      - a green square bounces vertically with a low tone
+      - a blue triangle bounces sideways with a middle tone
+      - a yellow circle bounces vertically with a middle tone
+      - a cyan square bounces sideways with a high tone
+      - a white triangle bounces vertically with a high tone
+      - a red square bounces vertically with a high tone
+      - a green triangle bounces sideways with a high tone
+      - a blue circle bounces vertically with a low tone
+      - a yellow square bounces sideways with a low tone
+      - a cyan triangle bounces vertically with a middle tone
+      - a white circle bounces sideways with a middle tone
+      - a red triangle bounces sideways with a middle tone
+      - a green circle bounces vertically with a middle tone
+      - a blue square bounces sideways with a high tone
+      - a yellow triangle bounces vertically with a high tone
+      - a cyan circle bounces sideways with a low tone
+      - a white square bounces vertically with a low tone
+    validation_interval: 200
     validation_prompts:
       - a zorb bounces sideways
-      - a blue square bounces vertically with a low tone  # shows how far the concept takes over
+      - a blue square bounces vertically with a low tone  # not preserved above, and should stay as it is

@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from h3core.data.dataset import Sample
     from h3core.engine.config import RunConfig, load_config
     from h3core.engine.loop import Progress
-    from h3core.engine.results import export, sample
+    from h3core.engine.results import export
     from h3core.engine.run import TrainResult, preprocess, train
+    from h3core.engine.sample import sample
     from h3core.errors import CheckpointError, ConfigError, DataError, H3Error, ProcessorError, TrainingError
     from h3core.media.clip import Clip
 
@@ -51,7 +52,8 @@ _MODULES = {
     "media.clip": ("Clip",),
     "engine.config": ("RunConfig", "load_config"),
     "engine.loop": ("Progress",),
-    "engine.results": ("export", "sample"),
+    "engine.results": ("export",),
+    "engine.sample": ("sample",),
     "engine.run": ("TrainResult", "preprocess", "train"),
 }
 

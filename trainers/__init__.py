@@ -20,6 +20,7 @@ from h3core.trainers.objectives import (
     NoisedSample,
     Objective,
     Prediction,
+    TeacherMatching,
 )
 from h3core.trainers.overfit import OverfitTrainer
 from h3core.trainers.shared import SharedModules
@@ -45,6 +46,7 @@ __all__ = [
     "RunConfig",
     "SharedModules",
     "StepNeeds",
+    "TeacherMatching",
     "TrainResult",
     "TrainerContext",
     "VideoOnlyTrainer",

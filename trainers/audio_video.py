@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from h3core.config.schema import setting
+from h3core.config.schema import Unset, setting
 from h3core.custom_modules import ConfigurableH3Transformer
 from h3core.data.conditions import Source
 from h3core.data.dataset import LatentDataset, Sample
@@ -18,20 +18,24 @@ from h3core.data.scan.survey import Skipped, Survey
 from h3core.errors import ConfigError
 from h3core.media.clip import Clip
 from h3core.sampling import Latents, Sampler
+from h3core.trainers import trainer_config
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.contract.needs import StepNeeds
 from h3core.trainers.noise import NoiseConfig, noise_sample
-from h3core.trainers.objectives import AudioAnchor, BaseTarget, GuidanceLoss, NoisedSample, Objective
+from h3core.trainers.objectives import AudioAnchor, BaseTarget, GuidanceLoss, NoisedSample, Objective, TeacherMatching
 from h3core.trainers.shared import SharedModules
 
+PRESERVED_SCALE = 2.0  # 4 overshoots where the base holds the training clips' own latents in place
+GUIDANCE_KEYS = {
+    "guidance_loss_scale": (1, 4),
+    "guidance_loss_source": ("live",),
+    "guidance_loss_min_level": (0,),
+    "guidance_loss_share": (1,),
+}
 # The keys that a listed objective replaces, each with the values at which nothing is lost by that.
 REPLACED_KEYS: dict[Any, dict[str, tuple[Any, ...]]] = {
-    GuidanceLoss: {
-        "guidance_loss_scale": (1, 4),
-        "guidance_loss_source": ("live",),
-        "guidance_loss_min_level": (0,),
-        "guidance_loss_share": (1,),
-    },
+    GuidanceLoss: GUIDANCE_KEYS,
+    TeacherMatching: GUIDANCE_KEYS,  # the teacher's predictions have the guidance built in
     AudioAnchor: {"audio_anchor_weight": (0,)},
 }
 
@@ -45,7 +49,11 @@ class AudioVideoTrainer(BasicTrainer):
     @dataclass(kw_only=True)
     class TrainerConfig(BasicTrainer.TrainerConfig):
         audio_loss_weight: float = setting(1.0, "The loss is the video mean plus this times the audio mean.", least=0)
-        guidance_loss_scale: float = setting(4.0, "The guidance to keep built in. 1 is the plain flow loss.", least=1)
+        guidance_loss_scale: float = setting(
+            Unset(4.0),
+            f"The guidance to keep built in. 1 is the plain flow loss. Unset beside preservation: {PRESERVED_SCALE:g}.",
+            least=1,
+        )
         guidance_loss_source: Literal["live", "base"] = setting("live", "The model that predicts the blank prompt.")
         guidance_loss_min_level: float = setting(
             0.0, "Below this base noise level, save the blank prompt's forward pass; try 0.15.", least=0, most=1
@@ -72,6 +80,15 @@ class AudioVideoTrainer(BasicTrainer):
                 for key, harmless in REPLACED_KEYS.get(spec.target, {}).items():
                     if getattr(self, key) not in harmless:
                         raise ConfigError(key, f"has no effect beside {spec.type} in `objectives`. Remove one of them.")
+            if self.prior_preservation and self.preserved_share:
+                problem = "is for the trainer of the concept, and this one has a class dataset. Move it there."
+                raise ConfigError(self.preservation_keys()[0], problem)
+
+        def resolve_beside(self, trainers: Sequence[trainer_config.TrainerConfig]) -> None:
+            if isinstance(self.guidance_loss_scale, Unset):
+                is_replaced = any(REPLACED_KEYS.get(spec.target) is GUIDANCE_KEYS for spec in self.objectives)
+                is_lowered = any(trainer.preserved_share for trainer in trainers) and not is_replaced
+                self.guidance_loss_scale = PRESERVED_SCALE if is_lowered else float(self.guidance_loss_scale)
 
     def step_needs(self) -> StepNeeds:
         return StepNeeds(gradient_passes=1)
@@ -80,9 +97,10 @@ class AudioVideoTrainer(BasicTrainer):
         """The objectives that the config's own keys ask for, in the order that they are applied."""
         cfg = self.cfg
         objectives: list[Objective] = []
+        has_teacher = any(spec.target is TeacherMatching for spec in cfg.objectives)
         if cfg.prior_preservation == "base":
             objectives.append(BaseTarget())
-        elif cfg.guidance_loss_scale > 1:
+        elif cfg.guidance_loss_scale > 1 and not has_teacher:
             from_base = cfg.guidance_loss_source == "base"
             objectives.append(
                 GuidanceLoss(cfg.guidance_loss_scale, from_base, cfg.guidance_loss_min_level, cfg.guidance_loss_share)
@@ -98,19 +116,24 @@ class AudioVideoTrainer(BasicTrainer):
 
     def validate_beside(self, trainers: Sequence[BasicTrainer]) -> None:
         """Warn of overshoot: where the base holds the blank prompt in place, guidance multiplies all that is new."""
-        held = any(isinstance(part, BaseTarget) for trainer in trainers for part in trainer.all_objectives())
+        if any(isinstance(part, BaseTarget) for trainer in trainers for part in trainer.all_objectives()):
+            holder = "a class dataset"
+        elif any(trainer.cfg.preserved_share and not trainer.cfg.generates_clips for trainer in trainers):
+            holder = "preservation on the training clips' own latents"
+        else:
+            return
         scales = [part.scale for part in self.all_objectives() if isinstance(part, GuidanceLoss)]
-        if held and not self.cfg.prior_preservation and max(scales, default=1) > 2:
+        if not self.cfg.prior_preservation and max(scales, default=1) > PRESERVED_SCALE:
             self.logger.warning(
-                "trainers.%d.guidance_loss_scale is %g beside a class dataset, which can exaggerate the concept. "
-                "Try 2 or 1.",
+                "trainers.%d.guidance_loss_scale is %g beside %s, which can exaggerate the concept. Try 2 or 1.",
                 self.index,
                 max(scales),
+                holder,
             )
 
     @property
-    def log_name(self) -> str:
-        return f"regularisation/{self.name}" if self.cfg.prior_preservation else self.name
+    def is_regularisation(self) -> bool:
+        return bool(self.cfg.prior_preservation)
 
     @classmethod
     def select_data(cls, config: Any, survey: Survey) -> Survey:

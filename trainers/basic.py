@@ -6,6 +6,7 @@ import itertools
 import logging
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -15,16 +16,17 @@ from accelerate import Accelerator
 from torch.utils.data import DataLoader
 
 from h3core.custom_modules import ConfigurableH3Transformer
-from h3core.data.dataset import LatentDataset
+from h3core.data.dataset import LatentDataset, Sample
 from h3core.data.groups import GroupDataset
 from h3core.data.order import StreamSampler
 from h3core.data.scan.prompts import inspect_prompts
-from h3core.data.scan.selection import in_whole_groups
+from h3core.data.scan.selection import in_whole_groups, keyframed_items
 from h3core.data.scan.survey import Survey, survey
 from h3core.device import own_randomness, peak_memory_gib, seed_globally
 from h3core.errors import ConfigError, TrainingError
 from h3core.files import derive_seed, write_json
 from h3core.trainers.contract import batches
+from h3core.trainers.contract.companions import Companions
 from h3core.trainers.contract.needs import StepNeeds
 from h3core.trainers.contract.passes import FlowPasses
 from h3core.trainers.contract.plans import SizedPlan, plan_for_rows
@@ -32,6 +34,7 @@ from h3core.trainers.contract.validation import ValidationHooks
 from h3core.trainers.frozen_base import FrozenBase
 from h3core.trainers.health import Health
 from h3core.trainers.objectives import needs_of
+from h3core.trainers.preservation.samples import held_prompts
 from h3core.trainers.shared import SharedModules
 
 
@@ -73,6 +76,10 @@ class BasicTrainer(FlowPasses, ValidationHooks):
         super().__init__(accelerator, logger, transformer, config, weight_dtype, index)
         self._batches: Iterator[Any] | None = None
         self._plans: Sequence[SizedPlan] = ()
+        self._companions = Companions()
+        if config.preserved_share and (self.takes_groups or not self.uses_cache):
+            problem = f"needs single cached samples, which {config.trainer_name} does not take. Remove it."
+            raise ConfigError(config.preservation_keys()[0], problem)
         self.validate_trainer_config()
         self.configure()
         for number, objective in enumerate(self.listed_objectives):
@@ -154,7 +161,11 @@ class BasicTrainer(FlowPasses, ValidationHooks):
 
     def total_step_needs(self) -> StepNeeds:
         """The needs of the step and of all its objectives."""
-        return sum(map(needs_of, self.all_objectives()), self.step_needs())
+        needs = sum(map(needs_of, self.all_objectives()), StepNeeds())
+        share = self.cfg.preserved_share
+        if share:  # in those samples the base's pass takes the place of the objectives'
+            needs = replace(needs, no_grad_passes=(1 - share) * needs.no_grad_passes + share, base=True)
+        return self.step_needs() + needs
 
     @property
     def uses_blank(self) -> bool:
@@ -172,7 +183,7 @@ class BasicTrainer(FlowPasses, ValidationHooks):
     @cached_property
     def health(self) -> Health:
         """The health report's samples and baseline."""
-        return Health(self)
+        return Health(self, self._companions.leak_prompts, self._companions.protection)
 
     # Data
 
@@ -227,6 +238,10 @@ class BasicTrainer(FlowPasses, ValidationHooks):
         if self.uses_cache and (training or self.validates_with_data):
             self.survey = self.usable_data(self.cfg, survey(self.cfg, geometry, cache, self.uses_columns))
             self.survey.require_usable(self.cfg)
+        if training:
+            self.held_prompts = held_prompts(self.cfg, self.survey.train)
+            if self.total_step_needs().keyframes:
+                self.survey = replace(self.survey, train=keyframed_items(self.survey.train, self.cfg))
         geometry = self.cfg.reference_geometry(geometry)
         self.requests = inspect_prompts(self.cfg.validation_prompts, self.validation_shape(), geometry, cache)
 
@@ -237,8 +252,9 @@ class BasicTrainer(FlowPasses, ValidationHooks):
             self.to(self.accelerator.device)
             self.init_shared_modules(self.shared_modules)
 
-    def _open_data(self, steps_taken: int, samples_seen: int) -> None:
+    def _open_data(self, steps_taken: int, samples_seen: int, companions: Companions) -> None:
         """Make the loader, which will go on from this place."""
+        self._companions, self._likeness = companions, companions.likeness
         dataloader = self.init_train_dataloader(self.shared_modules)
         if dataloader is not None:
             self.train_dataloader = dataloader
@@ -257,20 +273,31 @@ class BasicTrainer(FlowPasses, ValidationHooks):
         try:
             parts = self._next_batches()
             for place, batch in enumerate(parts, self.processes.data_rank * len(parts)):
+                batch = self._or_preserved(batch, self.samples_seen + place)
                 outcomes.append(self._forward_and_backward(batch, place, self.cfg.loss_weight / len(parts)))
         except Exception as error:
             raise TrainingError(self._failure(batch, error)) from error
-        if (self.steps_taken == 0 or self.cfg.objectives) and not self._objectives_applied:
+        if (self.steps_taken == 0 or self.cfg.objectives or self.cfg.preserved_share) and not self._objectives_applied:
             self._report_unused_objectives()
         sampler = batches.stream_sampler_of(self.train_dataloader)
         self.steps_taken += 1
         self.samples_seen += (sampler.share if sampler else len(parts)) * self.processes.data_size
         return outcomes
 
+    def _or_preserved(self, batch: Any, position: int) -> Any:
+        preservation = self._companions.preservation
+        if preservation is None:
+            return batch
+        if not isinstance(batch, Sample):
+            raise TrainingError("preservation needs batches of cached samples. Remove the preservation_ keys")
+        return preservation.swap(batch, position)
+
     def _report_unused_objectives(self) -> None:
         problem = f"would be ignored: the forward_step of {self.cfg.trainer_name} does not call apply_objectives."
         if self.cfg.objectives:
             raise ConfigError(f"trainers.{self.index}.objectives", problem)
+        if self.cfg.preserved_share:
+            raise ConfigError(f"trainers.{self.index}.{self.cfg.preservation_keys()[0]}", problem)
         names = [getattr(objective, "__name__", type(objective).__name__) for objective in self.objectives()]
         if names:
             self.logger.warning(

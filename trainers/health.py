@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,7 +17,8 @@ from h3core.custom_modules.parallel.agreement import divide
 from h3core.errors import CheckpointError
 from h3core.files import digest, make_output_folder
 from h3core.reporting.console import progress
-from h3core.reporting.report import LEAST_GAP, gap_warning
+from h3core.reporting.damage import Protection, damage_warnings
+from h3core.trainers.leak import leak_traces, prompt_leak
 from h3core.trainers.objectives import NoisedSample, Prediction
 from h3core.weights.shards import read_tensors, write_tensors
 
@@ -60,7 +62,8 @@ class Reading(NamedTuple):
 class Health:
     """Measures a trainer's model on its held-out samples, or else on a few training samples."""
 
-    def __init__(self, trainer: BasicTrainer) -> None:
+    def __init__(self, trainer: BasicTrainer, leak_prompts: Sequence[str], protection: Protection) -> None:
+        self.leak_prompts, self.protection = leak_prompts, protection
         self.trainer, self.held_out = trainer, bool(len(trainer.test_dataset))
         self.dataset = trainer.test_dataset if self.held_out else trainer.load_dataset()
         size = len(self.dataset)
@@ -69,7 +72,7 @@ class Health:
         self.baseline: Tensors | None = None
 
     def measure(self) -> dict[str, float]:
-        """The losses by noise band, and how guidance and sound have moved from the base's."""
+        """The losses by noise band, and how guidance, sound and other prompts have moved from the base's."""
         if not self.picks:
             return {}
         losses, now = defaultdict(list), Tensors()
@@ -79,11 +82,12 @@ class Health:
             for name, error in reading.errors.items():
                 losses[f"{label}_{name}"].append(error)
                 losses[f"{label}_{name}_{reading.band}"].append(error)
+        now |= self.read_leak(base=False)
         self.baseline = self.baseline or self.find_baseline(now)
-        metrics = {name: fmean(errors) for name, errors in sorted(losses.items())} | compare(now, self.baseline)
-        if metrics.get("guidance_gap", 1.0) < LEAST_GAP:
-            trainer = self.trainer
-            trainer.logger.warning("%s", gap_warning(trainer.name, trainer.global_step, metrics["guidance_gap"]))
+        metrics = {name: fmean(errors) for name, errors in sorted(losses.items())}
+        metrics |= compare(now, self.baseline) | prompt_leak(now, self.baseline)
+        for warning in damage_warnings(self.trainer.log_name, self.trainer.global_step, metrics, self.protection):
+            self.trainer.logger.warning("%s", warning)
         return metrics
 
     def read_probes(self, title: str, base: bool) -> list[Reading]:
@@ -101,6 +105,17 @@ class Health:
         passes = len(trainer.processes.share_of(probes)) * (2 if trainer.uses_blank else 1)
         with counting_passes(trainer.transformer, title, passes):
             return divide(trainer.processes, probes, read)
+
+    def read_leak(self, base: bool) -> Tensors:
+        """Predict each prompt without the concept, at the size of the first sample that has a picture."""
+        if not self.leak_prompts:
+            return {}
+        has_video = self.dataset.table.data.column("has_video").to_pylist()
+        sample = self.dataset[next((pick for pick in self.picks if has_video[pick]), self.picks[0])]
+        with_gap = base or self.trainer.global_step == 0  # only a baseline needs it
+        read = partial(leak_traces, self.trainer, sample, base=base, with_gap=with_gap)
+        readings = divide(self.trainer.processes, self.leak_prompts, read)
+        return {name: trace for reading in readings for name, trace in reading.items()}
 
     def errors(self, noised: NoisedSample, prompted: Prediction, blank: Prediction | None) -> dict[str, float]:
         """Each stream's loss with the built-in guidance taken out. Sound is measured even where it is not trained."""
@@ -124,7 +139,8 @@ class Health:
             if trainer.global_step == 0 and trainer.base.equals_model():
                 return now
             readings = self.read_probes("Measuring the base", base=True)
-            return {name: trace for reading in readings for name, trace in reading.traces.items()}
+            baseline = {name: trace for reading in readings for name, trace in reading.traces.items()}
+            return baseline | self.read_leak(base=True)
         path = trainer.output_dir / "validation" / trainer.name / "baseline.safetensors"
         rows = self.dataset.table.select_columns(["video", "audio", "variants"])[self.picks]
         noise = [repr(getattr(trainer.cfg, key, None)) for key in ("noise", "still_noise")]

@@ -34,15 +34,23 @@ class Consult(Protocol):
     """What an objective is handed to predict without gradient: the trainer's `consult`."""
 
     @overload
-    def __call__(self, noised: NoisedSample, *, blank: bool = False, base: bool = False) -> Prediction: ...
+    def __call__(
+        self, noised: NoisedSample, *, blank: bool = False, base: bool = False, keyframes: bool = False
+    ) -> Prediction: ...
 
     @overload
     def __call__(
-        self, noised: NoisedSample, *, blank: bool = False, base: bool = False, wanted: bool
+        self, noised: NoisedSample, *, blank: bool = False, base: bool = False, keyframes: bool = False, wanted: bool
     ) -> Prediction | None: ...
 
     def __call__(
-        self, noised: NoisedSample, *, blank: bool = False, base: bool = False, wanted: bool = True
+        self,
+        noised: NoisedSample,
+        *,
+        blank: bool = False,
+        base: bool = False,
+        keyframes: bool = False,
+        wanted: bool = True,
     ) -> Prediction | None: ...
 
 
@@ -104,6 +112,32 @@ class BaseTarget:
 
 
 @dataclass(frozen=True)
+class TeacherMatching:
+    """Train toward the frozen base as it predicts when it is shown the clip's first and last frames.
+
+    The student gets the text alone. So does the teacher above the base noise level `max_level`, and where the caption
+    was dropped. Stills and sound alone have no keyframes, and keep their data as the target.
+    """
+
+    max_level: float = 0.75
+
+    needs = StepNeeds(no_grad_passes=1, base=True, keyframes=True)
+
+    def __post_init__(self) -> None:
+        if not 0 < self.max_level <= 1:
+            raise ConfigError("max_level", f"must be above 0 and at most 1, got {self.max_level}.")
+
+    def __call__(self, noised: NoisedSample, consult: Consult) -> NoisedSample:
+        has_keyframes = noised.sample.keyframed is not None
+        shown = has_keyframes and noised.level <= self.max_level
+        teacher = consult(noised, base=True, keyframes=shown, wanted=has_keyframes or noised.sample.caption == BLANK)
+        if teacher is None:
+            return noised
+        video, audio = teacher
+        return noised._replace(video=held_to(noised.video, video), audio=held_to(noised.audio, audio))
+
+
+@dataclass(frozen=True)
 class AudioAnchor:
     """Where the sound has no loss, hold its prediction to the frozen base's."""
 
@@ -128,7 +162,21 @@ def held_to(stream: Noised, prediction: torch.Tensor) -> Noised:
     return replace(stream, target=prediction[0].float(), guidance=1.0, blank=None)
 
 
-NAMED: dict[str, Any] = {"guidance_loss": GuidanceLoss, "base_target": BaseTarget, "audio_anchor": AudioAnchor}
+def preserved(noised: NoisedSample, base: Prediction, weight: float) -> NoisedSample:
+    """Both streams of a preservation sample held to the base's prediction, also one that the trainer does not learn."""
+    video, audio = base
+    return noised._replace(
+        video=replace(held_to(noised.video, video), weight=weight, name="preservation_video_loss"),
+        audio=replace(held_to(noised.audio, audio), weight=weight, name="preservation_audio_loss"),
+    )
+
+
+NAMED: dict[str, Any] = {
+    "guidance_loss": GuidanceLoss,
+    "base_target": BaseTarget,
+    "teacher_matching": TeacherMatching,
+    "audio_anchor": AudioAnchor,
+}
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from h3core.config.schema import REQUIRED, setting, under
 from h3core.custom_modules import AttnConfig
-from h3core.data.config import DataConfig
 from h3core.data.scan.prompts import ValidationPrompt, read_prompts
 from h3core.errors import ConfigError
 from h3core.geometry import Geometry, parse_resolution
 from h3core.trainers.objectives import ObjectiveSpec, read_objectives
 from h3core.trainers.optimizer_config import OptimizerConfig
+from h3core.trainers.preservation.config import PreservationConfig, check_other_prompts
 
 
 def optional_resolution(value: Any) -> tuple[int, int] | None:
@@ -27,7 +28,7 @@ def check_name(name: str) -> None:
 
 
 @dataclass(kw_only=True)
-class TrainerConfig(DataConfig):
+class TrainerConfig(PreservationConfig):
     trainer_name: str = setting(REQUIRED, "audio_video, video_only, overfit, or package.module:Class.")
     name: str | None = setting(None, "Keys its logs and validation folder. Default: from trainer_name.")
     attn_config: AttnConfig = setting(AttnConfig, "The processors and adapters that are active for this trainer.")
@@ -60,9 +61,17 @@ class TrainerConfig(DataConfig):
     health_samples: int | None = setting(
         0, "Samples that the health report measures. 0 turns it off; null is 16 held out, or else 4.", least=0
     )
+    health_prompts: list[str] = setting(list, "Prompts without the concept, on which `prompt_leak` is measured.")
+    likeness_model: str | None = setting(
+        None, "A DINOv2 model, as a hub id or a folder, to score how like the training data validation's samples look."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        with under("health_prompts"):
+            check_other_prompts(self.health_prompts, self.trigger_word)
+            if self.health_prompts and (self.health_samples == 0 or self.task == "ref2va"):
+                raise ConfigError("", "has no effect with health_samples: 0, or in the task ref2va. Remove it.")
         if self.name is not None:
             with under("name"):
                 check_name(self.name)
@@ -81,6 +90,9 @@ class TrainerConfig(DataConfig):
                 raise ConfigError(
                     f"validation_prompts.{index}", "`references` go with task: ref2va, where every prompt needs some."
                 )
+
+    def resolve_beside(self, trainers: Sequence[TrainerConfig]) -> None:
+        """Settle the keys whose defaults depend on the run's trainers. `load_config` calls it."""
 
     def attn_configs(self) -> dict[str, AttnConfig]:
         """Those that the trainer uses, by their keys."""

@@ -13,6 +13,7 @@ from h3core.data.conditions import Prompt
 from h3core.data.scan.captions import BLANK
 from h3core.engine.config import RunConfig, load_config
 from h3core.engine.stages.blueprint import make_blueprint
+from h3core.engine.stages.class_clips import known_entries
 from h3core.engine.stages.data import scan_data
 from h3core.errors import ConfigError
 
@@ -51,7 +52,12 @@ def entries_used_by(config: RunConfig) -> set[str]:
     keys = scanned.blueprint.shared.cache_keys
     used = {entry for item in scanned.items for entry in inventory.entries_of(item, keys)}
     blanks = [Prompt(BLANK, sources) for item in scanned.items for sources in item.variants()]
-    used.update(entry for prompt in {*scanned.prompts, *blanks} for entry in inventory.entries_of_prompt(prompt, keys))
+    used.update(
+        entry
+        for prompt in {*scanned.prompts, *scanned.optional_prompts, *blanks}
+        for entry in inventory.entries_of_prompt(prompt, keys)
+    )
+    used.update(entry for trainer in scanned.blueprint.trainers for entry in known_entries(scanned.blueprint, trainer))
     for item in scanned.items:  # files that a hub table embeds
         paths = [item.path, item.audio_path, item.mask and item.mask.path]
         paths += [path for source in item.conditions for path in (source.path, source.audio_path)]
@@ -76,7 +82,9 @@ def by_dataset(files: Sequence[File]) -> list[str]:
     uses = inventory.entries_by_dataset(files)
     latents = {file.entry: file for file in files if file.kind in LATENT_KINDS}
     groups = {name: [latents[entry] for entry in entries & latents.keys()] for name, entries in sorted(uses.items())}
-    groups["prompts, and datasets not recorded"] = [latents[entry] for entry in set(latents).difference(*uses.values())]
+    groups["prompts, generated clips, and datasets not recorded"] = [
+        latents[entry] for entry in set(latents).difference(*uses.values())
+    ]
     return table("By dataset:", groups)
 
 

@@ -19,8 +19,10 @@ from h3core.data.scan.survey import Survey, survey
 from h3core.engine.base_model import open_base, peek_transformer
 from h3core.engine.config import RunConfig, load_config, trainer_class
 from h3core.engine.stages.blueprint import check_trainers_processors, make_blueprint
+from h3core.engine.stages.companions import check_likeness
 from h3core.errors import ConfigError
 from h3core.geometry import Geometry
+from h3core.weights import side_models
 from h3core.weights.pretrained import Pretrained
 
 logger = logging.getLogger(__name__)
@@ -66,10 +68,13 @@ def check_config(config: RunConfig, model: Pretrained, cache: Cache) -> None:
         return
     check_trainers_processors(blueprint)
     for trainer in blueprint.trainers:
+        check_likeness(trainer)
         geometry = trainer.cfg.reference_geometry(model.geometry)
         try:
             with under(f"trainers.{trainer.index}"):
                 inspect_prompts(trainer.cfg.validation_prompts, trainer.validation_shape(), geometry, cache)
+                if trainer.cfg.likeness_model:
+                    side_models.look_up(trainer.cfg.likeness_model, "likeness_model")
         except ConfigError as error:
             logger.warning("%s `train` will stop at this.", error)
 

@@ -27,6 +27,26 @@ class LoraStrength(argparse.Action):
         namespace.strengths = namespace.strengths | {count: own | {key: value}}
 
 
+def step_argument(text: str) -> int | str:
+    if text.strip() == "best":
+        return "best"
+    try:
+        return int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a number or 'best', got {text!r}") from None
+
+
+def steps_argument(text: str) -> list[int | str]:
+    return [step_argument(part) for part in text.split(",")]
+
+
+def scales_argument(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected numbers such as 0.5,1, got {text!r}") from None
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="h3core", description="Fine-tune MiniMax H3.")
     parser.add_argument("--version", action="version", version=f"h3core {__version__}")
@@ -99,13 +119,15 @@ def build_parser() -> argparse.ArgumentParser:
     sample.add_argument("--edit", metavar="CLIP", help="invert it along the flow, and sample it under each prompt")
     sample.add_argument("--source-prompt", metavar="TEXT", help="what CLIP shows; default: the .txt file beside it")
     sample.add_argument("--strength", type=float, help="the share of the steps to invert CLIP by; default: 0.7")
-    sample.add_argument("--step", type=int, help="use that step; 0 is the base model")
+    sample.add_argument(
+        "--step", type=steps_argument, metavar="N", help="a step, best, or 0 for the base; 250,500,best compares"
+    )
     sample.add_argument("--lora", action="append", default=[], metavar="FILE", help="add a LoRA of any dialect")
     sample.add_argument("--output", metavar="DIR", help="default: a new folder in the run's samples/")
 
     export = add("export", "Export an earlier step of a run, such as a checkpoint of a full fine-tune.", None)
     export.add_argument("run", metavar="RUN", help="the folder of a run, or its config")
-    export.add_argument("--step", type=int, required=True)
+    export.add_argument("--step", type=step_argument, required=True, metavar="N", help="a step, or best")
     export.add_argument("--output", metavar="DIR", help="default: exports/step-N in the run")
 
     convert = add("convert", "Convert a LoRA or a transformer. A transformer for diffusers is a folder.", None)
@@ -114,11 +136,13 @@ def build_parser() -> argparse.ArgumentParser:
     convert.add_argument("--to", required=True, choices=["diffusers", "comfyui"])
     convert.add_argument("--qkv", choices=["stacked", "interleaved"], help="the source's order, if not its usual one")
     convert.add_argument("--merge", action="append", default=[], metavar="LORA", help="bake it into the transformer")
+    strength: dict[str, Any] = {"action": LoraStrength, "dest": "strengths", "default": {}, "metavar": "X"}
+    scales = "the strength of the --lora before it, or else of the run's LoRA, where 0.5,1 compares"
+    sample.add_argument("--lora-scale", type=scales_argument, help=scales, **strength)
+    convert.add_argument("--lora-scale", type=float, help="the strength of the LoRA before it", **strength)
     for command in (sample, convert):
+        command.add_argument("--lora-alpha", type=float, help="that LoRA's alpha, if its file states none", **strength)
         command.add_argument("--lora-qkv", choices=["stacked", "interleaved"], help="those LoRAs' order, if not usual")
-        strength: dict[str, Any] = {"action": LoraStrength, "type": float, "dest": "strengths", "default": {}}
-        command.add_argument("--lora-scale", metavar="X", help="the strength of the LoRA before it", **strength)
-        command.add_argument("--lora-alpha", metavar="X", help="its alpha, if the file states none", **strength)
 
     verify = add("verify", "Check h3core against a checkpoint on this machine, and print a report.", None)
     verify.add_argument("model", metavar="MODEL", help="a hub id, a folder, or mini")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from typing import Any
 
 from h3core.engine.run import sample
 from h3core.errors import ConfigError
@@ -19,9 +20,10 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("--prompt", "is needed beside keyframes, references or a clip to edit.")
     if "strength" in files and "edit" not in files:
         raise ConfigError("--strength", "has no effect without --edit.")
-    if 0 in args.strengths:
-        raise ConfigError("", "--lora-scale and --lora-alpha go after the --lora that they belong to.")
-    loras = [{"path": path, **args.strengths.get(count, {})} for count, path in enumerate(args.lora, 1)]
+    own = args.strengths.get(0, {})
+    if "alpha" in own:
+        raise ConfigError("--lora-alpha", "goes after the --lora that it belongs to.")
+    loras = [added_lora(path, args.strengths.get(count, {})) for count, path in enumerate(args.lora, 1)]
     prompts = [{"prompt": prompt, **files} if files else prompt for prompt in args.prompt]
     print(
         *sample(
@@ -32,7 +34,17 @@ def run(args: argparse.Namespace) -> int:
             loras=loras,
             lora_qkv=args.lora_qkv,
             output_dir=args.output,
+            lora_scales=own.get("scale", ()),
         ),
         sep="\n",
     )
     return 0
+
+
+def added_lora(path: str, strengths: dict[str, Any]) -> dict[str, Any]:
+    lora = {"path": path, **strengths}
+    if "scale" in lora:
+        if len(lora["scale"]) > 1:
+            raise ConfigError("--lora-scale", "takes one number after a --lora. Before any, it compares the run's own.")
+        (lora["scale"],) = lora["scale"]
+    return lora

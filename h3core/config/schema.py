@@ -33,6 +33,10 @@ class Typed:
     parsed: Any
 
 
+class Unset(float):
+    """A default that can be told from the same number given by somebody, until `load_config` settles it."""
+
+
 def setting(
     default: Any,
     doc: str,
@@ -162,6 +166,8 @@ def convert_items(hints: tuple[Any, ...], value: Any, fixed: bool) -> list[Any]:
 
 
 def convert_scalar(hint: type, value: Any) -> Any:
+    if isinstance(value, Unset):
+        return value
     if hint is str and isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):  # how Python holds bytes that are no text

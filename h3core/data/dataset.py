@@ -20,6 +20,13 @@ from h3core.packing import Condition, Kind, Text
 __all__ = ["LatentDataset", "Sample"]
 
 
+class Keyframed(NamedTuple):
+    """A sample's caption as it is encoded beside the clip's first and last frames, and those frames."""
+
+    text: Text
+    conditions: tuple[Condition, ...]
+
+
 @dataclass(frozen=True)
 class Sample:
     """One clip, still or sound with one caption, as normalised float32 latents on the host."""
@@ -37,6 +44,8 @@ class Sample:
     mask: torch.Tensor | None = None  # (latent frames or 1, height, width): each latent's weight in the loss
     #: The manifest's further columns. A CSV file's cells are text, and an empty cell is None.
     columns: dict[str, Any] = field(default_factory=dict)
+    preserved: bool = False  # it stands under a preservation prompt, and its target is the frozen base's prediction
+    keyframed: Keyframed | None = None  # of a clip, if the step needs `keyframes`
 
 
 class Draw(NamedTuple):
@@ -65,7 +74,7 @@ def variants_of(item: Item, keys: Keys, with_blank: bool) -> list[dict[str, Any]
             "share": share,
             "conditions": [(source.kind, *keys.condition(source)) for source in sources],
             "texts": keys.texts(item, sources),
-            "blank": keys.text(BLANK, sources) if with_blank else None,
+            "blank": keys.text(BLANK, sources) if with_blank and share else None,
         }
         for sources, share in item.variants().items()
     ]
@@ -101,11 +110,15 @@ class LatentDataset(torch.utils.data.Dataset[Sample]):
         item, seed = index if isinstance(index, Draw) else (index, index)
         row, rng, cache = self.table[item], random.Random(seed), self.cache
         variants, choice, dropped = json.loads(row["variants"]), 0, False
-        variant = variants[0]
+        variant = next(variant for variant in variants if variant["share"])
         if isinstance(index, Draw):
             dropped, choice = rng.random() < self.caption_dropout, rng.randrange(len(row["captions"]))
             (variant,) = rng.choices(variants, [variant["share"] for variant in variants])
         blank = read_text(cache, variant["blank"]) if variant["blank"] else None
+        keyframed = None
+        if not variants[0]["share"] and not dropped:  # never drawn: it is for a teacher
+            text = read_text(cache, variants[0]["texts"][choice])
+            keyframed = Keyframed(text, read_conditions(cache, variants[0]["conditions"]))
         return Sample(
             file=row["file"],
             caption=BLANK if dropped else row["captions"][choice],
@@ -119,4 +132,5 @@ class LatentDataset(torch.utils.data.Dataset[Sample]):
             blank=blank,
             mask=cache.read(row["mask"])["weights"] if row["mask"] else None,
             columns=json.loads(row["columns"]),
+            keyframed=keyframed,
         )

@@ -27,7 +27,7 @@ from h3core.reporting.trackers import WandbConfig
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.optimizer_config import OptimizerConfig
 from h3core.trainers.trainer_config import TrainerConfig, check_name
-from h3core.weights.hub import hub_location
+from h3core.weights.hub import hub_location, looks_like_hub_id
 from h3core.weights.native import Qkv
 from h3core.weights.pretrained import MINI
 
@@ -99,6 +99,7 @@ class RunConfig:
     report_to: list[Literal["tensorboard", "wandb"]] = setting(lambda: ["tensorboard"], "The trackers; may be empty.")
     tracker_project_name: str = setting("h3core", "The wandb project.")
     wandb: WandbConfig = setting(WandbConfig, "The wandb run's name, entity, group and tags.")
+    comfyui_dtype: Literal["float32", "bf16", "fp16"] = setting("float32", "Of the LoRAs in loras/comfyui/.")
     push_to_hub: bool = setting(False, "Upload the finished result and its model card. A new repository is private.")
     hub_model_id: str | None = setting(None, "That repository. Default: the name of output_dir.")
     lora: LoraConfig | None = setting(LoraConfig, "The adapter to train. null trains the weights themselves.")
@@ -172,6 +173,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfi
     with under("optimizer"):
         config.optimizer.check(config.max_train_steps)
     for index, trainer in enumerate(config.trainers):
+        trainer.resolve_beside(config.trainers)
         if trainer.optimizer:
             with under(f"trainers.{index}.optimizer"):
                 trainer.optimizer.check(max(1, trainer.steps_taken_by(config.max_train_steps)))
@@ -220,6 +222,8 @@ def resolve_paths(config: RunConfig) -> None:
             if name and trainer_class(trainer.trainer_name).uses_cache and not is_hub_dataset(name):
                 setattr(trainer, key, absolute(name))
         make_absolute(trainer, "first_frame_dir", "last_frame_dir", "mask_dir", "reference_dirs")
+        if trainer.likeness_model and not looks_like_hub_id(trainer.likeness_model):
+            make_absolute(trainer, "likeness_model")
         for prompt in trainer.validation_prompts:
             if not isinstance(prompt, str):
                 make_absolute(prompt, "first_frame", "last_frame", "edit", "references")

@@ -31,6 +31,7 @@ Callback = Callable[[Progress], object]
 
 def run_loop(training: Training, callback: Callback | None) -> None:
     config, last, saved_at = training.config, training.config.max_train_steps, time.monotonic()
+    training.live_report.start_clock(training.step)
     with progress("Training", last, initial=training.step) as bar:
         for step in range(training.step + 1, last + 1):
             metrics = train_step(training, step)
@@ -53,6 +54,8 @@ def run_loop(training: Training, callback: Callback | None) -> None:
             if stop and step < last:
                 return
             training.validate()
+            if training.live_report.is_due():
+                training.report()
 
 
 def train_step(training: Training, step: int) -> dict[str, float]:

@@ -14,6 +14,7 @@ from h3core.data.sources.listing import is_hub_dataset
 from h3core.device import GIB, describe_device, require_fused_attention, why_no_gpu
 from h3core.engine.base_model import Downloads, list_downloads
 from h3core.engine.config import RunConfig
+from h3core.engine.output.export import COMFYUI_DTYPES
 from h3core.engine.planning import demand
 from h3core.engine.planning.jobs import plan_from_config, plan_from_files, plan_from_samples
 from h3core.engine.planning.plan import Placement, Plan
@@ -102,8 +103,13 @@ def stored_bytes(blueprint: Blueprint) -> int:
     kept = min(saves, (config.checkpoints_total_limit or saves) + 1)  # the oldest goes once the newest is whole
     if config.lora is None:
         return round(kept * checkpoint) + demand.total(blueprint.transformer.parameters())
-    # Each save, and the end, leaves both forms in float32. ComfyUI's is half as large again, by its fused Q, K and V.
-    return round(kept * checkpoint + (saves + 1) * 2.5 * 4 * sum(weight.numel() for weight in trained.values()))
+    last = config.max_train_steps
+    intervals = {config.checkpointing_steps, *(trainer.validation_interval for trainer in config.trainers)}
+    apart = [interval for interval in intervals if not any(interval % other == 0 for other in intervals - {interval})]
+    steps = min(last, sum(-(-last // interval) for interval in apart))
+    # Each such step, and the end, leaves both forms in float32. ComfyUI's is half as large again, by its fused Q, K, V.
+    per_element = (steps + 1) * 2.5 * 4 + steps * 1.5 * COMFYUI_DTYPES[config.comfyui_dtype].itemsize
+    return round(kept * checkpoint + per_element * sum(weight.numel() for weight in trained.values()))
 
 
 def check_disk(blueprint: Blueprint, use: DiskUse) -> None:

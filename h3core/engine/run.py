@@ -22,13 +22,16 @@ from h3core.engine.output.export import lora_path
 from h3core.engine.output.model_card import push
 from h3core.engine.output.resuming import checkpoint_to_resume
 from h3core.engine.preflight import final_plan, name_device, preflight
-from h3core.engine.results import sample
+from h3core.engine.sample import sample
 from h3core.engine.stages.blueprint import Blueprint, check_trainers_processors, make_blueprint
+from h3core.engine.stages.companions import load_embedders
 from h3core.engine.stages.data import encode_data, scan_data
 from h3core.engine.stages.loading import assemble, holding_memory, load_model
 from h3core.engine.stages.start import start_training
 from h3core.engine.stages.tuning import tuned
+from h3core.engine.training import Training
 from h3core.errors import ConfigError
+from h3core.reporting.report import State
 
 __all__ = ["TrainResult", "preprocess", "sample", "train"]
 
@@ -69,6 +72,7 @@ def train(
         blueprint = make_blueprint(run, accelerator, together=True)
         check_trainers_processors(blueprint)
         scanned = preflight(blueprint)
+        embedders = load_embedders(blueprint)
         run_on_all_ranks(lambda: stack.enter_context(output.owning(run)) if accelerator.is_main_process else None)
         checkpoint = checkpoint_to_resume(run, blueprint.processes)
         stack.enter_context(holding_memory(blueprint))
@@ -79,13 +83,8 @@ def train(
         stack.callback(blueprint.gallery.trackers.finish)
         for trainer in blueprint.trainers:
             stack.callback(trainer._close_data)
-        training = start_training(assembly, checkpoint, finished)
-        training.validate()
-        if on_start:
-            on_start()
-        run_loop(training, callback)
-        if not finished:
-            training.export_result()
+        training = start_training(assembly, checkpoint, finished, embedders)
+        run_to_the_end(training, finished, callback, on_start)
         if accelerator.is_main_process and run.push_to_hub and training.step == run.max_train_steps:
             push(run)
         accelerator.wait_for_everyone()
@@ -97,6 +96,26 @@ def train(
         loras={name: lora_path(folder, name) for name in run.exported_adapters()},
         transformer=folder / run.partition if run.lora is None else None,
     )
+
+
+def run_to_the_end(
+    training: Training, finished: bool, callback: Callback | None, on_start: Callable[[], object] | None
+) -> None:
+    """Validate, train and export. However that ends, the report says so and stops reloading."""
+    state: State = "failed"
+    try:
+        training.validate()
+        if on_start:
+            on_start()
+        run_loop(training, callback)
+        if not finished:
+            training.export_result()
+        state = "finished" if training.step == training.config.max_train_steps else "stopped"
+    except KeyboardInterrupt:
+        state = "stopped"
+        raise
+    finally:
+        training.report(state)
 
 
 def has_result(blueprint: Blueprint, checkpoint: checkpoints.Checkpoint | None) -> bool:

@@ -11,18 +11,20 @@ import torch
 
 from h3core.custom_modules.parallel.collectives import run_on_all_ranks
 from h3core.engine import validation
+from h3core.engine.live_report import LiveReport
 from h3core.engine.optim.optimization import Optimization
 from h3core.engine.output import checkpoints
 from h3core.engine.output import folder as output
 from h3core.engine.output.export import describe, export
 from h3core.engine.output.extra_state import gather_extra_state
+from h3core.engine.output.marker import RUN_MARKER
 from h3core.engine.output.model_card import write_model_card
 from h3core.engine.stages.loading import Assembly
 from h3core.engine.step_metrics import StepReporter
 from h3core.errors import H3Error
 from h3core.files import write_json
 from h3core.reporting.metrics import MetricsFile
-from h3core.reporting.report import write_report
+from h3core.reporting.report import State
 from h3core.reporting.side_files import SideFiles
 from h3core.trainers.basic import BasicTrainer
 
@@ -34,7 +36,9 @@ VALIDATED = "validation/last_step.json"
 class Training:
     """A run between its steps. Only the first process writes files, but for each one's shard of a checkpoint."""
 
-    def __init__(self, assembly: Assembly, optimization: Optimization, provenance: dict[str, Any]) -> None:
+    def __init__(
+        self, assembly: Assembly, optimization: Optimization, provenance: dict[str, Any], live_report: LiveReport
+    ) -> None:
         blueprint = assembly.blueprint
         self.assembly, self.optimization, self.provenance = assembly, optimization, provenance
         self.config, self.device, self.processes = blueprint.config, blueprint.device, blueprint.processes
@@ -43,6 +47,7 @@ class Training:
         self.writes: bool = blueprint.accelerator.is_main_process
         self.metrics, self.trackers = MetricsFile(self.folder / "metrics.jsonl"), blueprint.gallery.trackers
         self.reporter, self.side_files = StepReporter(self.trainers, self.device), SideFiles()
+        self.live_report = live_report
         self.checkpoint: checkpoints.Checkpoint | None = None  # the newest
         self.step = 0
         self.dropped = 0  # steps in a row that were not finite
@@ -70,6 +75,10 @@ class Training:
         due = self.due_for_validation()
         if not due:
             return
+        is_saved = self.checkpoint is not None and self.checkpoint.step == self.step
+        shows_anything = any(trainer.validates or trainer.cfg.health_samples != 0 for trainer in due)
+        if self.config.lora is not None and self.step and shows_anything and not is_saved:
+            self.export_validated_step()
         with self.optimization.evaluating():
             validation.validate(due, self.step, final=self.step == self.config.max_train_steps)
         if self.writes:
@@ -77,10 +86,21 @@ class Training:
                 write_json(self.folder / VALIDATED, self.step)
         self.report()
 
-    def report(self) -> None:
+    def export_validated_step(self) -> None:
+        """Write the LoRAs of a step that has no checkpoint. The run can do without them."""
+        with self.side_files.writing(self.folder / RUN_MARKER):
+            if self.writes and self.checkpoint is None:
+                output.note(self.config, unsaved_loras=self.step)
+        with self.side_files.writing(self.folder / "loras"):
+            self.export_step()
+
+    def export_step(self) -> None:
+        self.export(self.folder / "loras" / f"step-{self.step}", named_in=self.folder)
+
+    def report(self, state: State = "training") -> None:
         if self.writes:
             with self.side_files.writing(self.folder / "report.html"):
-                write_report(self.folder)
+                self.live_report.write(self.step, state)
 
     def save(self) -> None:
         """Write this step's LoRAs and then its checkpoint, whose existence says that the step needs no repeating."""
@@ -89,7 +109,7 @@ class Training:
             output.note(self.config, first_save=self.step)
         try:
             if self.config.lora is not None:
-                self.export(self.folder / "loras" / f"step-{self.step}")
+                self.export_step()
         except Exception as error:
             if self.processes.count == 1 or isinstance(error, H3Error):  # which all processes raise
                 self.write_checkpoint()
@@ -97,7 +117,7 @@ class Training:
         self.write_checkpoint()
         if self.writes:
             if is_first:
-                output.note(self.config, first_save=None)
+                output.note(self.config, first_save=None, unsaved_loras=None)
             checkpoints.prune(self.folder / "checkpoints", self.step, self.config.checkpoints_total_limit)
 
     def write_checkpoint(self) -> None:
@@ -116,13 +136,12 @@ class Training:
 
     def export_result(self) -> None:
         self.export(self.folder)
-        self.report()
         if self.writes:
             with self.side_files.writing(self.folder / "README.md"):
                 write_model_card(self.config, self.folder, describe(self.config, self.step))
             output.note(self.config, result=self.step)
 
-    def export(self, folder: Path) -> None:
+    def export(self, folder: Path, named_in: Path | None = None) -> None:
         """Write the evaluation weights. Sharded ones come whole from this step's checkpoint."""
         optimization = self.optimization
         weights = optimization.masters | optimization.evaluation_weights()
@@ -133,7 +152,7 @@ class Training:
             assert self.checkpoint
             return self.checkpoint.evaluated(name, averaged=bool(optimization.averages))
 
-        run_on_all_ranks(lambda: export(self.assembly, read, folder, self.step) if self.writes else None)
+        run_on_all_ranks(lambda: export(self.assembly, read, folder, self.step, named_in) if self.writes else None)
 
 
 def held_out_files(trainer: BasicTrainer) -> list[str]:

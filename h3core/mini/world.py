@@ -54,6 +54,11 @@ class Scene:
         return f"a {self.colour} {self.shape} bounces {self.motion} with a {self.pitch} tone"
 
     @property
+    def attributes(self) -> dict[str, str]:
+        """What the caption names, and the scorer reads back."""
+        return {"colour": self.colour, "shape": self.shape, "motion": self.motion, "pitch": self.pitch}
+
+    @property
     def caption_without_look(self) -> str:
         return f"a shape bounces {self.motion} with a {self.pitch} tone"
 

@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 
 from h3core.errors import ConfigError
-from h3core.prepare import models
+from h3core.weights import side_models
 
 FLAG = "--describe-model"
 IMAGES, LONGEST_SIDE, MOST_TOKENS = 3, 512, 120
@@ -44,7 +44,9 @@ WITH_FEATURES = re.compile(rf",? (with|who has) {ONE_FEATURE}((,|,? and) {ONE_FE
 
 class Describer:
     def __init__(self, name: str) -> None:
-        self.model, self.processor = models.load(name, FLAG, transformers.AutoModelForImageTextToText, torch.bfloat16)
+        self.model, self.processor = side_models.load(
+            name, FLAG, transformers.AutoModelForImageTextToText, torch.bfloat16
+        )
         if not getattr(self.processor, "chat_template", None):
             raise ConfigError(FLAG, f"{name} has no chat template. Give an instruction-tuned model.")
         if hasattr(self.processor.image_processor, "do_image_splitting"):

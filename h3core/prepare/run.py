@@ -20,12 +20,13 @@ from h3core.device import release_memory
 from h3core.errors import CheckpointError, ConfigError, DataError
 from h3core.files import PREPARED, PREPARED_PAGE
 from h3core.geometry import LONGEST_CLIP, Geometry
-from h3core.prepare import cutting, describing, models, pauses, speech
+from h3core.prepare import cutting, describing, pauses, speech
 from h3core.prepare.draft import Draft, Options
 from h3core.prepare.footage import Footage, list_source
 from h3core.prepare.page import note_key, write_page
 from h3core.prepare.rows import MANIFEST, Memory, Row, cell_for, read_rows, update_manifest
 from h3core.reporting.console import progress
+from h3core.weights import side_models
 
 logger = logging.getLogger(__name__)
 
@@ -132,9 +133,11 @@ def announce(drafts: Sequence[Draft], total: int, options: Options) -> None:
     seconds, device = sum(draft.footage.seconds for draft in drafts), "GPU" if torch.cuda.is_available() else "CPU"
     lines = [f"{len(drafts)} of {total} files to prepare, with {seconds:,.0f} s of footage, on the {device}."]
     if seconds:
-        lines.append(f"  Speech: {options.speech_model} ({models.describe_size(options.speech_model, speech.FLAG)})")
+        lines.append(
+            f"  Speech: {options.speech_model} ({side_models.describe_size(options.speech_model, speech.FLAG)})"
+        )
     if options.describe_model and any(draft.footage.picture for draft in drafts):
-        size = models.describe_size(options.describe_model, describing.FLAG)
+        size = side_models.describe_size(options.describe_model, describing.FLAG)
         lines.append(f"  Pictures: {options.describe_model} ({size})")
     logger.info("%s", "\n".join(lines))
 

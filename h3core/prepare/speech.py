@@ -13,8 +13,8 @@ import transformers
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from h3core.errors import ConfigError, suggest
-from h3core.prepare import models
 from h3core.prepare.footage import RATE
+from h3core.weights import side_models
 
 FLAG = "--speech-model"
 SURE_OF_LANGUAGE = 0.8
@@ -55,7 +55,7 @@ def most_tokens(sound: np.ndarray) -> int:
 
 class Listener:
     def __init__(self, name: str, language: str | None) -> None:
-        self.model, self.processor = models.load(name, FLAG, transformers.AutoModelForSpeechSeq2Seq, torch.float16)
+        self.model, self.processor = side_models.load(name, FLAG, transformers.AutoModelForSpeechSeq2Seq, torch.float16)
         if self.model.config.model_type != "whisper":
             raise ConfigError(FLAG, f"{name} is no Whisper model.")
         self.is_multilingual = getattr(self.model.generation_config, "is_multilingual", False)

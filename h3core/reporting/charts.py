@@ -1,44 +1,92 @@
-"""A line chart as inline SVG."""
+"""Lay out a line chart, which the report's template draws as SVG."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from html import escape
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 Curve = list[tuple[int, float]]  # (step, value)
 
 COLOURS = ("#1b1b22", "#2b7bba", "#3a9b52", "#d9822b")
-LEFT, RIGHT, TOP, BOTTOM = 52, 348, 22, 160
 MOST_POINTS = 200
+TICKS = 4  # about so many intervals on an axis
 
 
-def chart(curves: Mapping[str, Curve], limit: float | None = None) -> str:
-    """`limit` is drawn as a dashed line."""
-    lines = {name: thinned(curve) for name, curve in curves.items()}
+class Box(NamedTuple):
+    left: int
+    right: int
+    top: int
+    bottom: int
+
+
+BOX = Box(52, 340, 24, 158)
+
+
+class Tick(NamedTuple):
+    place: float
+    label: str
+
+
+class Line(NamedTuple):
+    name: str
+    colour: str
+    points: list[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """All places are in the picture's own units."""
+
+    title: str
+    meaning: str
+    lines: list[Line]
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+    limits: list[float]  # heights past which a metric is warned of
+    best: float | None  # the best step's place
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Maps values from `low` to `high` onto places from `start` to `end`."""
+
+    low: float
+    high: float
+    start: float
+    end: float
+
+    def place(self, value: float) -> float:
+        return round(self.start + (self.end - self.start) * (value - self.low) / (self.high - self.low), 1)
+
+    def ticks(self, least_interval: float = 0.0) -> list[Tick]:
+        """At the multiples of 1, 2 or 5 times a power of ten."""
+        rough = (self.high - self.low) / TICKS
+        power = 10.0 ** math.floor(math.log10(rough))
+        interval = min((factor * power for factor in (1, 2, 5, 10)), key=lambda size: abs(math.log(size / rough)))
+        interval = max(interval, least_interval)
+        first, last = math.ceil(self.low / interval - 1e-9), math.floor(self.high / interval + 1e-9)
+        return [Tick(self.place(n * interval), f"{n * interval:,.7g}") for n in range(first, last + 1)]
+
+
+def chart(
+    title: str, meaning: str, curves: Mapping[str, Curve], limits: Sequence[float] = (), best: int | None = None
+) -> Chart:
+    thin = {name: thinned(curve) for name, curve in curves.items()}
     steps = [step for curve in curves.values() for step, _ in curve]
-    values = [value for line in lines.values() for _, value in line] + ([] if limit is None else [limit])
-    first, last, low, high = min(steps), max(steps), min(values), max(values)
-
-    def x(step: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * (step - first) / (last - first or 1), 1)
-
-    def y(value: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (value - low) / (high - low or 1), 1)
-
-    parts = [f'<path d="M{LEFT} {TOP}V{BOTTOM}H{RIGHT}" fill="none" stroke="#bbb"/>']
-    parts += [f'<text x="{LEFT - 5}" y="{y(v) + 4}" text-anchor="end">{v:.3g}</text>' for v in {low, high}]
-    parts += [f'<text x="{LEFT}" y="{BOTTOM + 15}">step {first}</text>']
-    parts += [f'<text x="{RIGHT}" y="{BOTTOM + 15}" text-anchor="end">{last}</text>']
-    if limit is not None:
-        parts.append(f'<path d="M{LEFT} {y(limit)}H{RIGHT}" stroke="#c0392b" stroke-dasharray="4"/>')
-    for index, (colour, (name, line)) in enumerate(zip(COLOURS, lines.items(), strict=False)):
-        points = " ".join(f"{x(step)},{y(value)}" for step, value in line)
-        parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
-        parts += [f'<circle cx="{x(s)}" cy="{y(v)}" r="2.5" fill="{colour}"/>' for s, v in line if len(line) < 30]
-        if len(lines) > 1:
-            parts.append(f'<text x="{LEFT + 74 * index}" y="12" style="fill:{colour}">{escape(name)}</text>')
-    return f'<svg viewBox="0 0 360 180" role="img">{"".join(parts)}</svg>'
+    values = [*(value for line in thin.values() for _, value in line), *limits]
+    low, high = min(values), max(values)
+    margin = max(0.05 * (high - low), 0.005 * abs(high)) or 1.0  # a flat curve needs a range too
+    x = Axis(min(steps), max(max(steps), min(steps) + 1), BOX.left, BOX.right)
+    y = Axis(low - margin, high + margin, BOX.bottom, BOX.top)
+    lines = [
+        Line(name, colour, [(x.place(step), y.place(value)) for step, value in line])
+        for colour, (name, line) in zip(COLOURS, thin.items(), strict=False)
+    ]
+    best_place = x.place(best) if best is not None and x.low <= best <= x.high else None
+    return Chart(title, meaning, lines, x.ticks(1), y.ticks(), [y.place(limit) for limit in limits], best_place)
 
 
 def thinned(curve: Curve) -> list[tuple[float, float]]:

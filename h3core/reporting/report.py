@@ -1,99 +1,205 @@
-"""report.html: a run's curves, warnings and videos on one page that needs no server and no script."""
+"""report.html: a run's progress, warnings, best step, samples and curves, on one page without server or script."""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from html import escape
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cache
 from pathlib import Path
+from typing import Literal, NamedTuple
 from urllib.parse import quote
 
+import jinja2
+
 from h3core.files import read_json, write_text
-from h3core.reporting.charts import Curve, chart
+from h3core.reporting.best_step import BestStep, Metrics, by_step
+from h3core.reporting.charts import BOX, Chart, Curve, chart
+from h3core.reporting.damage import Protection, damage_warnings
 from h3core.reporting.metrics import MetricsFile
 
-LEAST_GAP = 0.7
+REFRESH_SECONDS = 30
+MOST_SHOWN_STEPS = 12  # with players; the table links all
 BANDS = ("_low", "_mid", "_high")
 MEANINGS = {
-    "guidance_gap": "How far the prompt moves the picture, as a share of the base model's. It should stay near 1.",
-    "audio_guidance_gap": "The same for the sound.",
+    "likeness": "How much the samples of the concept look like the training data.",
+    "prompt_leak": "How far prompts without the concept have moved from the base model. It should stay near 0.",
+    "guidance_gap": "How far the prompt moves the picture, as a share of the base model's.",
+    "audio_guidance_gap": "How far the prompt moves the sound, as a share of the base model's.",
     "audio_drift": "How far the audio prediction is from the base model's, as a share of its size.",
     "held_out": "On held-out samples and fixed noise, by noise band. A rise means overfitting.",
     "training_data": "On training data, since nothing is held out: it cannot show overfitting.",
 }
-STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #1b1b22; margin: 2rem auto; max-width: 76rem; padding: 0 1rem }
-h2 { margin-top: 2rem; border-bottom: 1px solid #ddd } figure { margin: 0; overflow-wrap: anywhere }
-.charts { display: grid; gap: 1.2rem; grid-template-columns: repeat(auto-fill, minmax(20rem, 1fr)) }
-.warning { background: #fdecea; border-left: 4px solid #c0392b; padding: .6rem 1rem }
-.strip { display: flex; gap: .6rem; overflow-x: auto; margin-bottom: 1rem } .strip figure { flex: 0 0 16rem }
-video { width: 100%; background: #000; display: block }
-small { color: #555; display: block } svg text { font-size: 11px; fill: #555 }
-"""
+TABLE_METRICS = ("likeness", "held_out_video_loss", "prompt_leak", "guidance_gap", "audio_guidance_gap")
+
+State = Literal["training", "finished", "stopped", "failed"]
 
 
-def gap_warning(trainer: str, step: int, gap: float) -> str:
-    return (
-        f"At step {step} the model responds to the prompts of trainer '{trainer}' only {gap:.0%} as strongly as the "
-        "base model. Its built-in guidance is wearing off, so samples may look washed out and ignore the prompt. "
-        "Use an earlier step, lower the learning rate, or train with guidance_loss_scale above 1."
-    )
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """What the report cannot read from the run's metrics and samples."""
+
+    state: State
+    step: int
+    last_step: int
+    seconds_left: float | None = None
+    best: BestStep | None = None
+    best_files: Mapping[str, Path] = field(default_factory=dict)  # by what each is for
+    results: Mapping[int, Path] = field(default_factory=dict)  # one file or folder for each saved step
+    protections: Mapping[str, Protection] = field(default_factory=dict)  # by the trainers' names in the metrics
 
 
-def write_report(folder: Path) -> None:
-    training, health = (curves(path / "metrics.jsonl") for path in (folder, folder / "validation"))
-    warnings = [
-        gap_warning(name.split("/")[-2], *curve[-1])
-        for name, curve in health.items()
-        if name.endswith("/guidance_gap") and curve[-1][1] < LEAST_GAP
-    ]
+class Player(NamedTuple):
+    step: int
+    video: Path
+    poster: Path | None  # earlier versions wrote none
+    title: str
+
+
+class Strip(NamedTuple):
+    """One prompt, seed and scale through the steps."""
+
+    title: str
+    players: list[Player]
+
+
+class Row(NamedTuple):
+    """Of the table of all validations."""
+
+    step: int
+    values: list[float | None]
+    grids: dict[str, Path]  # by trainer
+
+
+def write_report(folder: Path, status: Status) -> None:
+    training = curves(MetricsFile(folder / "metrics.jsonl").read())
+    health_lines = MetricsFile(folder / "validation" / "metrics.jsonl").read()
+    health, sampled = by_step(health_lines), sampled_steps(folder)
+    warnings = latest_warnings(health, status.protections)
     if dropped := training.pop("dropped", None):
         warnings.append(f"{len(dropped)} step(s) were not finite and were dropped, the last at step {dropped[-1][0]}.")
-    parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
-        f"<title>{escape(folder.name)}</title><style>{STYLE}</style><h1>{escape(folder.name)}</h1>",
-        *(f'<p class="warning">{escape(text)}</p>' for text in warnings),
-        section("Health", health),
-        *(videos(folder, trainer) for trainer in sorted((folder / "validation").glob("*/"))),
-        section("Training", training),
+    best = status.best.step if status.best else None
+    columns, rows = table(health, sampled)
+    page = template().render(
+        name=folder.name,
+        status=status,
+        now=datetime.now().astimezone(),
+        refresh=REFRESH_SECONDS,
+        warnings=warnings,
+        best_warnings=warnings_at(health, best, status.protections) if best else [],
+        samples={trainer: strips(steps, best) for trainer, steps in sampled.items()},
+        hides_steps=any(len(steps) > MOST_SHOWN_STEPS for steps in sampled.values()),
+        sections={"Health": charts(curves(health_lines), status), "Training": charts(training, status)},
+        box=BOX,
+        columns=columns,
+        rows=rows,
+        link=lambda path: quote(path.relative_to(folder).as_posix(), errors="replace"),
+    )
+    write_text(folder / "report.html", page.encode(errors="replace").decode())
+
+
+@cache
+def template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["duration"] = duration
+    return environment.get_template("report.html")
+
+
+def duration(seconds: float) -> str:
+    hours, minutes = divmod(math.ceil(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+
+
+def warnings_at(health: Mapping[int, Metrics], step: int, protections: Mapping[str, Protection]) -> list[str]:
+    return [
+        warning
+        for trainer, metrics in health[step].items()
+        for warning in damage_warnings(trainer, step, metrics, protections.get(trainer, Protection()))
     ]
-    write_text(folder / "report.html", "\n".join(parts).encode(errors="replace").decode())
 
 
-def curves(path: Path) -> dict[str, Curve]:
+def latest_warnings(health: Mapping[int, Metrics], protections: Mapping[str, Protection]) -> list[str]:
+    """Those of each trainer's last validation."""
+    last = {trainer: step for step in sorted(health) for trainer in health[step]}
+    return [
+        warning
+        for trainer, step in last.items()
+        for warning in damage_warnings(trainer, step, health[step][trainer], protections.get(trainer, Protection()))
+    ]
+
+
+def curves(lines: Sequence[Mapping[str, float | None]]) -> dict[str, Curve]:
     found: dict[str, Curve] = defaultdict(list)
-    for line in MetricsFile(path).read():
-        step = int(line.pop("step") or 0)
+    for line in lines:
         for name, value in line.items():
-            if value is not None:
-                found[name].append((step, value))
+            if name != "step" and value is not None and math.isfinite(value):
+                found[name].append((int(line["step"] or 0), value))
     return found
 
 
-def section(title: str, found: dict[str, Curve]) -> str:
-    """A loss shares its chart with its noise bands."""
-    figures = []
-    for name in sorted(found, key=lambda name: not name.endswith(tuple(MEANINGS))):
+def charts(found: Mapping[str, Curve], status: Status) -> list[Chart]:
+    """Those with a known meaning come first. A loss shares its chart with its noise bands."""
+
+    def kind_of(name: str) -> str | None:
+        return next((kind for kind in MEANINGS if name.rpartition("/")[2].startswith(kind)), None)
+
+    drawn, order = [], [*MEANINGS, None]
+    for name in sorted(found, key=lambda name: order.index(kind_of(name))):
         if name.endswith(BANDS) and name.rpartition("_")[0] in found:
             continue
-        figure = name.rpartition("/")[2]
-        lines = {"all": found[name]} | {
-            f"{band[1:]} noise": found[name + band] for band in BANDS if name + band in found
-        }
-        meaning = next((text for start, text in MEANINGS.items() if figure.startswith(start)), "")
-        drawn = chart(lines, LEAST_GAP if figure == "guidance_gap" else None)
-        figures.append(f"<figure><b>{escape(name)}</b>{drawn}<small>{meaning}</small></figure>")
-    return f'<h2>{title}</h2><div class="charts">{"".join(figures)}</div>' if figures else ""
+        trainer, _, metric = name.rpartition("/")
+        bands = {f"{band[1:]} noise": found[name + band] for band in BANDS if name + band in found}
+        limits = [limit for limit in status.protections.get(trainer, Protection()).limits(metric) if limit is not None]
+        best = status.best.step if status.best else None
+        drawn.append(chart(name, MEANINGS.get(kind_of(name) or "", ""), {"all": found[name], **bands}, limits, best))
+    return drawn
 
 
-def videos(folder: Path, trainer: Path) -> str:
-    """A strip for each sample, from the first step to the last."""
-    steps = sorted((int(path.name[5:]), path) for path in trainer.glob("step-*") if path.name[5:].isdecimal())
-    strips: dict[str, list[str]] = defaultdict(list)
-    for step, path in steps:
-        titles = read_json(path / "titles.json")
+def sampled_steps(folder: Path) -> dict[str, dict[int, Path]]:
+    """Each trainer's folders of samples, in the steps' order."""
+    sampled = {}
+    for trainer in sorted((folder / "validation").glob("*/")):
+        steps = {int(path.name[5:]): path for path in trainer.glob("step-*") if path.name[5:].isdecimal()}
+        if steps:
+            sampled[trainer.name] = dict(sorted(steps.items()))
+    return sampled
+
+
+def strips(steps: Mapping[int, Path], best: int | None) -> list[Strip]:
+    """With the first step, the last, the best, and evenly spaced ones between."""
+    numbers, count = list(steps), min(MOST_SHOWN_STEPS, len(steps))
+    shown = {numbers[round(index * (len(numbers) - 1) / max(1, count - 1))] for index in range(count)}
+    players: dict[str, list[Player]] = defaultdict(list)
+    last_titles = {}
+    for step in (step for step in numbers if step in shown or step == best):
+        titles = read_json(steps[step] / "titles.json")
         for file, title in titles.items() if isinstance(titles, dict) else ():
-            source = quote((path / file).relative_to(folder).as_posix(), errors="replace")
-            player = f'<video src="{source}" controls loop preload="metadata"></video>'
-            strips[file].append(f"<figure>{player}<b>step {step}</b><small>{escape(title)}</small></figure>")
-    rows = "".join(f'<div class="strip">{"".join(cells)}</div>' for cells in strips.values())
-    return f"<h2>Samples of {escape(trainer.name)}</h2>{rows}" if rows else ""
+            video = steps[step] / Path(file).name
+            poster = video.with_suffix(".jpg")
+            players[file].append(Player(step, video, poster if poster.is_file() else None, str(title)))
+            last_titles[file] = str(title)
+    return [Strip(last_titles[file], own) for file, own in players.items()]
+
+
+def table(
+    health: Mapping[int, Metrics], sampled: Mapping[str, Mapping[int, Path]]
+) -> tuple[list[tuple[str, str]], list[Row]]:
+    """The columns, as trainers and metrics, and a row for each validated step."""
+    present = {(trainer, name) for metrics in health.values() for trainer, own in metrics.items() for name in own}
+    trainers = sorted({trainer for trainer, _ in present})
+    columns = [(trainer, name) for trainer in trainers for name in TABLE_METRICS if (trainer, name) in present]
+    rows = []
+    for step in sorted({*health, *(step for steps in sampled.values() for step in steps)}):
+        values = [health.get(step, {}).get(trainer, {}).get(name) for trainer, name in columns]
+        rows.append(
+            Row(step, values, {name: steps[step] / "grid.png" for name, steps in sampled.items() if step in steps})
+        )
+    return columns, rows

@@ -59,7 +59,7 @@ def write_diffusers_lora(path: Path, lora: Lora, about: Mapping[str, Any]) -> No
     write_tensors(path, tensors, peft_metadata(shapes, prefix) | own_metadata(about))
 
 
-def write_comfyui_lora(path: Path, lora: Lora, about: Mapping[str, Any]) -> None:
+def write_comfyui_lora(path: Path, lora: Lora, about: Mapping[str, Any], dtype: torch.dtype | None = None) -> None:
     """The scale is folded into the weights, so the file states no alpha: it would be applied twice."""
     tensors: dict[str, torch.Tensor] = {}
     shapes: dict[str, tuple[int, float]] = {}
@@ -70,6 +70,8 @@ def write_comfyui_lora(path: Path, lora: Lora, about: Mapping[str, Any]) -> None
         pairs = [lora.get(name, absent) for name in layers]
         down = torch.cat([pair.down for pair in pairs])
         up = native.join_rows([torch.block_diag(*(pair.scale * pair.up for pair in pairs))], key)
+        if dtype:
+            down, up = down.to(dtype), up.to(dtype)
         name = "diffusion_model." + key.removesuffix(".weight")
         tensors |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}
         shapes |= dict.fromkeys(layers, (len(down), float(len(down))))

@@ -11,7 +11,8 @@ from PIL import Image
 from h3core.cli import main
 from h3core.data.items import decode
 from h3core.geometry import Geometry
-from h3core.prepare import describing, models, pauses, speech
+from h3core.prepare import describing, pauses, speech
+from h3core.weights import side_models
 from h3core.weights.remote import cached_snapshot
 from tests.data.support import look
 from tests.footage import write_sound
@@ -54,7 +55,7 @@ def calls(monkeypatch):
     monkeypatch.setattr(speech, "Listener", Listener)
     monkeypatch.setattr(describing, "Describer", Describer)
     monkeypatch.setattr(pauses, "load_voice_detector", lambda: detect)
-    monkeypatch.setattr(models, "look_up", lambda name, flag: (2**30, None))
+    monkeypatch.setattr(side_models, "look_up", lambda name, flag: (2**30, None))
     return calls
 
 

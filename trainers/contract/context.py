@@ -19,6 +19,7 @@ from h3core.device.allocator import SizeWatcher
 from h3core.reporting.gallery import Gallery
 from h3core.trainers import trainer_config
 from h3core.trainers.frozen_base import FrozenBase
+from h3core.trainers.likeness import Likeness
 from h3core.trainers.shared import SharedModules
 
 Config = TypeVar("Config", covariant=True)
@@ -116,7 +117,9 @@ class TrainerState(torch.nn.Module, ABC):
 
         self.survey = Survey()  # the dataset's items, once it has been scanned
         self.requests: list[Request] = []  # the validation prompts, with their files read
+        self.held_prompts: list[str] = []  # that preservation holds to the base
         self.base: FrozenBase | None = None  # once the weights are loaded, if the run keeps one
+        self._likeness: Likeness | None = None  # in a training that scores it
         self.train_dataloader: Any = ()
         self.test_dataset: Any = None
 
@@ -129,4 +132,9 @@ class TrainerState(torch.nn.Module, ABC):
     @property
     def log_name(self) -> str:
         """The name that the trainer's metrics are logged under."""
-        return self.name
+        return f"regularisation/{self.name}" if self.is_regularisation else self.name
+
+    @property
+    def is_regularisation(self) -> bool:
+        """Whether the trainer's data is a class dataset: what the model should keep, and not the concept."""
+        return False

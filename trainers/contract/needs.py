@@ -16,6 +16,7 @@ class StepNeeds:
         no_grad_passes: passes without gradient, on average. They cost time, and no further memory.
         blank: whether samples must come with the blank prompt's embedding.
         base: whether the frozen base is consulted. A full fine-tune then holds a copy of its weights.
+        keyframes: whether clips must come `keyframed`, for `consult(keyframes=True)`.
         extra_gib: further device memory, such as a teacher's. The trainer's own parameters are counted already.
     """
 
@@ -23,6 +24,7 @@ class StepNeeds:
     no_grad_passes: float = 0
     blank: bool = False
     base: bool = False
+    keyframes: bool = False
     extra_gib: float = 0.0
 
     def __post_init__(self) -> None:
@@ -35,5 +37,6 @@ class StepNeeds:
             no_grad_passes=self.no_grad_passes + other.no_grad_passes,
             blank=self.blank or other.blank,
             base=self.base or other.base,
+            keyframes=self.keyframes or other.keyframes,
             extra_gib=self.extra_gib + other.extra_gib,
         )

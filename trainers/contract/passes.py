@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, overload
 
@@ -11,10 +12,12 @@ import torch
 
 from h3core.data.dataset import Sample
 from h3core.errors import TrainingError
-from h3core.packing import Text
+from h3core.files import derive_seed
+from h3core.packing import Text, condition_rows
 from h3core.trainers.contract.context import TrainerState
 from h3core.trainers.noise import NoiseConfig, noise_sample, pack_noised
-from h3core.trainers.objectives import GuidanceLoss, NoisedSample, Objective, Prediction
+from h3core.trainers.objectives import GuidanceLoss, NoisedSample, Objective, Prediction, preserved
+from h3core.trainers.preservation.config import USUAL_WEIGHT
 from h3core.weights.shards import write_tensors
 
 
@@ -46,11 +49,19 @@ class FlowPasses(TrainerState):
         return [*own, *self.listed_objectives]
 
     def apply_objectives(self, noised: NoisedSample) -> NoisedSample:
-        """Let each objective change the sample's targets and weights. Call it before the pass with gradient."""
+        """Let each objective change the sample's targets and weights. Call it before the pass with gradient.
+
+        A `preserved` sample gets the frozen base's prediction as its target instead.
+        """
         self._objectives_applied = True
-        for objective in self.all_objectives():
-            noised = objective(noised, self.consult)
-        return noised
+        base = self.consult(noised, base=True, wanted=noised.sample.preserved) if self.cfg.preserved_share else None
+        changed = noised
+        if base is None or self.processes.in_lockstep:  # sharded processes must all make the same passes
+            for objective in self.all_objectives():
+                changed = objective(changed, self.consult)
+        if base is None:
+            return changed
+        return preserved(noised, base, self.cfg.preservation_weight or USUAL_WEIGHT)
 
     @property
     def built_in_guidance(self) -> float:
@@ -75,27 +86,48 @@ class FlowPasses(TrainerState):
         return video, audio
 
     @overload
-    def consult(self, noised: NoisedSample, *, blank: bool = False, base: bool = False) -> Prediction: ...
+    def consult(
+        self, noised: NoisedSample, *, blank: bool = False, base: bool = False, keyframes: bool = False
+    ) -> Prediction: ...
 
     @overload
     def consult(
-        self, noised: NoisedSample, *, blank: bool = False, base: bool = False, wanted: bool
+        self, noised: NoisedSample, *, blank: bool = False, base: bool = False, keyframes: bool = False, wanted: bool
     ) -> Prediction | None: ...
 
     def consult(
-        self, noised: NoisedSample, *, blank: bool = False, base: bool = False, wanted: bool = True
+        self,
+        noised: NoisedSample,
+        *,
+        blank: bool = False,
+        base: bool = False,
+        keyframes: bool = False,
+        wanted: bool = True,
     ) -> Prediction | None:
         """Predict without gradient, for the `blank` prompt or with the frozen `base`. None unless `wanted`.
 
+        With `keyframes` the model is also shown the clip's first and last frames.
         Pass a condition as `wanted` instead of skipping the call: sharded processes must all make the same passes.
         """
         if not (wanted or self.processes.in_lockstep):
             return None
         if blank and noised.sample.blank is None:
             raise ValueError("The blank prompt was not encoded. Declare StepNeeds(blank=True), or `uses_blank`.")
+        if keyframes:
+            noised = self._with_keyframes(noised, blank)
         with torch.no_grad(), self.frozen_base() if base else nullcontext():
             prediction = self.predict(noised, noised.sample.blank if blank else None)
         return prediction if wanted else None
+
+    def _with_keyframes(self, noised: NoisedSample, blank: bool) -> NoisedSample:
+        keyframed = noised.sample.keyframed
+        if keyframed is None or blank:
+            raise ValueError("Keyframes are encoded only with a clip's caption, under StepNeeds(keyframes=True).")
+        generator = torch.Generator().manual_seed(derive_seed(noised.sample.seed, "keyframes"))
+        return noised._replace(
+            sample=replace(noised.sample, text=keyframed.text, conditions=keyframed.conditions),
+            condition_rows=condition_rows(keyframed.conditions, self.shared_modules.geometry.patch_size, generator),
+        )
 
     def frozen_base(self) -> AbstractContextManager[None]:
         """A scope in which the transformer is the untrained one. Leave it before the pass with gradient."""

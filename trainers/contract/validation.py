@@ -11,6 +11,7 @@ from PIL import Image
 
 from h3core.custom_modules import ConfigurableH3Transformer
 from h3core.custom_modules.parallel.agreement import divide
+from h3core.data.scan.captions import trigger_pattern
 from h3core.device import own_randomness, seed_globally
 from h3core.files import derive_seed
 from h3core.media.clip import Clip
@@ -110,18 +111,35 @@ class ValidationHooks(TrainerState):
     def log_validation(self, step: int) -> None:
         """Sample every request, `evaluate`, and write and log the clips, their grid and any `ext_logs`."""
         self.ext_logs = {}
-        titles, clips = self._sample_requests()
+        requests = self.validation_requests()
+        results = self._sample_requests(requests)
+        titles = [title for result in results for title in result.titles]
+        clips = [clip for result in results for clip in result.clips]
         metrics = {**self.ext_logs, **self.evaluate()}
         if self.accelerator.is_main_process:  # last, so that no other process waits for one that failed to write
+            if self._likeness and (shown := self._clips_of_concept(requests, results)):
+                metrics["likeness"] = self._likeness([clip.frames for clip in shown])
             self.gallery.record(self.log_name, step, metrics)
             if clips:
                 self.gallery.show(self.name, step, titles, clips, self.make_image_into_grid(titles, clips))
 
-    def _sample_requests(self) -> tuple[list[str], list[Clip]]:
+    def _clips_of_concept(self, requests: Sequence[Mapping[str, Any]], results: Sequence[Sampled]) -> list[Clip]:
+        """Those of the prompts with the trigger word, or else of the first prompt. An edit's source is left out."""
+        prompts, trigger = [request.get("prompt") for request in requests], self.cfg.trigger_word
+        wanted = [
+            text for text in prompts if trigger and isinstance(text, str) and trigger_pattern(trigger).search(text)
+        ]
+        return [
+            clip
+            for request, result in zip(requests, results, strict=True)
+            if request.get("prompt") in (wanted or prompts[:1])
+            for clip in result.clips[-len(request.get("guidance_scales", result.clips)) :]
+        ]
+
+    def _sample_requests(self, requests: Sequence[Mapping[str, Any]]) -> list[Sampled]:
         """The replicas divide the requests. The first process gets all samples, and the others' new `ext_logs`."""
-        requests = self.validation_requests()
         if not requests:
-            return [], []
+            return []
         pipeline = self.construct_pipeline(self.shared_modules, self.transformer)
 
         def sample(index: int) -> Sampled:
@@ -134,9 +152,7 @@ class ValidationHooks(TrainerState):
             results = divide(self.processes, range(len(requests)), sample, everywhere=False)
         for result in results:
             self.ext_logs = result.logs | self.ext_logs
-        return [title for result in results for title in result.titles], [
-            clip for result in results for clip in result.clips
-        ]
+        return results
 
     def make_image_into_grid(self, titles: Sequence[str], samples: Sequence[Clip]) -> Image.Image:
         """Draw the picture that is logged for a validation, and for the training clips at step 0."""

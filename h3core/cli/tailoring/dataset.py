@@ -71,7 +71,7 @@ def take_over(of_stills: Section, of_clips: Section) -> None:
     for key in ("resolution", "num_frames"):
         of_stills.entries[f"validation_{key}"] = f"{of_stills.margin}validation_{key}: {of_clips.get(key)}\n"
     for key, text in of_clips.entries.items():
-        if key.startswith(("validation_", "holdout_")):
+        if key.startswith(("validation_", "holdout_", "likeness_")):
             of_stills.entries[key] = text
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from h3core.config.recipe import Recipe, Section
-from h3core.data.scan.captions import insert_trigger
+from h3core.data.scan.captions import with_trigger
 from h3core.errors import ConfigError
 
 
@@ -23,6 +23,6 @@ def put_in_prompts(trainer: Section, trigger: str) -> None:
     def edit(index: int, prompt: str) -> str:
         if placeholder:
             return prompt.replace(placeholder, trigger)
-        return insert_trigger(prompt, trigger) if index == 0 else prompt
+        return with_trigger(prompt, trigger) if index == 0 else prompt
 
     trainer.edit_prompts("prompt", edit)

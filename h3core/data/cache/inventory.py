@@ -16,7 +16,7 @@ from h3core.data.conditions import Prompt
 from h3core.data.items import Item
 from h3core.data.sources import fastvideo
 
-LATENT_KINDS = ("video", "audio", "text", "mask")
+LATENT_KINDS = ("video", "audio", "text", "mask", "generated")
 RECORD_KINDS = ("listings", "prompts", "encoders", "sidecars", "items", "digests", "uses")
 SHARDED_NAME = re.compile(r"(?P<shard>[0-9a-f]{2})/(?P=shard)[0-9a-f]{30}\.(parquet|jsonl?)")
 MEDIA_NAME = re.compile(r"[0-9a-f]{32}\.(png|media|parquet)")

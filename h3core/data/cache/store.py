@@ -57,13 +57,14 @@ class Cache:
         except (OSError, ValueError) as error:
             raise DataError(f"The cache entry {path} cannot be read ({error}). Delete it and run again.") from None
 
-    def require_writable(self, missing: int) -> None:
+    def require_writable(self, missing: int, mend: str = "") -> None:
         try:
             (self.root / "locks").mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.root / "locks").close()
         except OSError as error:
             problem = f"The cache {self.root} lacks {missing} entries, and cannot be written ({error.strerror})."
-            raise DataError(f"{problem} Fill it with `h3core preprocess` where it can, or set cache_dir.") from None
+            mend = mend or "Fill it with `h3core preprocess` where it can, or set cache_dir."
+            raise DataError(f"{problem} {mend}") from None
 
     def lock(self, entry: str) -> FileLock:
         """Held by the process that is encoding the entry. The system frees it if that process dies."""

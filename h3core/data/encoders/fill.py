@@ -44,9 +44,17 @@ class Job(NamedTuple):
 
 
 def fill_cache(
-    items: Sequence[Item], prompts: Iterable[Prompt], keys: Keys, device: torch.device, dtype: torch.dtype
+    items: Sequence[Item],
+    prompts: Iterable[Prompt],
+    keys: Keys,
+    device: torch.device,
+    dtype: torch.dtype,
+    optional_prompts: Iterable[Prompt] = (),
 ) -> None:
-    """`dtype` is the text encoder's; the VAEs encode in float32."""
+    """Encode what the cache lacks. `dtype` is the text encoder's; the VAEs encode in float32.
+
+    The `optional_prompts` are no reason to load the text encoder, and are encoded only along with others.
+    """
     cache, model, geometry = keys.cache, keys.model, keys.model.geometry
     imports: dict[str, list[Item]] = defaultdict(list)
     jobs: dict[str, dict[str, Job]] = {"mask": {}, "video": {}, "audio": {}}
@@ -71,6 +79,8 @@ def fill_cache(
         want(video, source.path, condition_video_arguments, source)
         want(audio, source.path, condition_audio_arguments, source)
     texts = {entry: prompt for prompt in wanted if (entry := keys.text(*prompt)) not in cache}
+    if texts:
+        texts |= {entry: prompt for prompt in optional_prompts if (entry := keys.text(*prompt)) not in cache}
     sees = any(prompt.conditions for prompt in texts.values())
 
     if missing := len(imports) + len(texts) + sum(map(len, jobs.values())):

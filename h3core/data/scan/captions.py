@@ -35,11 +35,16 @@ def captions_of(entry: Entry, config: DataConfig) -> tuple[str, ...]:
     return tuple(checked(with_trigger(caption, config.trigger_word)) or BLANK for caption in captions)
 
 
+def trigger_pattern(trigger: str) -> re.Pattern[str]:
+    """Finds the trigger word where it is not part of a longer one."""
+    return re.compile(rf"(?<![A-Za-z0-9]){re.escape(trigger)}(?![A-Za-z0-9])")
+
+
 def with_trigger(caption: str, trigger: str | None) -> str:
     if not trigger:
         return caption
     caption = caption.replace("[trigger]", trigger)
-    if re.search(rf"(?<![A-Za-z0-9]){re.escape(trigger)}(?![A-Za-z0-9])", caption):
+    if trigger_pattern(trigger).search(caption):
         return caption
     return insert_trigger(caption, trigger) if caption else trigger
 

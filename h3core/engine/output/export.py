@@ -29,9 +29,19 @@ from h3core.weights.lora_file import (
 from h3core.weights.shards import Shards, check_fit, read_metadata, write_shards, write_tensors
 from h3core.weights.source import DiffusersSource
 
+MOST_NAME_BYTES = 100  # of the run's name in a file's
+COMFYUI_DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 def lora_path(folder: Path, adapter: str) -> Path:
     return (folder if adapter == DEFAULT_ADAPTER else folder / "adapters" / adapter) / LORA_FILE
+
+
+def named_comfyui_path(run_folder: Path, adapter: str, step: int) -> Path:
+    """A step's ComfyUI file, under a name that stays its own among those of other steps and runs."""
+    run = run_folder.name.encode(errors="replace")[:MOST_NAME_BYTES].decode(errors="ignore").lstrip(".")
+    name = run if adapter == DEFAULT_ADAPTER else f"{run}-{adapter}"
+    return run_folder / "loras" / "comfyui" / f"{name}-step-{step:06d}.safetensors"
 
 
 def describe(config: RunConfig, step: int) -> dict[str, Any]:
@@ -55,10 +65,13 @@ def describe(config: RunConfig, step: int) -> dict[str, Any]:
     }
 
 
-def export(assembly: Assembly, read: Callable[[str], torch.Tensor], folder: Path, step: int) -> None:
+def export(
+    assembly: Assembly, read: Callable[[str], torch.Tensor], folder: Path, step: int, named_in: Path | None = None
+) -> None:
     """Write what the run has learned, but for its helpers, to `folder`.
 
     `read` gives a trained weight whole, in float32. LoRAs stay so; the transformer has the dtypes it ran in.
+    With `named_in`, the run's folder, the ComfyUI files that are named by run and step are written too.
     """
     config, about = assembly.config, describe(assembly.config, step)
     for adapter in assembly.blueprint.adapters.adapters:
@@ -70,6 +83,9 @@ def export(assembly: Assembly, read: Callable[[str], torch.Tensor], folder: Path
                 lora[target] = Pair(down, up, scale)
             write_diffusers_lora(path := lora_path(folder, adapter.name), lora, about)
             write_comfyui_lora(path.with_name(COMFYUI_FILE), lora, about)
+            if named_in:
+                named = named_comfyui_path(named_in, adapter.name, step)
+                write_comfyui_lora(named, lora, about, COMFYUI_DTYPES[config.comfyui_dtype])
     extra = exported_weights(assembly)
     extra |= {name: read(name) for name in extra.keys() & assembly.trained_weights().keys()}
     states = {key: module.get_extra_state() for key, module in assembly.stateful_modules().items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 import shutil
@@ -90,7 +91,9 @@ def config_text(config: RunConfig) -> str:
 
 
 def note(config: RunConfig, **steps: int | None) -> None:
-    """Record in the marker the step whose `result` is whole, or whose `first_save` is under way."""
+    """Record in the marker the step whose `result` is whole or whose `first_save` is under way, or the last
+    one that left `unsaved_loras` before the first checkpoint.
+    """
     folder = Path(config.output_dir)
     write_json(folder / RUN_MARKER, read_marker(folder) | steps)
 
@@ -144,16 +147,33 @@ def optimizer_identity(section: str, config: OptimizerConfig) -> dict[str, Any]:
     return {f"{section}.name": config.name, f"{section}.options": sorted(options)}
 
 
-def check_nothing_is_lost(config: RunConfig) -> None:
-    """Without a checkpoint a run starts anew. That is harmless only for the same run, cut off in its first save."""
+def check_nothing_is_lost(config: RunConfig) -> Path | None:
+    """Without a checkpoint a run starts anew. That is harmless only for the same run, cut off before its first one.
+
+    Another run that was cut off so early may have left the LoRAs of its validations. Then their folder is returned.
+    """
     folder = Path(config.output_dir)
     results = [name for name in (LORA_FILE, "adapters", *PARTITIONS, "loras") if (folder / name).exists()]
     earlier = folder / "config.yaml"
     same_run = earlier.exists() and earlier.read_text(encoding="utf-8", errors="replace") == config_text(config)
-    unsaved = [folder / "loras" / f"step-{read_marker(folder).get('first_save')}"]
-    if results and not (same_run and results == ["loras"] and numbered(folder / "loras") in ([], unsaved)):
+    marker = read_marker(folder)
+    last_unsaved = max(marker.get(key) or 0 for key in ("first_save", "unsaved_loras"))
+    are_unsaved = results == ["loras"] and all(
+        int(path.name[5:]) <= last_unsaved for path in numbered(folder / "loras")
+    )
+    if are_unsaved and not same_run and marker.get("unsaved_loras"):
+        return folder / "loras"
+    if results and not (same_run and are_unsaved):
         mend = "Choose another folder; lora.path goes on from a LoRA."
         raise ConfigError("output_dir", f"{folder} holds a result ({results[0]}) but no checkpoint to resume. {mend}")
+    return None
+
+
+def set_aside(loras: Path) -> None:
+    """Keep an earlier attempt's LoRAs apart from those of the run that starts now."""
+    places = (loras.with_name(f"earlier-loras-{number}") for number in itertools.count(1))
+    place = loras.rename(next(path for path in places if not path.exists()))
+    logger.warning("An earlier run here ended before its first checkpoint. Its LoRAs are now in %s.", place)
 
 
 def seen_from(folder: str, value: Any) -> Any:

@@ -29,6 +29,7 @@ NEUTRAL_KEYS = (
     *("output_dir", "cache_dir", "checkpoint", "resume_from", "report_to", "tracker_", "wandb", "push_to_hub", "hub_"),
     *("gradient_checkpointing", "parallel", "max_dropped_steps", "budget_gib", "host_budget", "pinned_budget", "keep"),
     *("offload_", "stream_blocks", "compile", "validation_", "health_", "dataloader_", "debug", "strict"),
+    *("likeness_", "comfyui_"),
 )
 
 
@@ -106,7 +107,10 @@ def compare_provenance(config: RunConfig, now: Mapping[str, Any], checkpoint: Ch
     changes = []
     for key in dict.fromkeys([*now["settings"], *before["settings"]]):
         old, new = before["settings"].get(key), now["settings"].get(key)
-        if not is_same_setting(old, checkpoint.state["identity"]["output_dir"], new, config.output_dir):
+        is_new_and_off = key not in before["settings"] and new == []  # a list that an earlier version did not have
+        if not is_new_and_off and not is_same_setting(
+            old, checkpoint.state["identity"]["output_dir"], new, config.output_dir
+        ):
             changes.append(f"{key} was {old!r:.80}, and is {new!r:.80}")
     for trainer, items in now["items"].items():
         for change, names in changed_items(before["items"][trainer], items).items():

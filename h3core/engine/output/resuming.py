@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 from pathlib import Path
 
+from h3core.custom_modules.parallel.collectives import gather, run_on_all_ranks
 from h3core.custom_modules.parallel.processes import Processes
 from h3core.engine.config import RunConfig
 from h3core.engine.output import checkpoints, folder
@@ -24,7 +25,9 @@ def checkpoint_to_resume(config: RunConfig, processes: Processes) -> Checkpoint 
         raise ConfigError(KEY, "lies in output_dir, whose later steps would be overwritten. Give a new output_dir.")
     checkpoint = checkpoints.newest_whole(output_dir / "checkpoints", processes)
     if checkpoint is None:
-        folder.check_nothing_is_lost(config)
+        leftover = folder.check_nothing_is_lost(config)
+        gather(None)  # all have looked before the first moves anything
+        run_on_all_ranks(lambda: folder.set_aside(leftover) if leftover and processes.rank == 0 else None)
         if config.resume_from_checkpoint:
             checkpoint = named_checkpoint(Path(config.resume_from_checkpoint), processes)
     if checkpoint:

@@ -10,6 +10,7 @@ from h3core.device import GIB, own_randomness
 from h3core.engine.planning.advice import advise
 from h3core.engine.planning.budgets import Budgets, machine_budgets
 from h3core.engine.planning.costs.vaes import vae_costs
+from h3core.engine.planning.generation import planned_generations
 from h3core.engine.planning.plan import Plan
 from h3core.engine.planning.planner import Problem, solve
 from h3core.engine.planning.sizes import Known
@@ -73,6 +74,8 @@ def plan_run(
         plan = solve(problem)
         if not plan.fits:
             return replace(plan, advice=advise(problem, plan)) if advice else plan
+        if trains:
+            plan = replace(plan, generations=planned_generations(blueprint))
         if speed and trains:
             return replace(plan, time=run_time(problem, plan, speed, encoded=known == "encoded"))
         return plan

@@ -13,6 +13,7 @@ from h3core.custom_modules.memory.recompute import BlockPlan
 from h3core.device import GIB
 from h3core.engine.planning.budgets import Budgets
 from h3core.engine.planning.config import MemoryConfig
+from h3core.engine.planning.generation import Generation
 from h3core.engine.planning.search import Demand, pageable_share
 from h3core.engine.planning.time.cards import Rates
 from h3core.engine.planning.time.estimate import RunTime
@@ -46,6 +47,7 @@ class Plan:
     notes: tuple[str, ...] = ()  # where the peak may be higher
     advice: tuple[str, ...] = ()  # what would fit, if this does not
     time: RunTime | None = None  # where the card is known
+    generations: tuple[Generation, ...] = ()  # of clips for preservation
 
     @property
     def rows(self) -> int:
@@ -124,6 +126,8 @@ class Plan:
                 {"trainer": workload.name, "rows": workload.size.rows(self.geometry), **kept_by(blocks)}
                 for workload, blocks in self.by_size()
             ],
+            "generated_clips": sum(generation.clips for generation in self.generations),
+            "generation_passes": sum(generation.passes for generation in self.generations),
             **(self.time.to_dict() if self.time else {"step_seconds": None}),
             "notes": list(self.notes),
             "advice": list(self.advice),
@@ -171,6 +175,7 @@ class Plan:
             f"  {plan['step_flops']:.3g} FLOP and {plan['moved_gib']:.3g} GiB of copies a step (simulated)",
         ]
         lines += [f"  - {line}" for line in (*self.notes, *self.advice)]
+        lines += map(str, self.generations)
         if self.time:
             lines.append(str(self.time))
         return "\n".join(lines)

@@ -64,7 +64,7 @@ def workloads_of(trainer: BasicTrainer, run: RunConfig, trains: bool, known: Kno
     if not declared or run.parallel.shard > 1:
         sizes = {next(iter(sizes)): 1.0}
     only_blank = all(needs_of(objective).blank for objective in trainer.all_objectives())
-    only_blank = only_blank and not trainer.step_needs().no_grad_passes
+    only_blank = only_blank and not trainer.step_needs().no_grad_passes and not cfg.preserved_share
     return [
         Workload(
             name=trainer.name,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from h3core.config.schema import under
 from h3core.data.conditions import Prompt
@@ -10,6 +10,7 @@ from h3core.data.encoders.fill import fill_cache
 from h3core.data.items import Item
 from h3core.data.scan.captions import BLANK
 from h3core.engine.stages.blueprint import Blueprint
+from h3core.trainers.leak import leak_prompts
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class ScannedData:
     blueprint: Blueprint
     items: list[Item]
     prompts: list[Prompt]  # besides the items' captions
+    optional_prompts: list[Prompt] = field(default_factory=list)  # encoded only if the text encoder runs anyway
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ def scan_data(blueprint: Blueprint) -> ScannedData:
     """Read the datasets that are needed, and the validation prompts' files. No weights are involved."""
     items: list[Item] = []
     prompts: list[Prompt] = []
+    optional: list[Prompt] = []
     for trainer in blueprint.trainers:
         with under(f"trainers.{trainer.index}"):
             trainer._scan_files(blueprint.trains)
@@ -42,11 +45,20 @@ def scan_data(blueprint: Blueprint) -> ScannedData:
         if trainer.validates_guided:
             prompts += [Prompt(BLANK, request.conditions) for request in trainer.requests]
         if trainer.uses_blank:
-            prompts += [Prompt(BLANK, sources) for item in own for sources in item.variants()]
-    return ScannedData(blueprint, items, prompts)
+            variants = (variant for item in own for variant in item.variants().items())
+            prompts += [Prompt(BLANK, sources) for sources, share in variants if share]
+        if trainer.held_prompts:
+            prompts += map(Prompt, [BLANK, *trainer.held_prompts])
+    for trainer in blueprint.trainers if blueprint.trains else ():
+        probes = leak_prompts(trainer, blueprint.trainers)
+        if probes:
+            needed = prompts if trainer.cfg.health_prompts else optional
+            needed += map(Prompt, [BLANK, *probes])
+    return ScannedData(blueprint, items, prompts, optional)
 
 
 def encode_data(scanned: ScannedData) -> EncodedData:
     blueprint = scanned.blueprint
-    fill_cache(scanned.items, scanned.prompts, blueprint.shared.cache_keys, blueprint.device, blueprint.dtype)
+    keys = blueprint.shared.cache_keys
+    fill_cache(scanned.items, scanned.prompts, keys, blueprint.device, blueprint.dtype, scanned.optional_prompts)
     return EncodedData(scanned)

@@ -3,40 +3,53 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 
 from h3core.config.schema import to_plain, under
 from h3core.custom_modules.parallel.collectives import gather
 from h3core.engine import validation
+from h3core.engine.live_report import LiveReport
 from h3core.engine.optim.optimization import Optimization
 from h3core.engine.output import checkpoints, folder
 from h3core.engine.output.checkpoints import Checkpoint
 from h3core.engine.output.extra_state import pack_extra_state, restore_extra_state
 from h3core.engine.output.provenance import compare_provenance, provenance_of
 from h3core.engine.output.resuming import carry_over
+from h3core.engine.stages.companions import companions_of
 from h3core.engine.stages.loading import Assembly
 from h3core.engine.stages.tuning import RUN_FILE, record_in_run
 from h3core.engine.training import VALIDATED, Training, held_out_files
 from h3core.files import read_json
+from h3core.trainers.likeness import FrameEmbedder
 
 logger = logging.getLogger(__name__)
 
 
-def start_training(assembly: Assembly, checkpoint: Checkpoint | None = None, finished: bool = False) -> Training:
+def start_training(
+    assembly: Assembly,
+    checkpoint: Checkpoint | None = None,
+    finished: bool = False,
+    embedders: Mapping[str, FrameEmbedder] | None = None,
+) -> Training:
     """Open the data, build the optimizers, resume from `checkpoint`, and begin the run's reporting.
 
-    `finished` says that the folder holds the last step's result already.
+    `finished` says that the folder holds the last step's result already. `embedders` are the likeness models.
     """
     provenance = provenance_of(assembly)
     if checkpoint and not finished:
         compare_provenance(assembly.config, provenance, checkpoint)
     assembly.transformer.train()
+    protections = {}
     for trainer in assembly.trainers:
         steps_taken, samples_seen = checkpoint.state["trainers"][trainer.name] if checkpoint else (0, 0)
         with under(f"trainers.{trainer.index}"):
-            trainer._open_data(steps_taken, samples_seen)
+            companions = companions_of(assembly.blueprint, trainer, provenance["base"], embedders or {})
+            trainer._open_data(steps_taken, samples_seen, companions)
+        protections[trainer.log_name] = companions.protection
     pack_extra_state(assembly.stateful_modules(), {})  # what cannot be saved shows now, not at the first checkpoint
 
-    training = Training(assembly, Optimization(assembly.blueprint, assembly.placement.optimizer_on_host), provenance)
+    optimization = Optimization(assembly.blueprint, assembly.placement.optimizer_on_host)
+    training = Training(assembly, optimization, provenance, LiveReport(assembly.config, protections))
     if checkpoint:
         resume(training, checkpoint)
     if training.writes:
@@ -111,5 +124,7 @@ def summary(training: Training) -> str:
             line += f", {span} rows per sample plus its text"
         if trainer.survey.held_out:
             line += f", {len(trainer.survey.held_out):,} held out"
+        if trainer.held_prompts:
+            line += f", {trainer.cfg.preserved_share:.0%} preserving {len(trainer.held_prompts):,} prompts"
         lines.append(line)
     return "\n".join(lines)

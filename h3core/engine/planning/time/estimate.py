@@ -15,6 +15,7 @@ class Hours(NamedTuple):
     training: float
     validation: float
     encoding: float
+    generation: float = 0.0  # of the clips for preservation
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,13 @@ class RunTime:
         lines = [f"Time on the {self.speed.card}, {source}: {span(*self.step_seconds)} s a step"]
         if self.hours:
             fast, slow = self.hours
-            parts = ", ".join(f"{span(*pair)} {name}" for name, *pair in zip(Hours._fields, fast, slow, strict=True))
+            parts = ", ".join(
+                f"{span(*pair)} {name}" for name, *pair in zip(Hours._fields[:-1], fast, slow, strict=False)
+            )
             assumed = "" if self.counted else f" of an assumed {ASSUMED_FILES} files"
             lines.append(f"  {span(sum(fast), sum(slow))} hours in all: {parts}{assumed}")
+            if slow.generation:
+                lines[-1] += f", {span(fast.generation, slow.generation)} generating clips"
         return "\n".join(lines)
 
 

@@ -1,8 +1,9 @@
-"""Add up the hours of a whole run: training, validation and encoding."""
+"""Add up the hours of a whole run: training, validation, encoding and generating clips."""
 
 from __future__ import annotations
 
 import os
+from functools import partial
 
 from h3core.custom_modules.memory.recompute import BlockPlan
 from h3core.data.sources.listing import list_contents
@@ -18,6 +19,7 @@ from h3core.errors import DataError
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.contract.validation import passes_for
 from h3core.trainers.health import BANDS, health_sample_count
+from h3core.trainers.leak import LEAK_PROMPTS
 
 HOUR = 3600
 FLOAT32_SLOWDOWN = 4  # the VAE encodes in float32
@@ -32,14 +34,18 @@ def run_time(problem: Problem, plan: Plan, speed: Speed, encoded: bool) -> RunTi
     def hours_at(rates: Rates) -> Hours:
         assert problem.vae
         validation, encoding = 0.0, 0.0 if encoded else TEXT_ENCODER_BYTES / DISK_BYTES
+        generation = 0.0
         for trainer in blueprint.trainers:
             workload = next(workload for workload in problem.workloads if workload.name == trainer.name)
             count = counts[trainer.name] or ASSUMED_FILES
             validation += validation_seconds(problem, plan, trainer, workload, count, rates)
+            passes = sum(clips.passes for clips in plan.generations if clips.trainer == trainer.name)
+            if passes:
+                generation += passes * forward_seconds(problem, plan, workload, workload.size, rates)
             if trainer.uses_cache and not encoded:
                 encoding += count * FLOAT32_SLOWDOWN * vaes.encoding_flops(problem.vae, workload.size) / rates.flops
         training = blueprint.config.max_train_steps * plan.step_seconds(rates)
-        return Hours(training / HOUR, validation / HOUR, encoding / HOUR)
+        return Hours(training / HOUR, validation / HOUR, encoding / HOUR, generation / HOUR)
 
     hours = (hours_at(speed.fastest), hours_at(speed.slowest))
     return RunTime(
@@ -63,17 +69,19 @@ def count_samples(trainer: BasicTrainer) -> int | None:
         return None
 
 
+def forward_seconds(problem: Problem, plan: Plan, workload: Workload, size: SampleSize, rates: Rates) -> float:
+    """Of one pass without gradient, as sampling makes it."""
+    plans = [BlockPlan("inputs", stream=block.stream) for block in plan.blocks]
+    costs = problem.tracer.without_gradient(workload.validation_attn_config, size)
+    return call_seconds(costs, plans, plan.demand.movable, rates, plan.pageable_share)
+
+
 def validation_seconds(
     problem: Problem, plan: Plan, trainer: BasicTrainer, workload: Workload, samples: int, rates: Rates
 ) -> float:
     """Of all of one trainer's validations."""
     cfg, steps = trainer.cfg, problem.blueprint.config.max_train_steps
-    plans = [BlockPlan("inputs", stream=block.stream) for block in plan.blocks]
-
-    def forward(size: SampleSize) -> float:
-        costs = problem.tracer.without_gradient(workload.validation_attn_config, size)
-        return call_seconds(costs, plans, plan.demand.movable, rates, plan.pageable_share)
-
+    forward = partial(forward_seconds, problem, plan, workload, rates=rates)
     seconds = 0.0
     if workload.validation_size and problem.vae:
         prompts = len(cfg.validation_prompts) + int(trainer.validates_with_data)
@@ -87,5 +95,6 @@ def validation_seconds(
     held_out = len(trainer.survey.held_out) or round(cfg.holdout_fraction * samples)
     measured = health_sample_count(cfg.health_samples, held_out, samples)
     if measured:
-        seconds += measured * len(BANDS) * 2 * forward(workload.size)
+        leak = 0 if cfg.task == "ref2va" else len(cfg.health_prompts) or LEAK_PROMPTS
+        seconds += (measured * len(BANDS) * 2 + leak) * forward(workload.size)
     return seconds * (1 + -(-steps // cfg.validation_interval))

@@ -1,4 +1,4 @@
-"""Find the speech and description models, say how large they are, and load them."""
+"""Find the transformers models that serve beside H3 (speech, description, likeness), say their size, and load them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from typing import Any
 import huggingface_hub
 import torch
 from huggingface_hub.utils import disable_progress_bars
-from transformers import AutoProcessor
 
 from h3core.device import GIB
 from h3core.errors import CheckpointError, ConfigError
@@ -59,10 +58,12 @@ def describe_size(name: str, flag: str) -> str:
     return f"{size / GIB:.2f} GiB, {'here' if folder else 'to download'}"
 
 
-def load(name: str, flag: str, model_class: Any, gpu_dtype: torch.dtype) -> tuple[Any, Any]:
-    """The model on the GPU if there is one, and its processor."""
+def load(name: str, flag: str, model_class: Any, gpu_dtype: torch.dtype | None) -> tuple[Any, Any]:
+    """The model and its processor. It is on the GPU if there is one, unless `gpu_dtype` is None."""
+    from transformers import AutoProcessor
+
     folder = look_up(name, flag)[1] or fetch(name, FILES, "the weights")
-    device, dtype = ("cuda", gpu_dtype) if torch.cuda.is_available() else ("cpu", torch.float32)
+    device, dtype = ("cuda", gpu_dtype) if gpu_dtype and torch.cuda.is_available() else ("cpu", torch.float32)
     try:
         processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
         options = {"dtype": dtype, "device_map": device, "use_safetensors": True, "trust_remote_code": False}

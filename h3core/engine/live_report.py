@@ -1,0 +1,60 @@
+"""Keep `report.html` current while a run trains."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from h3core.engine.config import RunConfig
+from h3core.engine.output.saved_steps import best_step, files_of_step, saved_steps
+from h3core.reporting.damage import Protection
+from h3core.reporting.report import REFRESH_SECONDS, State, Status, write_report
+
+logger = logging.getLogger(__name__)
+
+MOST_TIME = 0.01  # the share of the run's time that the rewrites between validations may take
+
+
+class LiveReport:
+    """Writes the report, and times the run for it. The time left includes validations and checkpoints."""
+
+    def __init__(self, config: RunConfig, protections: Mapping[str, Protection]) -> None:
+        self.config, self.protections, self.folder = config, protections, Path(config.output_dir)
+        self.start: tuple[int, float] | None = None  # the step and the time at which this process began to train
+        self.due_at = 0.0
+
+    def start_clock(self, step: int) -> None:
+        self.start = (step, time.monotonic())
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self.due_at
+
+    def seconds_left(self, step: int) -> float | None:
+        if self.start is None:
+            return None
+        first_step, started = self.start
+        if step in (first_step, self.config.max_train_steps):
+            return None
+        return (time.monotonic() - started) / (step - first_step) * (self.config.max_train_steps - step)
+
+    def write(self, step: int, state: State) -> None:
+        began = time.monotonic()
+        self.due_at = began + REFRESH_SECONDS  # also if it fails
+        config, folder = self.config, self.folder
+        saved, best = saved_steps(config, folder), best_step(config, folder, self.protections)
+        status = Status(
+            state=state,
+            step=step,
+            last_step=config.max_train_steps,
+            seconds_left=self.seconds_left(step) if state == "training" else None,
+            best=best,
+            best_files=files_of_step(config, folder, best.step, saved[best.step]) if best else {},
+            results=saved,
+            protections=self.protections,
+        )
+        write_report(folder, status)
+        self.due_at = max(self.due_at, began + (time.monotonic() - began) / MOST_TIME)
+        if best and state == "finished":
+            logger.info("The best step is %d. %s", best.step, best.rule)

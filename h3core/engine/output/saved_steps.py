@@ -1,0 +1,52 @@
+"""The steps whose results a run's folder holds, their files, and the best of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from h3core.engine.config import RunConfig
+from h3core.engine.output.checkpoints import numbered
+from h3core.engine.output.export import exported_step, lora_path, named_comfyui_path
+from h3core.reporting.best_step import BestStep, by_step, pick_best_step
+from h3core.reporting.damage import Protection
+from h3core.reporting.metrics import MetricsFile
+from h3core.weights.lora_file import COMFYUI_FILE
+
+
+def saved_steps(config: RunConfig, folder: Path) -> dict[int, Path]:
+    """The folder of each step that can be sampled: its LoRAs, or a full fine-tune's export or checkpoint."""
+    places = ["loras"] if config.lora else ["checkpoints", "exports"]
+    saved = {int(path.name[5:]): path for place in places for path in numbered(folder / place)}
+    if config.lora is None and (step := exported_step(config, folder)):
+        saved[step] = folder / config.partition
+    return dict(sorted(saved.items()))
+
+
+def files_of_step(config: RunConfig, folder: Path, step: int, saved: Path) -> dict[str, Path]:
+    """What a user would take of the step that is `saved` in that place, by what each is for."""
+    if config.lora is None:
+        is_checkpoint = saved.parent.name == "checkpoints"
+        return {"The checkpoint, which `h3core export --step best` exports" if is_checkpoint else "The export": saved}
+    files, adapters = {}, config.exported_adapters()
+    for name in adapters:
+        which = f" ({name})" if len(adapters) > 1 else ""
+        named, plain = named_comfyui_path(folder, name, step), lora_path(saved, name)
+        files[f"For ComfyUI{which}"] = named if named.is_file() else plain.with_name(COMFYUI_FILE)
+        files[f"For diffusers{which}"] = plain
+    return files
+
+
+def best_step(config: RunConfig, folder: Path, protections: Mapping[str, Protection]) -> BestStep | None:
+    """None until a step that was saved has been measured."""
+    health = by_step(MetricsFile(folder / "validation" / "metrics.jsonl").read())
+    return pick_best_step(health, saved_steps(config, folder), protections)
+
+
+def protections_by_config(config: RunConfig) -> dict[str, Protection]:
+    """As far as the pick depends on them, for commands that build no trainers."""
+    protection = Protection(
+        preserved_share=max(trainer.preserved_share for trainer in config.trainers),
+        has_class_dataset=any(getattr(trainer, "prior_preservation", None) for trainer in config.trainers),
+    )
+    return {prefix + trainer.name: protection for trainer in config.trainers for prefix in ("", "regularisation/")}

@@ -1,0 +1,1 @@
+"""Hold the model to the frozen base on prompts without the concept, with no class dataset."""
