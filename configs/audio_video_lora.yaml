@@ -2,9 +2,10 @@
 #   h3core train --config run.yaml max_train_steps=500  (any key can be overridden so)
 pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
 output_dir: runs/audio-video-lora
-max_train_steps: 1000
-checkpointing_steps: 250  # each also leaves a LoRA in loras/step-N; the best is seldom the last
+max_train_steps: 1500
+checkpointing_steps: 250  # each, and each validation, leaves a LoRA in loras/; report.html names the best
 report_to: [tensorboard]
+comfyui_dtype: bf16
 lora: {rank: 32, alpha: 32}
 optimizer: {learning_rate: 1.0e-4}
 trainers:
@@ -12,6 +13,8 @@ trainers:
     dataset_name: clips/  # clips and stills, each with a .txt caption; `h3core check` shows what will be trained
     resolution: [480, 832]  # that area, in each clip's own shape
     num_frames: 124  # 5.2 s; a shorter clip takes the longest 17n + 5 that fits
+    preservation_share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
+    guidance_loss_scale: 4  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
     validation_interval: 250
     validation_prompts:
       - |-

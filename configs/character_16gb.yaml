@@ -11,8 +11,9 @@
 #   non_diegetic_music: N/A
 pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
 output_dir: runs/character
-max_train_steps: 1500
+max_train_steps: 2000
 checkpointing_steps: 250
+comfyui_dtype: bf16
 lora: {rank: 16, alpha: 16}
 optimizer: {learning_rate: 1.0e-4, lr_warmup_steps: 50}
 memory:
@@ -25,6 +26,11 @@ trainers:
     resolution: [480, 832]
     num_frames: 73  # 3 s. A caption must hold only the words that are said within them
     holdout_fraction: 0.1  # so that the health report can show overfitting
+    preservation_share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
+    preservation_class_word: a person  # the captions with this for the trigger word. "a woman" or "a dog" is better
+    preservation_builtin_prompts: true
+    guidance_loss_scale: 4  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
+    likeness_model: facebook/dinov2-small  # scores the samples, for the report's best step
     validation_interval: 500
     validation_num_inference_steps: 20
     validation_num_frames: 124
@@ -53,6 +59,10 @@ trainers:
     resolution: 768
     num_frames: 1
     audio_anchor_weight: 1.0  # photos are silent, and must not change the sound
+    preservation_share: 0.375
+    preservation_class_word: a person
+    preservation_builtin_prompts: true
+    guidance_loss_scale: 4
     validation_interval: 500
     attn_config:
       attention: {type: dense, backend: auto}

@@ -2,8 +2,9 @@
 # If fine detail comes out soft, remove `routing` first. docs/benchmarks.md has what each was measured to cost.
 pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
 output_dir: runs/fast
-max_train_steps: 1000
+max_train_steps: 1500
 checkpointing_steps: 250
+comfyui_dtype: bf16
 lora:
   rank: 32
   blocks: [20, 49]  # no backward pass through the blocks before; it learns a little more slowly
@@ -17,6 +18,8 @@ trainers:
     dataset_name: clips/
     resolution: [480, 832]
     num_frames: 124
+    preservation_share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
+    guidance_loss_scale: 4  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
     validation_interval: 500
     validation_num_inference_steps: 20
     validation_prompts:

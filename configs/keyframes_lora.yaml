@@ -1,7 +1,8 @@
 # A LoRA for image-to-video: fl2va, with keyframes taken from the clips and mixed with t2va.
 pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
 output_dir: runs/keyframes-lora
-max_train_steps: 1000
+max_train_steps: 1500
+comfyui_dtype: bf16
 lora: {rank: 32, alpha: 32}
 optimizer: {learning_rate: 1.0e-4}
 trainers:
@@ -11,6 +12,8 @@ trainers:
     keyframes: {first: 0.5, last: 0.1, both: 0.2}  # the other 0.2 is t2va
     resolution: [480, 832]
     num_frames: 124
+    preservation_share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
+    guidance_loss_scale: 4  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
     validation_prompts:
       - prompt: The camera pulls back from the lighthouse. Waves crash.
         first_frame: start.png

@@ -3,6 +3,7 @@ pretrained_model_name_or_path: mini
 output_dir: runs/miniature
 max_train_steps: 600
 checkpointing_steps: 200
+comfyui_dtype: bf16
 lora: {rank: 32, target_modules: [attn, ff, proj_in, proj_out]}  # so small a model needs its projections too
 optimizer: {learning_rate: 2.0e-3, adam_beta2: 0.99, lr_scheduler: cosine, lr_warmup_steps: 10}
 trainers:

@@ -3,6 +3,7 @@ pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
 output_dir: runs/one-shot-edit
 max_train_steps: 300
 checkpointing_steps: 100
+comfyui_dtype: bf16
 lora: {rank: 64, target_modules: [.to_q]}  # or `lora: null` with `trainable_modules: [.to_q]`, at 32 GiB more
 optimizer: {learning_rate: 1.0e-4}
 trainers:

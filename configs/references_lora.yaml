@@ -2,6 +2,7 @@
 pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
 output_dir: runs/references-lora
 max_train_steps: 1000
+comfyui_dtype: bf16
 lora: {rank: 32, alpha: 32}
 optimizer: {learning_rate: 1.0e-4}
 trainers:

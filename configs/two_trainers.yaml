@@ -2,7 +2,8 @@
 # Where both run, their gradients add up before the one optimizer step.
 pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
 output_dir: runs/two-trainers
-max_train_steps: 1500
+max_train_steps: 2000
+comfyui_dtype: bf16
 lora: {rank: 32, alpha: 32}
 optimizer: {learning_rate: 1.0e-4, lr_warmup_steps: 50}
 trainers:
@@ -11,6 +12,8 @@ trainers:
     dataset_name: clips/
     resolution: [480, 832]
     num_frames: 124
+    preservation_share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
+    guidance_loss_scale: 4  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
     validation_prompts:
       - |-
         integrated_multimodal_description: [Shot 1] Live-action, a man stands on a pier. He (S1) says: <d>[English] The ferry is late again.</d>
@@ -28,5 +31,7 @@ trainers:
     train_batch_size: 2
     training_step_interval: 2
     loss_weight: 0.5
+    preservation_share: 0.375
+    guidance_loss_scale: 4
     attn_config:
       mlp: {type: plain}  # a still has few rows

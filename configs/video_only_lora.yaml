@@ -1,7 +1,8 @@
-# A LoRA for a look or a motion. The clips' sound, or silence, is context and gets no loss.
+# A LoRA for a motion or an effect. The clips' sound, or silence, is context and gets no loss.
 pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
 output_dir: runs/video-only-lora
-max_train_steps: 1000
+max_train_steps: 1500
+comfyui_dtype: bf16
 lora: {rank: 32, alpha: 32}
 optimizer: {learning_rate: 1.0e-4}
 trainers:
@@ -11,6 +12,8 @@ trainers:
     resolution: [480, 832]
     num_frames: 73
     long_clips: windows  # use all of a long clip, not only its start
+    preservation_share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
+    guidance_loss_scale: 4  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
     validation_num_frames: 124
     validation_prompts:
       # Picture and sound share the adapted weights, so listen to these too.

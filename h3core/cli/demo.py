@@ -46,9 +46,8 @@ def run(args: argparse.Namespace) -> int:
         files = sorted(result.output_dir.glob(f"validation/*/step-{step}/*.mp4"))
         own, others = files[: len(files) // 2], files[len(files) // 2 :]
         readings = [scorer.read_file(file) for file in own]
-        colour, shape, pitch = (
-            fmean(r.shows(**{key: value}) for r in readings) for key, value in world.CONCEPT.items()
-        )
+        parts = [{key: value} for key, value in world.CONCEPT.items()]
+        colour, shape, pitch = (fmean(reading.shows(**part) for reading in readings) for part in parts)
         concept = fmean(reading.shows(**world.CONCEPT) for reading in readings)
         sync = fmean(reading.in_sync for reading in readings)
         right = fmean(scorer.read_file(file).shows(**UNRELATED.attributes) for file in others)

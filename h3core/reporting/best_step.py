@@ -33,7 +33,7 @@ def by_step(lines: Sequence[Mapping[str, float | None]]) -> dict[int, Metrics]:
 
 
 def mean_by_step(steps: Mapping[int, Metrics], names: Collection[str]) -> dict[int, float]:
-    """The mean of the trainers' metrics of these names, at each step that has all of them. Class datasets don't count."""
+    """The mean of the metrics of these names, at each step that has all of them. Class datasets do not count."""
     keys = {
         (trainer, name)
         for metrics in steps.values()

@@ -142,7 +142,9 @@ def test_a_first_run_from_comfyuis_files_gives_a_lora_that_stock_diffusers_plays
     small = ["max_train_steps=2", "optimizer.lr_warmup_steps=0", "optimizer.learning_rate=0.01", "report_to=[]"]
     small += [f"trainers.{index}.{key}" for index in (0, 1) for key in ("resolution=64", "health_samples=0")]
     small += [f"trainers.0.{key}" for key in ("num_frames=22", "validation_num_frames=22")]
-    small += ["trainers.0.validation_num_inference_steps=2", "memory.keep=inputs"]
+    small += ["trainers.0.validation_num_inference_steps=2", "memory.keep=inputs", "trainers.0.likeness_model=null"]
+    quick = ("preservation_builtin_prompts=false", "preservation_num_inference_steps=2")
+    small += [f"trainers.{index}.{key}" for index in (0, 1) for key in quick]
     assert len(checked_files(capsys, *small)) == 3
     assert main(["plan", "--config", "run.yaml", *small]) == 0
     assert main(["train", "--config", "run.yaml", *small]) == 0

@@ -2,10 +2,15 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+from PIL import Image
 
-from h3core import ConfigError, sample, train
+from h3core import CheckpointError, ConfigError, export, load_config, sample, train
+from h3core.cli import main
+from h3core.engine import sample as sample_module
+from h3core.engine.sample_requests import assign_prompts
 from h3core.weights.shards import read_tensors, write_tensors
 from tests.footage import beep, write_sound
 
@@ -59,3 +64,52 @@ def test_sound_alone_cannot_be_edited(make_config, tmp_path):
     write_sound(tmp_path / "voice.wav", beep(0.3, 1), "pcm_s16le")
     with pytest.raises(ConfigError, match=r"voice\.wav: it is sound alone"):
         sample(make_config(), prompts=[{"prompt": "red", "edit": tmp_path / "voice.wav"}], step=0)
+
+
+def test_steps_and_strengths_are_compared_on_one_loaded_model(make_config, monkeypatch, capsys):
+    trainer = PROMPTED | {"validation_interval": 1, "health_samples": 1, "health_prompts": ["circle"], "num_frames": 5}
+    result = train(make_config(trainer, optimizer=FAST))
+    folder, best = result.output_dir, int(export(result.output_dir, "best").name[5:])
+    loads, load_model = [], sample_module.load_model
+    monkeypatch.setattr(sample_module, "load_model", lambda *given: loads.append(1) or load_model(*given))
+    capsys.readouterr()
+    assert main(["sample", str(folder), "--step", "2,1,best,0", "--lora-scale", "0.5,1"]) == 0
+    files = [Path(line) for line in capsys.readouterr().out.splitlines()]
+    videos = {file.parent.name: file.read_bytes() for file in files if file.suffix == ".mp4"}
+    assert len(loads) == 1
+    assert len(set(videos.values())) == len(videos) == 5
+    assert [videos[f"step-{step}"] for step in (0, 1, 2)] == [validated(result, step) for step in (0, 1, 2)]
+    assert files[-1].name == "comparison.png"
+    assert Image.open(files[-1]).width > 3 * 3 * 96
+    assert f": {best}</h2>" in (folder / "report.html").read_text()
+    half = {"path": str(folder / "loras/step-1/pytorch_lora_weights.safetensors"), "scale": 0.5}
+    assert sample(folder, step=0, loras=[half])[0].read_bytes() == videos["step-1-scale-0.5"]
+
+
+def test_a_full_fine_tunes_steps_are_compared_but_have_no_strength(make_config):
+    trainer = PROMPTED | {"validation_interval": 1, "num_frames": 5}
+    result = train(make_config(trainer, lora=None, checkpointing_steps=1, optimizer={"learning_rate": 0.01}))
+    files = sample(result.output_dir, step=[1, 2])
+    assert [file.read_bytes() for file in files if file.suffix == ".mp4"] == [validated(result, 1), validated(result)]
+    with pytest.raises(ConfigError, match="full fine-tune or step 0 has none"):
+        sample(result.output_dir, lora_scales=[0.5])
+    with pytest.raises(CheckpointError, match="has no best step"):
+        sample(result.output_dir, step="best")
+
+
+@pytest.mark.parametrize(
+    ("second", "given", "expected"),
+    [
+        ({}, ["a"], [["a"], []]),
+        ({"trainer_name": "video_only", "num_frames": 1}, ["a"], [["a"], []]),
+        ({"validation_prompts": ["blue", "red"]}, [], [["red"], ["blue"]]),
+        (PROMPTED | {"attn_config": {"mlp": "chunked"}}, ["a"], [["a"], []]),
+        (PROMPTED | {"validation_seeds": [1]}, ["a"], [["a"], ["a"]]),
+        (SPARSE, ["a"], [["a"], ["a"]]),
+        ({"trainer_name": "tests.extensions:Deafening"}, ["a"], [["a"], ["a"]]),
+    ],
+)
+def test_a_prompt_is_sampled_once_unless_the_trainers_differ(make_config, second, given, expected):
+    run = load_config(make_config(PROMPTED, second))
+    assign_prompts(run, given)
+    assert [trainer.validation_prompts for trainer in run.trainers] == expected

@@ -42,6 +42,8 @@ def config_for(make_config, uneven, tmp_path):
         first = {"trainer_name": f"tests.parallel_worker:{trainer}", "max_train_steps": STEPS, "name": "first"}
         first |= {"guidance_loss_min_level": 0.5, "audio_anchor_weight": 0.5, "validation_prompts": ["red", "blue"]}
         first["attn_config"] = {"routing": {"share": 0.6, "blocks": [0, 0] if kind == "lora" else [1, 1]}}
+        first |= {"preservation_prompts": ["red circle", "circle"], "preservation_num_inference_steps": 2}
+        first |= {"health_prompts": ["red circle"]}
         second = {"trainer_name": "video_only", "training_step_interval": 2, "guidance_loss_scale": 1}
         second["attn_config"] = {"attention": "frames", "mlp": {"type": "chunked", "chunk_size": 16}}
         run = {"output_dir": tmp_path / name, "transformer_path": uneven / "model", "max_train_steps": STEPS}

@@ -5,44 +5,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from diffusers import MiniMaxH3Transformer3DModel
 from safetensors.torch import load_file
 
-from h3core import load_config, preprocess, train
+from h3core import ConfigError, load_config, preprocess, train
 from h3core.data.dataset import Draw
 from h3core.trainers.noise import NoiseConfig
 from tests.support import assemble, draw_clip, read_metrics, record_calls, stock_only
+from tests.trainers.support import assert_same_loss, moved, mse, outputs
 
 pytestmark = pytest.mark.usefixtures("shared_cache")
-
-mse = torch.nn.functional.mse_loss
-
-
-def moved(config):
-    """A trainer whose weights are no longer the base's."""
-    assembly = assemble(config)
-    generator = torch.Generator().manual_seed(0)
-    for weight in assembly.trained_weights().values():
-        weight.data += 0.03 * torch.randn(weight.shape, generator=generator)
-    assembly.transformer.set_attn_config(assembly.trainers[0].active_in["training"])
-    return assembly.trainers[0]
-
-
-def outputs(model, inputs):
-    return [part[0] for part in model(**stock_only(inputs), return_dict=False)]
-
-
-def assert_same_loss(trainer, sample, expected):
-    weights = [weight for weight in trainer.transformer.parameters() if weight.requires_grad]
-    theirs = torch.autograd.grad(expected, weights, materialize_grads=True)
-    loss = trainer.forward_step(sample, trainer.shared_modules)
-    torch.testing.assert_close(loss, expected)
-    torch.testing.assert_close(torch.autograd.grad(loss, weights, materialize_grads=True), theirs)
-
-
-@pytest.fixture
-def base(checkpoint):
-    return MiniMaxH3Transformer3DModel.from_pretrained(checkpoint / "transformer").requires_grad_(False)
 
 
 @pytest.mark.parametrize(("source", "lora"), [("live", {"rank": 4}), ("base", {"rank": 4}), ("base", None)])
@@ -94,6 +65,36 @@ def test_the_audio_anchor_acts_only_where_sound_has_no_loss(make_config, base):
         video, audio = outputs(trainer.transformer, inputs := trainer.pack(noised))
         sound = mse(audio, noised.audio.target) if has_audio else 0.5 * mse(audio, outputs(base, inputs)[1])
         assert_same_loss(trainer, sample, mse(video, noised.video.target) + sound)
+
+
+@pytest.mark.parametrize("level", [0.3, 0.8])
+def test_the_teacher_is_the_base_with_the_inputs_of_fl2va_up_to_its_level(make_config, base, level):
+    noise = {"noise": {"range": [level, level]}}
+    trainer = moved(make_config(noise | {"objectives": ["teacher_matching"]}))
+    sample, calls = trainer.load_dataset()[Draw(0, 5)], record_calls(trainer.transformer)
+    assert sample.conditions == ()
+    trainer.forward_step(sample, trainer.shared_modules)
+    teacher, student = calls
+    plain = assemble(make_config(noise)).trainers[0]
+    torch.testing.assert_close(student, stock_only(plain.pack(plain.add_noise(plain.load_dataset()[Draw(0, 5)]))))
+    if level > 0.75:
+        torch.testing.assert_close(teacher, student)
+    else:
+        keyed = assemble(make_config(noise | {"task": "fl2va", "keyframes": {"both": 1}})).trainers[0]
+        expected = stock_only(keyed.pack(keyed.add_noise(keyed.load_dataset()[Draw(0, 5)])))
+        torch.testing.assert_close(teacher, expected, atol=0.01, rtol=0)  # the keyframes' own noise is 0.001
+    rows = len(student["hidden_states"][0])
+    (video, audio), (base_video, base_audio) = outputs(trainer.transformer, student), outputs(base, teacher)
+    assert_same_loss(trainer, sample, mse(video, base_video[-rows:]) + mse(audio, base_audio))
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [({"task": "fl2va"}, "student of t2va"), ({"num_frames": 1}, "no clip"), ({"guidance_loss_scale": 2}, "no effect")],
+)
+def test_a_teacher_that_cannot_work_is_refused(make_config, keys, words):
+    with pytest.raises(ConfigError, match=words):
+        assemble(make_config(keys | {"objectives": ["teacher_matching"]}))
 
 
 def test_a_class_dataset_is_weighted_and_marked(make_config):
@@ -192,16 +193,17 @@ def test_the_health_figures_are_the_stock_models(make_config, base, tmp_path):
 def test_a_lost_gap_is_warned_of_also_after_resuming_a_full_fine_tune(make_config, caplog):
     prompt = '<script>alert("x")</script>'
     trainer = {"trainer_name": "tests.extensions:Deafening", "validation_prompts": [prompt], "health_samples": 1}
-    config = make_config(trainer, lora=None, optimizer={"learning_rate": 1e-3})
+    config = make_config(trainer | {"health_prompts": ["red"]}, lora=None, optimizer={"learning_rate": 1e-3})
     train(config)
     folder = train(config, ["max_train_steps=20"]).output_dir
     lines = read_metrics(folder / "validation")
     assert [line["step"] for line in lines] == [0, 2, 20]
     assert (lines[0]["Deafening/guidance_gap"], lines[0]["Deafening/audio_drift"]) == (1, 0)
     assert lines[-1]["Deafening/guidance_gap"] < 0.7
+    assert lines[0]["Deafening/prompt_leak"] == 0 < lines[-1]["Deafening/prompt_leak"]
     assert "Deafening/training_data_video_loss_low" in lines[-1]
     page = (folder / "report.html").read_text()
-    assert all("At step 20 the model responds to the prompts" in text for text in (caplog.text, page))
+    assert all("picture responds to the prompts of trainer" in text for text in (caplog.text, page))
     assert "<script" not in page
     assert "&lt;script&gt;" in page
     assert all(f"validation/Deafening/step-{step}/sample-00.mp4" in page for step in (0, 2, 20))

@@ -137,7 +137,7 @@ def keyframes(entry: Entry, item: Item, content: str) -> tuple[conditions.Source
 
 
 def with_teacher_keyframes(item: Item) -> Item:
-    """A clip whose first and last frames are encoded too, but never drawn as its conditions. Others stay as they are."""
+    """A clip with its first and last frames, which are never drawn as its conditions. Others stay as they are."""
     if item.picture is None or item.cut.num_frames == 1:
         return item
     sources = keyframes(Entry(item.file, Path(item.path)), item, item.video_id)

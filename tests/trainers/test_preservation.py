@@ -1,0 +1,186 @@
+"""Preservation and the prompt leak, against the stock transformer and pipeline."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from h3core import ConfigError, load_config, preprocess, train
+from h3core.cli import main
+from h3core.config.schema import to_plain
+from h3core.config.text import to_yaml
+from h3core.data.dataset import Sample
+from h3core.data.items import Item
+from h3core.data.scan.review import misfits
+from h3core.engine.stages import class_clips
+from h3core.engine.stages.blueprint import make_blueprint
+from h3core.engine.stages.data import scan_data
+from h3core.files import derive_seed
+from h3core.media.clip import Cut
+from h3core.reporting.damage import Protection
+from h3core.trainers.health import Health
+from h3core.trainers.leak import leak_prompts
+from h3core.trainers.preservation.builtin import BUILTIN_PROMPTS
+from h3core.trainers.preservation.config import PreservationConfig
+from h3core.trainers.preservation.samples import Preservation, held_prompts
+from tests.support import read_metrics, record_calls, stock_pipeline
+from tests.trainers.support import assert_same_loss, moved, mse, outputs
+
+pytestmark = pytest.mark.usefixtures("shared_cache")
+
+HELD = {"preservation_prompts": ["circle", "red bounces"], "preservation_num_inference_steps": 3, "num_frames": 5}
+
+
+def item(*captions):
+    return Item("a", "a", Cut(0.0, 22, 64, 64), "video", "audio", captions=captions)
+
+
+class Texts:
+    def text(self, prompt):
+        return prompt
+
+
+@given(st.floats(0.05, 0.9), st.integers(1, 7))
+def test_the_share_is_exact_and_every_prompt_and_the_blank_get_their_turn(share, count):
+    config = PreservationConfig(dataset_name="a", preservation_share=share)
+    preservation = Preservation(config, list(map(str, range(count))), [], Texts())
+    sample = Sample("a", "own", None, None, "own", has_audio=True, seed=0)
+    drawn = [preservation.swap(sample, position) for position in range(2000)]
+    held = [each.text for each in drawn if each.preserved]
+    assert abs(len(held) - 2000 * share) <= 1
+    assert set(held) == {" ", *preservation.prompts}
+    assert held.count(" ") == len(held) // 3
+    assert all(each is sample for each in drawn if not each.preserved)
+
+
+def test_the_three_sources_of_prompts():
+    def prompts(**keys):
+        config = PreservationConfig(dataset_name="a", trigger_word="m4ren", **keys)
+        return held_prompts(config, [item("m4ren meets m4rena", "m4ren, m4ren"), item("m4ren, m4ren")])
+
+    assert prompts() == prompts(preservation_share=0, preservation_prompts=["a"]) == []
+    assert prompts(preservation_share=0.2) == list(BUILTIN_PROMPTS)
+    assert prompts(preservation_class_word=r"a \1") == [r"a \1 meets m4rena", r"a \1, a \1"]
+    assert prompts(preservation_prompts=["a"], preservation_builtin_prompts=True) == ["a", *BUILTIN_PROMPTS]
+    assert list(misfits(item(*BUILTIN_PROMPTS))) == []
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"preservation_class_word": "a dog"}, "preservation_class_word: replaces the trigger"),
+        ({"preservation_prompts": ["a", "a zorb"], "trigger_word": "zorb"}, r"prompts\.1: holds the trigger word"),
+        ({"health_prompts": ["[trigger]"], "health_samples": 1}, r"health_prompts\.0: holds the trigger word"),
+        ({"health_prompts": ["a"]}, "health_prompts: has no effect"),
+        ({"preservation_prompts": [" "]}, "is empty"),
+        ({"preservation_prompts": ["a"] * 1001}, "over the limit"),
+        ({"preservation_share": 0.2, "preservation_builtin_prompts": False}, "leaves no prompt"),
+        ({"preservation_latents": "own", "preservation_num_inference_steps": 4}, "has no effect"),
+        ({"preservation_share": 0.2, "task": "ref2va"}, "ref2va never gets"),
+        ({"preservation_share": 0.2, "prior_preservation": "base"}, "has a class dataset"),
+    ],
+)
+def test_keys_that_cannot_work_are_refused(make_config, keys, words):
+    with pytest.raises(ConfigError, match=words):
+        load_config(make_config(keys))
+
+
+def test_an_unset_guidance_scale_is_lowered_beside_preservation_only(make_config):
+    def scales(*trainers):
+        config = load_config(load_config(make_config(*trainers)))
+        assert "guidance_loss_scale" in to_yaml(to_plain(config))
+        return [trainer.guidance_loss_scale for trainer in config.trainers]
+
+    assert scales({}, {"prior_preservation": "base"}) == [4, 4]
+    assert scales(HELD, {}, {"guidance_loss_scale": 4}, {"trainer_name": "overfit"}) == [2, 2, 4, 1]
+    assert scales(HELD | {"objectives": ["teacher_matching"]}) == [4]
+
+
+@pytest.mark.parametrize(("name", "lora"), [("audio_video", {"rank": 4}), ("video_only", None)])
+def test_a_preserved_sample_has_the_bases_prediction_as_its_only_target(make_config, base, name, lora):
+    trainer = moved(make_config(HELD | {"trainer_name": name, "preservation_weight": 2}, lora=lora))
+    own = trainer.load_dataset()[0]
+    sample = Preservation(trainer.cfg, ["circle"], [], trainer.shared_modules).swap(own, 2)
+    inputs = trainer.pack(trainer.add_noise(own), trainer.shared_modules.text("circle"))
+    expected = 2 * sum(map(mse, outputs(trainer.transformer, inputs), outputs(base, inputs)))
+    calls = record_calls(trainer.transformer)
+    assert_same_loss(trainer, sample, expected)
+    assert len(calls) == 2  # as many as under the guidance loss
+
+
+def test_a_generated_clip_is_the_stock_pipelines_whatever_was_learned(make_config, checkpoint):
+    trainer = moved(make_config(HELD))
+    trainer.survey.train = [replace(each, cut=Cut(0.0, 124, 32, 32)) for each in trainer.survey.train]
+    generator = torch.Generator().manual_seed(derive_seed("preservation", "circle"))
+    options = {"height": 32, "width": 32, "num_frames": 124, "num_inference_steps": 3, "generator": generator}
+    expected = stock_pipeline(checkpoint)(prompt="circle", **options).get("latents")[0]
+    torch.testing.assert_close(class_clips.generate(trainer, "circle").video, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_clips_are_generated_once_planned_kept_and_resumed_exactly(make_config, tmp_path, monkeypatch, capsys):
+    made, generate = [], class_clips.generate
+    monkeypatch.setattr(class_clips, "generate", lambda *given: made.append(given[1]) or generate(*given))
+    config = make_config(HELD, max_train_steps=8, cache_dir=tmp_path / "cache", optimizer={"learning_rate": 0.01})
+    (path := tmp_path / "run.yaml").write_text(to_yaml(to_plain(config)))
+    assert main(["plan", "--config", str(path), "--gpu", "h100", "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert (plan["generated_clips"], plan["generation_passes"]) == (2, 4)
+    assert min(plan["generation_hours"]) > 0
+
+    whole = read_metrics(train(config).output_dir)
+    assert [line["step"] for line in whole if "audio_video/preservation_video_loss" in line] == [3, 6, 8]
+    assert [line["step"] for line in whole if "audio_video/video_loss" in line] == [1, 2, 4, 5, 7]
+    assert main(["cache", "--keep", str(path), "--delete"]) == 0
+    again = config | {"output_dir": tmp_path / "again"}
+    train(again, callback=lambda progress: progress.step == 4 and progress.save_and_stop())
+    assert [line["loss"] for line in read_metrics(train(again).output_dir)] == [line["loss"] for line in whole]
+    assert made == HELD["preservation_prompts"]
+    train(config | {"output_dir": tmp_path / "other", "max_train_steps": 1}, ["trainers.0.resolution=32"])
+    assert len(made) == 4
+
+
+def test_a_trainer_that_would_ignore_preservation_is_refused(make_config, monkeypatch):
+    def plain(self, batch, shared):
+        noised = self.add_noise(batch)
+        return self.compute_loss(noised, *self.predict(noised))
+
+    monkeypatch.setattr("h3core.trainers.AudioVideoTrainer.forward_step", plain)
+    with pytest.raises(ConfigError, match="preservation_prompts: would be ignored"):
+        train(make_config(HELD))
+
+
+def test_the_leak_is_the_distance_from_the_stock_model_as_a_share_of_its_gap(make_config, base):
+    trainer = moved(make_config({"health_samples": 1, "health_prompts": ["circle", "red"], "num_frames": 5}))
+    trainer.init_train_dataloader(trainer.shared_modules)
+    text, moves, gaps = trainer.shared_modules.text, 0, 0
+    with torch.no_grad():
+        for prompt in ("circle", "red"):
+            noised = trainer.add_noise(replace(trainer.load_dataset()[0], seed=derive_seed("leak", prompt)), 1.0)
+            inputs, blank = trainer.pack(noised, text(prompt)), trainer.pack(noised, text(" "))
+            moves += mse(outputs(trainer.transformer, inputs)[0], outputs(base, inputs)[0])
+            gaps += mse(outputs(base, inputs)[0], outputs(base, blank)[0])
+    leak = Health(trainer, ["circle", "red"], Protection()).measure()["prompt_leak"]
+    assert leak == pytest.approx((moves / gaps).sqrt().item(), rel=1e-4)
+
+
+def test_the_leak_is_measured_on_prompts_without_the_concept(make_config):
+    def prompts(first, *others):
+        config = load_config(make_config(first | {"health_samples": 1}, *others))
+        blueprint = scan_data(make_blueprint(config)).blueprint
+        return leak_prompts(blueprint.trainers[0], blueprint.trainers)
+
+    validated = {"validation_prompts": ["a zorb", "a dog"]}
+    assert prompts(validated) == list(BUILTIN_PROMPTS[::6])  # without a trigger word, any of them may be the concept
+    assert prompts(validated | HELD | {"trigger_word": "zorb"}) == ["a dog", "circle", "red bounces"]
+    assert prompts({}, {"prior_preservation": "base"}) == ["blue", "green and mute", "a red circle bounces"]
+
+
+def test_the_leak_alone_does_not_load_the_text_encoder(make_config, tmp_path, monkeypatch):
+    options = {"cache_dir": tmp_path / "cache", "max_train_steps": 1}
+    preprocess(make_config({"num_frames": 5}, **options))
+    monkeypatch.setattr("h3core.data.encoders.fill.TextEncoder", None)
+    folder = train(make_config({"num_frames": 5, "health_samples": 1}, **options)).output_dir
+    assert "audio_video/prompt_leak" not in read_metrics(folder / "validation")[-1]
