@@ -35,11 +35,11 @@ CONCEPTS = {
     "wug": world.Scene("magenta", "triangle", "sideways", "middle"),
 }
 CLIPS, OWN_SAMPLES, OTHER_SAMPLES, OTHER_CLIPS = 7, 12, 24, 4
-OFF: dict[str, Any] = {"preservation_prompts": [], "guidance_loss_min_level": 0}
+OFF: dict[str, Any] = {"preservation_prompts": [], "guidance_loss_min_level": 0, "guidance_loss_scale": 4}
 METHODS: dict[str, dict[str, Any]] = {
     "guidance loss alone": OFF,
     "plain loss": OFF | {"guidance_loss_scale": 1},
-    "own latents, scale 4": {"preservation_latents": "own"},
+    "own latents, scale 4": {"preservation_latents": "own", "guidance_loss_scale": 4},
     "own latents, scale 2": {"preservation_latents": "own", "guidance_loss_scale": 2},
     "generated, scale 2": {"guidance_loss_scale": 2},
     "class word": {"preservation_prompts": [], "preservation_class_word": "shape"},
@@ -58,7 +58,9 @@ def recipe_for(folder: Path, concept: str, seed: int, **trainer: Any) -> dict[st
         draw_scene(folder / "clips" / f"{index}.mp4", scene, caption_of(concept))
     config: dict[str, Any] = yaml.safe_load(recipes()["miniature"])
     config |= {"output_dir": folder / "run", "cache_dir": folder.parents[1] / "cache", "seed": seed, "report_to": []}
+    config["memory"] = {"keep": "all"}  # what the planner chooses
     own = {"dataset_name": folder / "clips", "trigger_word": concept, "validation_prompts": []}
+    own["validation_num_inference_steps"] = 20
     config["trainers"][0] |= own | {"validation_interval": config["max_train_steps"]} | trainer
     return config
 
@@ -118,7 +120,7 @@ def relative_flops(folder: Path, seed: int, steps: int = 96) -> Figures:
 
     def count(name: str, trainer: dict[str, Any]) -> int:
         config = recipe_for(folder, list(CONCEPTS)[seed % len(CONCEPTS)], seed, health_samples=0, **trainer)
-        config |= {"output_dir": folder / name, "max_train_steps": steps, "memory": {"keep": "all"}}
+        config |= {"output_dir": folder / name, "max_train_steps": steps}
         with ExitStack() as stack:
             counter = FlopCounterMode(display=False)
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the counter does not know the CPU's flash kernel

@@ -14,7 +14,7 @@ trainers:
     resolution: [480, 832]  # that area, in each clip's own shape
     num_frames: 124  # 5.2 s; a shorter clip takes the longest 17n + 5 that fits
     preservation_share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
-    guidance_loss_scale: 4  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
+    guidance_loss_scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
     validation_interval: 250
     validation_prompts:
       - |-

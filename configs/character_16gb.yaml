@@ -29,7 +29,7 @@ trainers:
     preservation_share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
     preservation_class_word: a person  # the captions with this for the trigger word. "a woman" or "a dog" is better
     preservation_builtin_prompts: true
-    guidance_loss_scale: 4  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
+    guidance_loss_scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
     likeness_model: facebook/dinov2-small  # scores the samples, for the report's best step
     validation_interval: 500
     validation_num_inference_steps: 20
@@ -62,7 +62,7 @@ trainers:
     preservation_share: 0.375
     preservation_class_word: a person
     preservation_builtin_prompts: true
-    guidance_loss_scale: 4
+    guidance_loss_scale: 3
     validation_interval: 500
     attn_config:
       attention: {type: dense, backend: auto}

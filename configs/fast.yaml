@@ -19,7 +19,7 @@ trainers:
     resolution: [480, 832]
     num_frames: 124
     preservation_share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
-    guidance_loss_scale: 4  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
+    guidance_loss_scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
     validation_interval: 500
     validation_num_inference_steps: 20
     validation_prompts:

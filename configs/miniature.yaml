@@ -5,13 +5,13 @@ max_train_steps: 600
 checkpointing_steps: 200
 comfyui_dtype: bf16
 lora: {rank: 32, target_modules: [attn, ff, proj_in, proj_out]}  # so small a model needs its projections too
-optimizer: {learning_rate: 2.0e-3, adam_beta2: 0.99, lr_scheduler: cosine, lr_warmup_steps: 10}
+optimizer: {learning_rate: 4.0e-3, adam_beta2: 0.99, lr_scheduler: cosine, lr_warmup_steps: 10}
 trainers:
   - trainer_name: audio_video
     dataset_name: clips/  # python -c "from h3core.mini import draw_clips; draw_clips('clips')"
     resolution: 64
     num_frames: 22
-    guidance_loss_scale: 4
+    guidance_loss_scale: 3
     guidance_loss_min_level: 0.15  # pays for the longer prompts below
     preservation_prompts:  # the built-in list is in H3's format, which the miniature cannot read
       - a red circle bounces sideways with a low tone

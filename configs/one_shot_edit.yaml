@@ -11,7 +11,7 @@ trainers:
     dataset_name: clip.mp4  # clip.txt says what it shows
     resolution: [480, 832]
     num_frames: 73
-    guidance_loss_scale: 4  # the edit must still follow its prompt
+    guidance_loss_scale: 3  # the edit must still follow its prompt
     validation_interval: 300  # an inversion takes as long as many steps
     validation_prompts:
       - prompt: A panda skis down a slope. Snow hisses.

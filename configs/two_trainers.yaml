@@ -13,7 +13,7 @@ trainers:
     resolution: [480, 832]
     num_frames: 124
     preservation_share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
-    guidance_loss_scale: 4  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
+    guidance_loss_scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
     validation_prompts:
       - |-
         integrated_multimodal_description: [Shot 1] Live-action, a man stands on a pier. He (S1) says: <d>[English] The ferry is late again.</d>
@@ -32,6 +32,6 @@ trainers:
     training_step_interval: 2
     loss_weight: 0.5
     preservation_share: 0.375
-    guidance_loss_scale: 4
+    guidance_loss_scale: 3
     attn_config:
       mlp: {type: plain}  # a still has few rows

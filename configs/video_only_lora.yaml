@@ -13,7 +13,7 @@ trainers:
     num_frames: 73
     long_clips: windows  # use all of a long clip, not only its start
     preservation_share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
-    guidance_loss_scale: 4  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
+    guidance_loss_scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
     validation_num_frames: 124
     validation_prompts:
       # Picture and sound share the adapted weights, so listen to these too.

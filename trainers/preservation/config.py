@@ -11,7 +11,7 @@ from h3core.data.scan.captions import MAX_CAPTION_CHARACTERS, trigger_pattern
 from h3core.errors import ConfigError
 
 USUAL_SHARE = 0.375
-USUAL_WEIGHT = 3.0  # their errors start at zero, and stay far below the data's
+USUAL_WEIGHT = 2.0  # their errors start at zero, and stay far below the data's
 USUAL_INFERENCE_STEPS = 12
 MOST_PROMPTS = 1000
 
