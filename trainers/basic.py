@@ -252,8 +252,9 @@ class BasicTrainer(FlowPasses, ValidationHooks):
             self.to(self.accelerator.device)
             self.init_shared_modules(self.shared_modules)
 
-    def _open_data(self, steps_taken: int, samples_seen: int, companions: Companions) -> None:
+    def _open_data(self, steps_taken: int, samples_seen: int, companions: Companions | None = None) -> None:
         """Make the loader, which will go on from this place."""
+        companions = companions or Companions()
         self._companions, self._likeness = companions, companions.likeness
         dataloader = self.init_train_dataloader(self.shared_modules)
         if dataloader is not None:

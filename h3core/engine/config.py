@@ -99,7 +99,7 @@ class RunConfig:
     report_to: list[Literal["tensorboard", "wandb"]] = setting(lambda: ["tensorboard"], "The trackers; may be empty.")
     tracker_project_name: str = setting("h3core", "The wandb project.")
     wandb: WandbConfig = setting(WandbConfig, "The wandb run's name, entity, group and tags.")
-    comfyui_dtype: Literal["float32", "bf16", "fp16"] = setting("float32", "Of the LoRAs in loras/comfyui/.")
+    comfyui_dtype: Literal["float32", "bf16", "fp16"] = setting("float32", "Of the files named by run and step.")
     push_to_hub: bool = setting(False, "Upload the finished result and its model card. A new repository is private.")
     hub_model_id: str | None = setting(None, "That repository. Default: the name of output_dir.")
     lora: LoraConfig | None = setting(LoraConfig, "The adapter to train. null trains the weights themselves.")

@@ -95,7 +95,7 @@ class Training:
             self.export_step()
 
     def export_step(self) -> None:
-        self.export(self.folder / "loras" / f"step-{self.step}", named_in=self.folder)
+        self.export(self.folder / "loras" / f"step-{self.step}", named=True)
 
     def report(self, state: State = "training") -> None:
         if self.writes:
@@ -141,7 +141,7 @@ class Training:
                 write_model_card(self.config, self.folder, describe(self.config, self.step))
             output.note(self.config, result=self.step)
 
-    def export(self, folder: Path, named_in: Path | None = None) -> None:
+    def export(self, folder: Path, named: bool = False) -> None:
         """Write the evaluation weights. Sharded ones come whole from this step's checkpoint."""
         optimization = self.optimization
         weights = optimization.masters | optimization.evaluation_weights()
@@ -152,7 +152,7 @@ class Training:
             assert self.checkpoint
             return self.checkpoint.evaluated(name, averaged=bool(optimization.averages))
 
-        run_on_all_ranks(lambda: export(self.assembly, read, folder, self.step, named_in) if self.writes else None)
+        run_on_all_ranks(lambda: export(self.assembly, read, folder, self.step, named) if self.writes else None)
 
 
 def held_out_files(trainer: BasicTrainer) -> list[str]:

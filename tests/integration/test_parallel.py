@@ -93,7 +93,8 @@ def launch(tmp_path, processes, configs):
 
 
 def about(value, rel):
-    return value if value is None else pytest.approx(value, rel=rel)
+    # A preservation loss starts near 1e-8, as the difference of two almost equal predictions.
+    return value if value is None else pytest.approx(value, rel=rel, abs=1e-10)
 
 
 def assert_same_run(folder, alone):

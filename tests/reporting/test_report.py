@@ -104,7 +104,7 @@ def test_validated_steps_have_loras_which_do_not_block_a_restart(make_config, ch
     assert [path.name for path in (folder / "checkpoints").iterdir()] == ["step-3"]
     for step in (1, 2, 3):
         whole = load_file(folder / f"loras/step-{step}/lora_comfyui.safetensors")
-        named = load_file(folder / f"loras/comfyui/run-step-00000{step}.safetensors")
+        named = load_file(folder / f"loras/step-{step}/run-step-00000{step}.safetensors")
         assert {weight.dtype for weight in whole.values()} == {torch.float32}
         torch.testing.assert_close(named, {name: weight.bfloat16() for name, weight in whole.items()}, rtol=0, atol=0)
 

@@ -37,11 +37,11 @@ def lora_path(folder: Path, adapter: str) -> Path:
     return (folder if adapter == DEFAULT_ADAPTER else folder / "adapters" / adapter) / LORA_FILE
 
 
-def named_comfyui_path(run_folder: Path, adapter: str, step: int) -> Path:
-    """A step's ComfyUI file, under a name that stays its own among those of other steps and runs."""
+def comfyui_name(run_folder: Path, adapter: str, step: int) -> str:
+    """A name for a step's ComfyUI file that stays its own among those of other steps and runs."""
     run = run_folder.name.encode(errors="replace")[:MOST_NAME_BYTES].decode(errors="ignore").lstrip(".")
     name = run if adapter == DEFAULT_ADAPTER else f"{run}-{adapter}"
-    return run_folder / "loras" / "comfyui" / f"{name}-step-{step:06d}.safetensors"
+    return f"{name}-step-{step:06d}.safetensors"
 
 
 def describe(config: RunConfig, step: int) -> dict[str, Any]:
@@ -66,12 +66,12 @@ def describe(config: RunConfig, step: int) -> dict[str, Any]:
 
 
 def export(
-    assembly: Assembly, read: Callable[[str], torch.Tensor], folder: Path, step: int, named_in: Path | None = None
+    assembly: Assembly, read: Callable[[str], torch.Tensor], folder: Path, step: int, named: bool = False
 ) -> None:
     """Write what the run has learned, but for its helpers, to `folder`.
 
     `read` gives a trained weight whole, in float32. LoRAs stay so; the transformer has the dtypes it ran in.
-    With `named_in`, the run's folder, the ComfyUI files that are named by run and step are written too.
+    `named` adds the ComfyUI files that are named by run and step.
     """
     config, about = assembly.config, describe(assembly.config, step)
     for adapter in assembly.blueprint.adapters.adapters:
@@ -83,9 +83,9 @@ def export(
                 lora[target] = Pair(down, up, scale)
             write_diffusers_lora(path := lora_path(folder, adapter.name), lora, about)
             write_comfyui_lora(path.with_name(COMFYUI_FILE), lora, about)
-            if named_in:
-                named = named_comfyui_path(named_in, adapter.name, step)
-                write_comfyui_lora(named, lora, about, COMFYUI_DTYPES[config.comfyui_dtype])
+            if named:
+                name = comfyui_name(Path(config.output_dir), adapter.name, step)
+                write_comfyui_lora(path.with_name(name), lora, about, COMFYUI_DTYPES[config.comfyui_dtype])
     extra = exported_weights(assembly)
     extra |= {name: read(name) for name in extra.keys() & assembly.trained_weights().keys()}
     states = {key: module.get_extra_state() for key, module in assembly.stateful_modules().items()}

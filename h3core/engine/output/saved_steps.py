@@ -7,7 +7,7 @@ from pathlib import Path
 
 from h3core.engine.config import RunConfig
 from h3core.engine.output.checkpoints import numbered
-from h3core.engine.output.export import exported_step, lora_path, named_comfyui_path
+from h3core.engine.output.export import comfyui_name, exported_step, lora_path
 from h3core.reporting.best_step import BestStep, by_step, pick_best_step
 from h3core.reporting.damage import Protection
 from h3core.reporting.metrics import MetricsFile
@@ -31,7 +31,8 @@ def files_of_step(config: RunConfig, folder: Path, step: int, saved: Path) -> di
     files, adapters = {}, config.exported_adapters()
     for name in adapters:
         which = f" ({name})" if len(adapters) > 1 else ""
-        named, plain = named_comfyui_path(folder, name, step), lora_path(saved, name)
+        plain = lora_path(saved, name)
+        named = plain.with_name(comfyui_name(folder, name, step))
         files[f"For ComfyUI{which}"] = named if named.is_file() else plain.with_name(COMFYUI_FILE)
         files[f"For diffusers{which}"] = plain
     return files
