@@ -40,8 +40,8 @@ METHODS: dict[str, dict[str, Any]] = {
     "guidance loss alone": OFF,
     "plain loss": OFF | {"guidance_loss_scale": 1},
     "own latents, scale 4": {"preservation_latents": "own", "guidance_loss_scale": 4},
-    "own latents, scale 2": {"preservation_latents": "own", "guidance_loss_scale": 2},
-    "generated, scale 2": {"guidance_loss_scale": 2},
+    "own latents, scale 2": {"preservation_latents": "own"},
+    "generated, scale 4": {"guidance_loss_scale": 4},
     "class word": {"preservation_prompts": [], "preservation_class_word": "shape"},
     "teacher matching": OFF | {"objectives": ["teacher_matching"]},
 }
@@ -142,7 +142,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("build/preservation"))
     parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=list(TABLES))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[3, 4, 5], help="The recipe was tuned on 0 to 2.")
     args = parser.parse_args()
     tabulate({table: TABLES[table] for table in args.tables}, args.seeds, args.work)
 
