@@ -142,7 +142,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("build/preservation"))
     parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=list(TABLES))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[3, 4, 5], help="The recipe was tuned on 0 to 2.")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[6, 7, 8], help="The recipe was tuned on 0 to 5.")
     args = parser.parse_args()
     tabulate({table: TABLES[table] for table in args.tables}, args.seeds, args.work)
 

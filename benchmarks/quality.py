@@ -36,7 +36,8 @@ Figures = dict[str, float]
 def unprotected(folder: Path) -> dict[str, Any]:
     """A LoRA on the demo's clips with the default loss and no preservation: 500 steps of two samples."""
     config = demo.settings(folder) | {"max_train_steps": 500, "checkpointing_steps": 250}
-    config["optimizer"]["learning_rate"] = 2e-3
+    config["lora"] = {"rank": 32, "target_modules": ["attn", "ff", "proj_in", "proj_out"]}
+    config["optimizer"] = {"learning_rate": 2e-3, "adam_beta2": 0.99, "lr_scheduler": "cosine", "lr_warmup_steps": 10}
     trainer = config["trainers"][0] | {"train_batch_size": 2, "validation_interval": 500}
     protection = ("guidance_loss_", "preservation_")
     return config | {"trainers": [{key: value for key, value in trainer.items() if not key.startswith(protection)}]}

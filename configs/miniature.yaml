@@ -4,7 +4,9 @@ output_dir: runs/miniature
 max_train_steps: 600
 checkpointing_steps: 200
 comfyui_dtype: bf16
-lora: {rank: 32, target_modules: [attn, ff, proj_in, proj_out]}  # so small a model needs its projections too
+lora:
+  rank: 32
+  target_modules: [attn, ff, proj_in, proj_out, context_embedder]  # so small a model needs its projections too
 optimizer: {learning_rate: 4.0e-3, weight_decay: 0.5, adam_beta2: 0.99, lr_scheduler: cosine, lr_warmup_steps: 10}
 trainers:
   - trainer_name: audio_video
