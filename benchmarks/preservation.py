@@ -40,7 +40,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "guidance loss alone": OFF,
     "plain loss": OFF | {"guidance_loss_scale": 1},
     "own latents, scale 4": {"preservation_latents": "own", "guidance_loss_scale": 4},
-    "own latents, scale 2": {"preservation_latents": "own"},
+    "own latents, scale 2": {"preservation_latents": "own", "guidance_loss_scale": 2},
     "generated, scale 4": {"guidance_loss_scale": 4},
     "class word": {"preservation_prompts": [], "preservation_class_word": "shape"},
     "teacher matching": OFF | {"objectives": ["teacher_matching"]},

@@ -39,6 +39,7 @@ def unprotected(folder: Path) -> dict[str, Any]:
     config["lora"] = {"rank": 32, "target_modules": ["attn", "ff", "proj_in", "proj_out"]}
     config["optimizer"] = {"learning_rate": 2e-3, "adam_beta2": 0.99, "lr_scheduler": "cosine", "lr_warmup_steps": 10}
     trainer = config["trainers"][0] | {"train_batch_size": 2, "validation_interval": 500}
+    trainer["validation_num_inference_steps"] = 20
     protection = ("guidance_loss_", "preservation_")
     return config | {"trainers": [{key: value for key, value in trainer.items() if not key.startswith(protection)}]}
 

@@ -13,7 +13,7 @@ trainers:
     dataset_name: clips/  # python -c "from h3core.mini import draw_clips; draw_clips('clips')"
     resolution: 64
     num_frames: 22
-    guidance_loss_scale: 2
+    guidance_loss_scale: 2.5
     guidance_loss_min_level: 0.15  # pays for the longer prompts below
     preservation_prompts:  # the built-in list is in H3's format, which the miniature cannot read
       - a red circle bounces sideways with a low tone

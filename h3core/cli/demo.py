@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
 import yaml
 
 from h3core.cli.init import recipes
@@ -38,6 +39,7 @@ def run(args: argparse.Namespace) -> int:
     print(f"Teaching the miniature H3 a new word: a {world.CONCEPT_NAME} is {CONCEPT}.", flush=True)
     example = draw_clips(folder / "clips", CLIPS, num_frames=FRAMES)[0]
     os.environ.setdefault("ACCELERATE_USE_CPU", "true")  # so that it gives everyone the same
+    torch.set_num_threads(1)  # the miniature's products are too small to gain from more
     result = train(config)
 
     rows = {f"One of {CLIPS} training clips. A {world.CONCEPT_NAME} is {CONCEPT}.": scorer.load_clip(example)}
@@ -62,6 +64,7 @@ def run(args: argparse.Namespace) -> int:
     released += ["optimizer.learning_rate=1e-4", "trainers.0.resolution=512", "trainers.0.validation_seeds=[0]"]
     released += ["trainers.0.preservation_builtin_prompts=true"]
     print(f"\nLook at {folder / 'comparison.png'}, and play before.mp4 and after.mp4 beside it.")
+    print(f"All samples and the curves are in {result.output_dir / 'report.html'}.")
     print("The same config on the released model, with a GPU of 80 GB:")
     print(" ", shlex.join(["h3core", "train", "--config", str(config), *released]))
     return 0
@@ -72,11 +75,12 @@ def settings(folder: Path) -> dict[str, Any]:
     config: dict[str, Any] = yaml.safe_load(recipes()["miniature"])
     config |= {"output_dir": str(folder / "run"), "cache_dir": str(folder / "cache")}
     config |= {"max_train_steps": STEPS, "checkpointing_steps": STEPS // 2}
+    config["report_to"] = []  # TensorBoard's GIFs of so many samples would take a tenth of the time
     config["trainers"][0] |= {
         "dataset_name": str(folder / "clips"),
         "validation_prompts": [CAPTION, UNRELATED.caption],
         "validation_seeds": list(range(SEEDS)),
         "validation_interval": STEPS,
-        "validation_num_inference_steps": 20,
+        "validation_num_inference_steps": 12,
     }
     return config
