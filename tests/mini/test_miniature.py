@@ -43,7 +43,7 @@ def test_it_is_small():
 
 
 def test_a_short_demo_leaves_its_files_and_learns_the_tone(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(demo, "STEPS", 80)
+    monkeypatch.setattr(demo, "STEPS", 240)  # at one sample a step, of which preservation takes a share
     monkeypatch.setattr(demo, "SEEDS", 1)
     monkeypatch.setenv("ACCELERATE_USE_CPU", "false")  # accelerate keeps one device for the process, and so all tests
     assert main(["demo", "--output", str(tmp_path)]) == 0
