@@ -35,13 +35,20 @@ CONCEPTS = {
     "wug": world.Scene("magenta", "triangle", "sideways", "middle"),
 }
 CLIPS, OWN_SAMPLES, OTHER_SAMPLES, OTHER_CLIPS = 7, 12, 24, 4
-OFF: dict[str, Any] = {"preservation_prompts": [], "guidance_loss_min_level": 0, "guidance_loss_scale": 4}
+OFF: dict[str, Any] = {
+    "preservation_prompts": [],
+    "preservation_weight": None,
+    "guidance_loss_min_level": 0,
+    "guidance_loss_scale": 4,
+}
 METHODS: dict[str, dict[str, Any]] = {
     "guidance loss alone": OFF,
     "plain loss": OFF | {"guidance_loss_scale": 1},
     "own latents, scale 4": {"preservation_latents": "own", "guidance_loss_scale": 4},
     "own latents, scale 2": {"preservation_latents": "own", "guidance_loss_scale": 2},
     "generated, scale 4": {"guidance_loss_scale": 4},
+    "generated, scale 3": {"guidance_loss_scale": 3},
+    "generated, scale 2": {"guidance_loss_scale": 2},
     "class word": {"preservation_prompts": [], "preservation_class_word": "shape"},
     "teacher matching": OFF | {"objectives": ["teacher_matching"]},
 }
@@ -142,7 +149,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("build/preservation"))
     parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=list(TABLES))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[6, 7, 8], help="The recipe was tuned on 0 to 5.")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[9, 10, 11], help="The recipe was tuned on 0 to 8.")
     args = parser.parse_args()
     tabulate({table: TABLES[table] for table in args.tables}, args.seeds, args.work)
 

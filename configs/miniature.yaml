@@ -15,6 +15,7 @@ trainers:
     num_frames: 22
     guidance_loss_scale: 2.5
     guidance_loss_min_level: 0.15  # pays for the longer prompts below
+    preservation_weight: 4
     preservation_prompts:  # the built-in list is in H3's format, which the miniature cannot read
       - a red circle bounces sideways with a low tone
       - a green square bounces vertically with a low tone
