@@ -13,10 +13,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from benchmarks.preservation import CONCEPTS, OFF, caption_of, other_scenes, recipe_for
+from benchmarks.preservation import CONCEPTS, OFF, caption_of, other_scenes, recipe_for, score
 from benchmarks.quality import Figures, tabulate
 from h3core import export, train
-from h3core.mini import draw_scene, scorer
+from h3core.mini import draw_scene
 
 SEEDS = 6
 OTHER_PROMPTS = 2
@@ -39,14 +39,10 @@ def too_long(folder: Path, seed: int, steps: int, interval: int, trainer: dict[s
         "validation_num_inference_steps": 12,
     }
     run = train(config).output_dir
-    look = {name: value for name, value in scene.attributes.items() if name != "motion"}
-    wanted = [attributes for attributes in (look, *(other.attributes for other in others)) for _ in range(SEEDS)]
     learned, scores = {}, {}
     for step in range(interval, steps + 1, interval):
-        files = sorted(run.glob(f"validation/*/step-{step}/*.mp4"))
-        right = [scorer.read_file(file).shows(**attributes) for file, attributes in zip(files, wanted, strict=True)]
-        learned[step] = fmean(right[:SEEDS])
-        scores[step] = (learned[step] + fmean(right[SEEDS:])) / 2
+        shares = score(config, concept, other_scenes(concept, seed), step)  # on samples that the pick has not seen
+        learned[step], scores[step] = shares["Concept"], fmean(shares.values())
     pick = int(export(run, "best").name.removeprefix("step-"))
     print(f"\nThe pick is {pick}. The concept: {learned}. The scores: {scores}", file=sys.stderr)
     return {
@@ -69,7 +65,7 @@ TABLES: dict[str, dict[str, Any]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("build/best-step"))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[3, 4, 5], help="The rule was tuned on 0 to 2.")
     args = parser.parse_args()
     tabulate(TABLES, args.seeds, args.work)
 

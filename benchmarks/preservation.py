@@ -64,7 +64,7 @@ def recipe_for(folder: Path, concept: str, seed: int, **trainer: Any) -> dict[st
         scene = replace(CONCEPTS[concept], phase=index * world.CROSSING // CLIPS)
         draw_scene(folder / "clips" / f"{index}.mp4", scene, caption_of(concept))
     config: dict[str, Any] = yaml.safe_load(recipes()["miniature"])
-    config |= {"output_dir": folder / "run", "cache_dir": folder.parents[1] / "cache", "seed": seed, "report_to": []}
+    config |= {"output_dir": folder / "run", "cache_dir": folder / "cache", "seed": seed, "report_to": []}
     config["memory"] = {"keep": "all"}  # what the planner chooses
     own = {"dataset_name": folder / "clips", "trigger_word": concept, "validation_prompts": []}
     own["validation_num_inference_steps"] = 20
@@ -149,7 +149,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("build/preservation"))
     parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=list(TABLES))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[9, 10, 11], help="The recipe was tuned on 0 to 8.")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[12, 13, 14], help="The recipe was tuned on 0 to 11.")
     args = parser.parse_args()
     tabulate({table: TABLES[table] for table in args.tables}, args.seeds, args.work)
 

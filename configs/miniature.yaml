@@ -1,8 +1,8 @@
 # A LoRA for the miniature H3, on the CPU in about two minutes: the place to try a setting or a trainer.
 pretrained_model_name_or_path: mini
 output_dir: runs/miniature
-max_train_steps: 600
-checkpointing_steps: 200
+max_train_steps: 720
+checkpointing_steps: 240
 comfyui_dtype: bf16
 lora:
   rank: 32
@@ -53,7 +53,7 @@ trainers:
       - a yellow triangle bounces sideways with a low tone
       - a cyan circle bounces vertically with a middle tone
       - a white square bounces sideways with a middle tone
-    validation_interval: 200
+    validation_interval: 240
     validation_prompts:
       - a zorb bounces sideways
       - a blue square bounces vertically with a low tone  # not preserved above, and should stay as it is

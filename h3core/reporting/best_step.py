@@ -9,6 +9,7 @@ from typing import NamedTuple
 from h3core.reporting.damage import Protection, damage
 
 LIKENESS_SLACK = 0.1  # of the largest gain over the base
+UNHARMED_SLACK = 0.25  # of that gain, which is given up for a step with no warning
 LOSS_SLACK = 0.1  # of the lowest loss
 HELD_OUT_LOSSES = ("held_out_video_loss", "held_out_audio_loss")
 
@@ -48,10 +49,17 @@ def mean_by_step(steps: Mapping[int, Metrics], names: Collection[str]) -> dict[i
     }
 
 
+def most_like(steps: Sequence[int], likeness: Mapping[int, float], slack: float) -> list[int]:
+    """Those of the steps that miss their largest gain in likeness by no more than this share of it."""
+    highest = max(likeness[step] for step in steps)
+    gain = max(0.0, highest - likeness.get(0, min(likeness.values())))
+    return [step for step in steps if likeness[step] >= highest - slack * gain]
+
+
 def pick_best_step(
     steps: Mapping[int, Metrics], saved: Collection[int], protections: Mapping[str, Protection]
 ) -> BestStep | None:
-    """Narrow the `saved` steps down by likeness and then by held-out loss, and take the least damaged of the rest."""
+    """Narrow the `saved` steps down by warnings, likeness and held-out loss, and take the least damaged of the rest."""
     candidates = sorted(step for step in steps if step > 0 and step in saved)
     if not candidates:
         return None
@@ -63,10 +71,11 @@ def pick_best_step(
 
     likeness = mean_by_step(steps, ["likeness"])
     if scored := [step for step in candidates if step in likeness]:
-        highest = max(likeness[step] for step in scored)
-        gain = max(0.0, highest - likeness.get(0, min(likeness.values())))
-        candidates = [step for step in scored if likeness[step] >= highest - LIKENESS_SLACK * gain]
-        conditions.append(f"whose likeness has made {1 - LIKENESS_SLACK:.0%} of its largest gain")
+        unharmed = [step for step in most_like(scored, likeness, UNHARMED_SLACK) if damages[step] <= 1]
+        if unharmed:
+            conditions.append("that have no warning")
+        candidates = most_like(unharmed or scored, likeness, LIKENESS_SLACK)
+        conditions.append(f"whose likeness has made {1 - LIKENESS_SLACK:.0%} of the largest gain among them")
 
     losses = mean_by_step(steps, HELD_OUT_LOSSES)
     if scored := [step for step in candidates if step in losses]:

@@ -62,6 +62,14 @@ def test_the_pick_weighs_likeness_then_held_out_loss_then_damage():
     assert pick(prompt_leak=[0]) is None
 
 
+def test_a_little_likeness_is_given_up_for_a_step_with_no_warning():
+    leak = [0, 0.1, 0.9]
+    assert pick(likeness=[0, 0.8, 1], prompt_leak=leak).step == 1
+    unlearned = pick(likeness=[0, 0.5, 1], prompt_leak=leak)
+    assert unlearned.step == 2
+    assert "no warning" not in unlearned.rule
+
+
 def test_the_rule_names_only_what_was_measured():
     assert "held-out" not in pick(likeness=[0, 1]).rule
     assert "likeness" not in pick(held_out_audio_loss=[1, 1]).rule
