@@ -64,6 +64,7 @@ def recipe_for(folder: Path, concept: str, seed: int, **trainer: Any) -> dict[st
         scene = replace(CONCEPTS[concept], phase=index * world.CROSSING // CLIPS)
         draw_scene(folder / "clips" / f"{index}.mp4", scene, caption_of(concept))
     config: dict[str, Any] = yaml.safe_load(recipes()["miniature"])
+    # A cache of its own, since a run that finds its cache full measures no leak on the built-in prompts.
     config |= {"output_dir": folder / "run", "cache_dir": folder / "cache", "seed": seed, "report_to": []}
     config["memory"] = {"keep": "all"}  # what the planner chooses
     own = {"dataset_name": folder / "clips", "trigger_word": concept, "validation_prompts": []}

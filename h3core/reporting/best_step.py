@@ -67,14 +67,15 @@ def pick_best_step(
         step: max((damage(own, protections.get(name, Protection())) for name, own in steps[step].items()), default=0.0)
         for step in candidates
     }
+    unharmed = {step for step in candidates if damages[step] <= 1}
     conditions = []
 
     likeness = mean_by_step(steps, ["likeness"])
     if scored := [step for step in candidates if step in likeness]:
-        unharmed = [step for step in most_like(scored, likeness, UNHARMED_SLACK) if damages[step] <= 1]
-        if unharmed:
+        preferred = [step for step in most_like(scored, likeness, UNHARMED_SLACK) if step in unharmed]
+        if preferred:
             conditions.append("that have no warning")
-        candidates = most_like(unharmed or scored, likeness, LIKENESS_SLACK)
+        candidates = most_like(preferred or scored, likeness, LIKENESS_SLACK)
         conditions.append(f"whose likeness has made {1 - LIKENESS_SLACK:.0%} of the largest gain among them")
 
     losses = mean_by_step(steps, HELD_OUT_LOSSES)
@@ -86,6 +87,5 @@ def pick_best_step(
     if conditions:
         rule = f"It is the least damaged of the steps {' and '.join(conditions)}."
         return BestStep(min(candidates, key=lambda step: (damages[step], -step)), rule)
-    unharmed = [step for step in candidates if damages[step] <= 1]
     rule = "Without likeness_model or held-out data, it is just the last step with no warning, or else the last."
-    return BestStep((unharmed or candidates)[-1], rule)
+    return BestStep(max(unharmed or candidates), rule)
