@@ -1,11 +1,25 @@
-"""Runs that start from an example file."""
+"""The example files, and runs that start from one."""
 
 import shutil
 
 import pytest
 
 from miniature.scaffold import write_scaffold
-from tests.weights.support import copy_configs, example
+from tests.support import needs_shared
+from tests.weights.support import EXAMPLES, RECORDED, WRITTEN, copy_configs, example
+from tests.weights.written.folders import write_models_and_loras
+
+
+@pytest.fixture(autouse=True, scope="session")
+def written_examples():
+    """For tests that take the whole folder, without asking for a file in it."""
+    write_models_and_loras(EXAMPLES)
+
+
+@pytest.fixture(params=[pytest.param(WRITTEN, id="written"), pytest.param(RECORDED, id="recorded", marks=needs_shared)])
+def files(request):
+    """Each set of examples in turn."""
+    return request.param
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""ComfyUI's text encoder and VAE files, against the outputs that another implementation recorded for them."""
+"""ComfyUI's text encoder and VAE files, against their known outputs."""
 
 import json
 import shutil
@@ -17,53 +17,55 @@ from h3core.weights.comfyui.quantized import QuantizedWeights
 from h3core.weights.components import load_audio_vae, load_vae
 from h3core.weights.pretrained import MINI_FOLDER, Pretrained
 from h3core.weights.shards import open_weights, read_tensors
-from tests.support import needs_shared
-from tests.weights.support import component, example
+from tests.weights.support import component, example, in_both_sets
 
-pytestmark = needs_shared
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(scope="module")
-def inputs():
-    return load_file(component("inputs"))
+@pytest.fixture
+def inputs(files):
+    return load_file(files.component("inputs"))
 
 
-def assert_matches(actual, name):
-    wanted = load_file(component("expected"))[name]
+def assert_matches(files, actual, name):
+    wanted = load_file(files.component("expected"))[name]
     assert actual.shape == wanted.shape
     assert (actual - wanted).norm() / wanted.norm() < 1e-5
 
 
-@pytest.mark.parametrize("form", ["bf16", "int8_convrot", "nvfp4_awq"])
+@in_both_sets(
+    ["text_encoder_bf16", "text_encoder_int8_convrot", "text_encoder_nvfp4_awq"], only_written=["text_encoder_fp8"]
+)
 @torch.no_grad()
-def test_the_text_encoder_with_text_and_with_a_picture(form, inputs, weightless_base):
-    name = f"text_encoder_{form}"
-    model = Pretrained(str(weightless_base), single_files={"text_encoder": str(component(name))})
+def test_the_text_encoder_with_text_and_with_a_picture(files, name, inputs, weightless_base):
+    model = Pretrained(str(weightless_base), single_files={"text_encoder": str(files.component(name))})
     encoder = TextEncoder(model, CPU, torch.float32, vision=True)
     text = Presented(encoder.weights.embed(inputs["text.input_ids"]).float(), None)
     encoder.vision.encoder.model(**{key[8:]: value for key, value in inputs.items() if key.startswith("picture.")})
     picture = encoder.vision.presented(None)
     encoder.run_layers([text, picture])
-    assert_matches(text.states, f"{name}.text")
-    assert_matches(picture.states, f"{name}.picture")
+    assert_matches(files, text.states, f"{name}.text")
+    assert_matches(files, picture.states, f"{name}.picture")
 
 
-def test_an_nvfp4_layer_of_several_tiles():
-    path = component("nvfp4_layer")
-    assert_matches(QuantizedWeights(path, open_weights(path)).weight("layer.weight", (200, 176)), "nvfp4_layer.folded")
+def test_an_nvfp4_layer_of_several_tiles(files):
+    path = files.component("nvfp4_layer")
+    assert_matches(
+        files, QuantizedWeights(path, open_weights(path)).weight("layer.weight", (200, 176)), "nvfp4_layer.folded"
+    )
 
 
-@pytest.mark.parametrize("form", ["fp16", "int8_convrot", "resnets"])
+@in_both_sets(
+    ["video_vae_fp16", "video_vae_int8_convrot", "video_vae_resnets"], only_written=["video_vae_int8_convrot_fp16"]
+)
 @torch.no_grad()
-def test_the_video_vae(form, inputs, tmp_path):
-    name = f"video_vae_{form}"
-    config = component(name).with_suffix(".json") if form == "resnets" else MINI_FOLDER / "vae" / "config.json"
+def test_the_video_vae(files, name, inputs, tmp_path):
+    config = files.component(name).with_suffix(".json") if "resnets" in name else MINI_FOLDER / "vae" / "config.json"
     (tmp_path / "vae").mkdir()
     shutil.copyfile(config, tmp_path / "vae" / "config.json")
-    vae = load_vae(Pretrained(str(tmp_path), single_files={"vae": str(component(name))}))
-    assert_matches(vae.encode(inputs["pixels"]).latent_dist.mean, f"{name}.mean")
-    assert_matches(vae.decode(inputs["video_latents"]).sample, f"{name}.decoded")
+    vae = load_vae(Pretrained(str(tmp_path), single_files={"vae": str(files.component(name))}))
+    assert_matches(files, vae.encode(inputs["pixels"]).latent_dist.mean, f"{name}.mean")
+    assert_matches(files, vae.decode(inputs["video_latents"]).sample, f"{name}.decoded")
     assert vae.config.latents_std == json.loads(config.read_text())["latents_std"]  # not rounded to float16
 
 
@@ -86,11 +88,23 @@ def test_a_vae_goes_straight_to_its_device(load):
 
 
 @torch.no_grad()
-def test_the_audio_vae(inputs, weightless_base):
-    model = Pretrained(str(weightless_base), single_files={"audio_vae": str(component("audio_vae_fp32"))})
+def test_the_audio_vae(files, inputs, weightless_base):
+    model = Pretrained(str(weightless_base), single_files={"audio_vae": str(files.component("audio_vae_fp32"))})
     vae = load_audio_vae(model)
-    assert_matches(vae.encode(inputs["waveform"]).latent_dist.mode(), "audio_vae_fp32.mean")
-    assert_matches(vae.decode(inputs["audio_latents"]).sample, "audio_vae_fp32.decoded")
+    assert_matches(files, vae.encode(inputs["waveform"]).latent_dist.mode(), "audio_vae_fp32.mean")
+    assert_matches(files, vae.decode(inputs["audio_latents"]).sample, "audio_vae_fp32.decoded")
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "load"), [("vae", "video_vae_fp16", load_vae), ("audio_vae", "audio_vae_fp32", load_audio_vae)]
+)
+def test_a_vaes_own_statistics_replace_the_bases(tmp_path, part, name, load):
+    config = json.loads((MINI_FOLDER / part / "config.json").read_text())
+    own = {key: config[key] for key in ("latents_mean", "latents_std")}
+    (tmp_path / part).mkdir()
+    (tmp_path / part / "config.json").write_text(json.dumps(config | {key: [1.0] * len(own[key]) for key in own}))
+    vae = load(Pretrained(str(tmp_path), single_files={part: str(component(name))}))
+    assert {key: vae.config[key] for key in own} == own
 
 
 def test_a_file_under_the_wrong_key_is_told_what_it_is(make_config):

@@ -9,58 +9,75 @@ from safetensors.torch import load_file, save_file
 
 from h3core import sample
 from h3core.cli import main
-from tests.support import needs_shared
 from tests.weights.support import (
-    EXAMPLES,
     LORAS,
+    MORE_LORAS,
     assembled,
     assert_same,
     changes,
     example,
     expected,
+    in_both_sets,
     outputs,
-    stock_with,
 )
-
-pytestmark = needs_shared
 
 
 def convert(*arguments):
     return main(["convert", *map(str, arguments)])
 
 
-@pytest.mark.parametrize("name", LORAS)
-def test_loras_convert_there_and_back(tmp_path, name):
+@in_both_sets(LORAS, only_written=MORE_LORAS)
+def test_loras_convert_there_and_back(files, tmp_path, name):
     there, back = tmp_path / "there.safetensors", tmp_path / "back.safetensors"
-    assert convert(example(name), there, "--to", "diffusers") == convert(there, back, "--to", "comfyui") == 0
+    assert convert(files.example(name), there, "--to", "diffusers") == convert(there, back, "--to", "comfyui") == 0
     for path in (there, back):
-        torch.testing.assert_close(changes(path), changes(example(name)))
-        assert_same(outputs(stock_with(path)), expected(name))
+        torch.testing.assert_close(changes(path), changes(files.example(name)))
+        assert_same(files.outputs(files.stock_with(path)), files.expected(name))
 
 
-def test_transformers_convert_there_and_back(tmp_path):
-    assert convert(example("model_interleaved"), tmp_path / "folder", "--to", "diffusers", "--qkv", "interleaved") == 0
+def test_transformers_convert_there_and_back(files, tmp_path):
+    assert (
+        convert(files.example("model_interleaved"), tmp_path / "folder", "--to", "diffusers", "--qkv", "interleaved")
+        == 0
+    )
     assert_same(
-        outputs(MiniMaxH3Transformer3DModel.from_pretrained(tmp_path / "folder")), expected("model_interleaved")
+        files.outputs(MiniMaxH3Transformer3DModel.from_pretrained(tmp_path / "folder")),
+        files.expected("model_interleaved"),
     )
-    assert convert(EXAMPLES / "diffusers", tmp_path / "single.safetensors", "--to", "comfyui") == 0
+    assert convert(files.diffusers_folder(), tmp_path / "single.safetensors", "--to", "comfyui") == 0
     torch.testing.assert_close(
-        load_file(tmp_path / "single.safetensors"), load_file(example("model_stacked")), rtol=0, atol=0
+        load_file(tmp_path / "single.safetensors"), load_file(files.example("model_stacked")), rtol=0, atol=0
     )
 
 
-@pytest.mark.parametrize("name", ["model_pruned_int8_convrot", "model_pruned_fp8"])
-def test_merging(config, tmp_path, name):
-    lora = example("lora_kohya")
-    assert convert(example("model_stacked"), tmp_path / "folder", "--to", "diffusers", "--merge", lora) == 0
-    assert_same(outputs(MiniMaxH3Transformer3DModel.from_pretrained(tmp_path / "folder")), expected("lora_kohya"))
+@pytest.mark.parametrize("name", ["model_int8_convrot_nested", "model_interleaved_fp8_rows"])
+def test_a_quantised_transformer_is_dequantised_for_diffusers_and_stays_so_for_comfyui(config, tmp_path, name):
+    qkv = ["--qkv", "interleaved" if "interleaved" in name else "stacked"]
+    folder, single = tmp_path / "folder", tmp_path / "single.safetensors"
+    assert convert(example(name), folder, "--to", "diffusers", *qkv) == 0
+    assert_same(outputs(MiniMaxH3Transformer3DModel.from_pretrained(folder)), expected(name))
+    assert convert(example(name), single, "--to", "comfyui", *qkv) == 0
+    assert_same(outputs(assembled(config(single))), expected(name))
+    assert load_file(single)["blocks.0.attn.qkv_proj.weight"].element_size() == 1
+
+
+@in_both_sets(["model_pruned_int8_convrot", "model_pruned_fp8"])
+def test_merging(files, config, tmp_path, name):
+    lora = files.example("lora_kohya")
+    assert convert(files.example("model_stacked"), tmp_path / "folder", "--to", "diffusers", "--merge", lora) == 0
+    assert_same(
+        files.outputs(MiniMaxH3Transformer3DModel.from_pretrained(tmp_path / "folder")), files.expected("lora_kohya")
+    )
     save_file(
         {key: t for key, t in load_file(lora).items() if "unet_blocks_1" not in key},
         part := tmp_path / "part.safetensors",
     )
     merged = tmp_path / "merged.safetensors"
-    assert convert(example(name), merged, "--to", "comfyui", "--merge", part) == 0
-    assert_same(outputs(assembled(config(merged))), outputs(assembled(config(name, lora={"path": part}))))
+    assert convert(files.example(name), merged, "--to", "comfyui", "--merge", part) == 0
+    assert_same(
+        files.outputs(assembled(config(merged))),
+        files.outputs(assembled(config(files.example(name), lora={"path": part}))),
+    )
     assert [load_file(merged)[f"blocks.{index}.mlp.fc1.weight"].element_size() for index in (0, 1)] == [4, 1]
 
 

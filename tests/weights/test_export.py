@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 
 from h3core import train
 from h3core.weights.shards import read_tensors
-from tests.support import needs_shared
 from tests.weights.support import (
     FAST,
     assembled,
@@ -20,8 +19,6 @@ from tests.weights.support import (
     outputs,
     stock_with,
 )
-
-pytestmark = needs_shared
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Downloads that cannot be trained as they are given, and files larger than memory."""
+"""Telling what a file is, downloads that cannot be trained as they are given, and files larger than memory."""
 
 import json
 import sys
@@ -7,10 +7,43 @@ import psutil
 import pytest
 import torch
 import yaml
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from h3core.cli.main import main
+from h3core.weights import kinds
+from h3core.weights.pretrained import MINI_FOLDER
 from h3core.weights.shards import open_weights, read_metadata
+from tests.weights.support import LORAS, MODELS, component
+
+
+def kind_of(path):
+    shards = open_weights(path)
+    return kinds.identify(shards.meta_tensors, shards.metadata)
+
+
+def test_each_example_is_known_by_its_header(files):
+    components = {
+        kinds.TEXT_ENCODER: ["text_encoder_bf16", "text_encoder_int8_convrot", "text_encoder_nvfp4_awq"],
+        kinds.VAE: ["video_vae_fp16", "video_vae_int8_convrot", "video_vae_resnets"],
+        kinds.AUDIO_VAE: ["audio_vae_fp32"],
+        kinds.UNKNOWN: ["nvfp4_layer"],
+    }
+    wanted = {files.component(name): kind for kind, names in components.items() for name in names}
+    wanted |= {files.example(name): kinds.TRANSFORMER for name in MODELS}
+    wanted |= {files.example(name): kinds.LORA for name in LORAS}
+    assert {path: kind_of(path) for path in wanted} == wanted
+
+
+def test_the_parts_of_a_diffusers_checkpoint_are_known():
+    found = [kind_of(MINI_FOLDER / part) for part in ("transformer", "text_encoder", "vae", "audio_vae")]
+    assert found == [kinds.TRANSFORMER, kinds.TEXT_ENCODER, kinds.DIFFUSERS_VAE, kinds.DIFFUSERS_VAE]
+
+
+def test_the_image_models_vae_is_known_by_flat_convolutions_or_its_metadata():
+    tensors = load_file(component("video_vae_resnets"))
+    flat = tensors | {"encoder.conv_in.weight": tensors["encoder.conv_in.weight"][:, :, 0]}
+    assert kinds.identify(tensors, {}) == kinds.VAE
+    assert kinds.identify(flat, {}) == kinds.identify(tensors, {"minimax_h3_image_vae": "{}"}) == kinds.IMAGE_MODEL
 
 
 def test_check_says_what_to_do_with_minimaxs_own_layout_and_the_image_model(make_config, tmp_path, capsys):

@@ -7,19 +7,47 @@ from diffusers import MiniMaxH3Transformer3DModel
 from safetensors.torch import load_file, save_file
 
 from h3core import CheckpointError, sample, train
-from tests.support import needs_shared, read_metrics
-from tests.weights.support import EXAMPLES, LORAS, assembled, assert_same, changes, example, expected, outputs
+from h3core.weights.lora_dialects import read_lora
+from tests.support import read_metrics
+from tests.weights.support import (
+    EXAMPLES,
+    LORAS,
+    MORE_LORAS,
+    assembled,
+    assert_same,
+    changes,
+    example,
+    expected,
+    in_both_sets,
+    outputs,
+)
 
-pytestmark = needs_shared
 
-
-@pytest.mark.parametrize("name", LORAS)
-def test_each_lora_reproduces_its_outputs_wherever_one_is_taken(config, name):
-    assert_same(outputs(assembled(config(lora={"path": example(name), "rank": 6, "alpha": 2}))), expected(name))
+@in_both_sets(LORAS)
+def test_each_lora_reproduces_its_outputs_wherever_one_is_taken(files, config, name):
+    model, lora = files.example("model_stacked"), files.example(name)
+    assert_same(
+        files.outputs(assembled(config(model, lora={"path": lora, "rank": 6, "alpha": 2}))), files.expected(name)
+    )
     for use, other in (("training", "validation"), ("validation", "training")):
-        frozen = config(frozen_adapters=[{"path": example(name), "use": use}])
-        assert_same(outputs(assembled(frozen, phase=use)), expected(name))
-        assert_same(outputs(assembled(frozen, phase=other)), expected("model_stacked"))
+        frozen = config(model, frozen_adapters=[{"path": lora, "use": use}])
+        assert_same(files.outputs(assembled(frozen, phase=use)), files.expected(name))
+        assert_same(files.outputs(assembled(frozen, phase=other)), files.expected("model_stacked"))
+
+
+@pytest.mark.parametrize("name", MORE_LORAS)
+def test_diffusers_names_simpletuners_flag_and_each_place_for_an_alpha(config, name):
+    assert_same(outputs(assembled(config(lora={"path": example(name), "rank": 4}))), expected(name))
+
+
+def test_a_lora_for_the_other_partition_says_so():
+    lora = example("lora_diffusers_ref")
+    assert read_lora(lora)[1] == {"partition": "transformer_ref"}
+    assert read_lora(example("lora_diffusers"))[1] == {}
+    model = MiniMaxH3Transformer3DModel.from_pretrained(EXAMPLES / "diffusers")
+    for name, change in changes(lora).items():
+        model.get_submodule(name).weight.data += change
+    assert_same(outputs(model), expected("lora_diffusers_ref"))
 
 
 def test_alphas_and_orders_as_files_state_them(tmp_path):

@@ -4,26 +4,45 @@ import shutil
 
 import pytest
 import torch
+from huggingface_hub import save_torch_state_dict
 from safetensors.torch import load_file, save_file
 
 from h3core import CheckpointError, ConfigError, load_config, train
 from h3core.custom_modules.memory.quantization import QuantizedLinear
 from h3core.engine.planning.jobs import plan_from_config
 from h3core.engine.stages.blueprint import make_blueprint
-from h3core.weights.shards import write_shards
-from tests.support import assemble, needs_shared, read_metrics
-from tests.weights.support import FAST, MODELS, assembled, assert_same, example, expected, outputs
+from tests.support import assemble, read_metrics
+from tests.weights.support import (
+    FAST,
+    MODELS,
+    MORE_MODELS,
+    assembled,
+    assert_same,
+    example,
+    expected,
+    in_both_sets,
+    outputs,
+)
 
-pytestmark = needs_shared
+
+@in_both_sets(MODELS, only_written=MORE_MODELS)
+def test_each_model_reproduces_its_outputs(files, config, name):
+    model = assembled(config(files.example(name), transformer_qkv="interleaved" if "interleaved" in name else None))
+    assert_same(files.outputs(model), files.expected(name))
+    quantised = [layer.weight.element_size() for layer in model.modules() if isinstance(layer, QuantizedLinear)]
+    per_block = 6 if "pruned" in name else 7  # an unpruned file has AdaLN quantised too
+    assert quantised == [1] * (2 * per_block if "int8" in name or "fp8" in name else 0)
+
+
+@pytest.mark.parametrize("prefix", ["diffusion_model.", "model.diffusion_model."])
+def test_names_may_have_a_prefix(config, tmp_path, prefix):
+    tensors = load_file(example("model_pruned_int8_convrot"))
+    save_file({prefix + key: tensor for key, tensor in tensors.items()}, path := tmp_path / "prefixed.safetensors")
+    assert_same(outputs(assembled(config(path))), expected("model_pruned_int8_convrot"))
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_each_model_reproduces_its_outputs_and_trains(config, name, tmp_path):
-    model = assembled(config(name))
-    assert_same(outputs(model), expected(name))
-    quantised = [layer.weight.element_size() for layer in model.modules() if isinstance(layer, QuantizedLinear)]
-    assert quantised == [1] * (12 if "int8" in name or "fp8" in name else 0)
-
+def test_each_model_trains_and_streaming_changes_nothing(config, name, tmp_path):
     trainer = {
         "max_train_samples": 1,
         "health_samples": None,
@@ -40,8 +59,8 @@ def test_each_model_reproduces_its_outputs_and_trains(config, name, tmp_path):
     torch.testing.assert_close(load_file(plain.loras["default"]), load_file(streamed.loras["default"]))
 
 
-def test_a_pruned_files_float16_never_reaches_the_blocks_and_the_plan_counts_its_bytes(config):
-    assembly = assemble(config("model_pruned_int8_convrot", mixed_precision="bf16"), encode=False)
+def test_a_pruned_files_float16_never_reaches_the_blocks_and_the_plan_counts_its_bytes(files, config):
+    assembly = assemble(config(files.example("model_pruned_int8_convrot"), mixed_precision="bf16"), encode=False)
     plan_from_config(assembly.blueprint)
     planned, real = (
         {n: (w.shape, w.dtype) for n, w in m.named_parameters()}
@@ -50,12 +69,18 @@ def test_a_pruned_files_float16_never_reaches_the_blocks_and_the_plan_counts_its
     assert planned == real
     assert {dtype for _, dtype in real.values()} == {torch.float32, torch.bfloat16, torch.int8}
     assert real["transformer_blocks.0.adaln_proj.linear.weight"][1] == torch.float32
-    torch.testing.assert_close(outputs(assembly.transformer), expected("model_pruned_int8_convrot"), atol=0.1, rtol=0)
+    torch.testing.assert_close(
+        files.outputs(assembly.transformer), files.expected("model_pruned_int8_convrot"), atol=0.1, rtol=0
+    )
 
 
-def test_minimaxs_own_shards_are_interleaved(config, tmp_path):
-    write_shards(tmp_path / "shards", load_file(example("model_interleaved")), stem="model", max_bytes=400_000)
-    assert_same(outputs(assembled(config(tmp_path / "shards"))), expected("model_interleaved"))
+@pytest.mark.parametrize("indexed", [True, False])
+def test_minimaxs_own_shards_are_interleaved(files, config, tmp_path, indexed):
+    (tmp_path / "shards").mkdir()
+    save_torch_state_dict(load_file(files.example("model_interleaved")), tmp_path / "shards", max_shard_size=400_000)
+    if not indexed:
+        (tmp_path / "shards" / "model.safetensors.index.json").unlink()
+    assert_same(files.outputs(assembled(config(tmp_path / "shards"))), files.expected("model_interleaved"))
 
 
 @pytest.mark.parametrize("fold", [False, True])
