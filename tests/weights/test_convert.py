@@ -81,6 +81,12 @@ def test_merging(files, config, tmp_path, name):
     assert [load_file(merged)[f"blocks.{index}.mlp.fc1.weight"].element_size() for index in (0, 1)] == [4, 1]
 
 
+def test_merging_applies_the_alphas_in_a_diffusers_loras_metadata(tmp_path):
+    lora, folder = example("lora_diffusers"), tmp_path / "folder"
+    assert convert(example("model_stacked"), folder, "--to", "diffusers", "--merge", lora) == 0
+    assert_same(outputs(MiniMaxH3Transformer3DModel.from_pretrained(folder)), expected("lora_diffusers"))
+
+
 def test_a_merged_or_sampled_loras_order_can_be_given(config, tmp_path):
     tensors = {key.removeprefix("diffusion_model."): t for key, t in load_file(example("lora_comfyui")).items()}
     for name, ending in (("plain", ".weight"), ("named", ".default.weight")):  # named as DiffSynth does, yet stacked
