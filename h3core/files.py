@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ PREPARED = ".h3core-prepare"  # what `h3core prepare` keeps beside its manifest
 PREPARED_PAGE = "clips.html"
 # Legacy code pages cannot be told apart, and a wrong guess would train on garbled text.
 UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+RENAME_WAITS = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8)  # seconds
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -32,17 +34,57 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
     """Yield a path for a file or a folder, which becomes `target` only once it is whole and on disk."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{uuid.uuid4().hex[:12]}{PARTIAL}")
+    if any(folder.name.endswith(PARTIAL) for folder in target.parents):  # that folder's own rename does it for all
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield target
+        return
+    partial = partial_path(target)
     try:
         yield partial
-        for file in partial.rglob("*") if partial.is_dir() else [partial]:
-            if file.is_file():
-                with file.open("r+b") as handle:
-                    os.fsync(handle.fileno())
-        os.replace(partial, target)
+        finish(partial, target)
     finally:
         remove(partial)
+
+
+def partial_path(target: Path) -> Path:
+    """A new hidden name beside `target`, to write it under."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return target.with_name(f".{uuid.uuid4().hex[:12]}{PARTIAL}")
+
+
+def finish(partial: Path, target: Path) -> None:
+    """Wait until a file or a folder is on the disk, and then give it its name."""
+
+    def flush(file: Path) -> None:
+        with file.open("r+b") as handle:
+            os.fsync(handle.fileno())
+
+    for file in partial.rglob("*") if partial.is_dir() else [partial]:
+        if file.is_file():
+            until_allowed(flush, file)
+    rename(partial, target)
+
+
+def rename(source: Path, target: Path) -> None:
+    """Rename a file or a folder. A file at `target` is replaced."""
+    until_allowed(os.replace, source, target)
+
+
+def until_allowed(action: Callable[..., None], *paths: Path) -> None:
+    """Try for some seconds. On Windows, a virus scanner that is reading a new file keeps all others from it."""
+    for seconds in RENAME_WAITS:
+        try:
+            return action(*paths)
+        except PermissionError:
+            time.sleep(seconds)
+    return action(*paths)
+
+
+def advice_on_writing(error: OSError) -> str:
+    """What to look at when a file cannot be written."""
+    if isinstance(error, PermissionError):
+        return "Check the folder's permissions, and that no other program, such as a virus scanner, has the file open."
+    return "Is the disk full?"
 
 
 def make_output_folder(folder: Path) -> None:

@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from h3core.errors import CheckpointError
-from h3core.files import atomic, file_stamp, write_json
+from h3core.files import advice_on_writing, atomic, file_stamp, write_json
 
 STEM = "diffusion_pytorch_model"
 MAX_SHARD_BYTES = 5 * 10**9
@@ -73,7 +73,7 @@ def write_tensors(
                 value = (load(name) if load else tensors[name]).detach().to("cpu", tensors[name].dtype)
                 file.write(value.contiguous().view(tensors[name].numel()).view(torch.uint8).numpy().data)
     except OSError as error:
-        raise CheckpointError(f"{path} cannot be written ({error}). Is the disk full?") from error
+        raise CheckpointError(f"{path} cannot be written ({error}). {advice_on_writing(error)}") from error
 
 
 def write_shards(

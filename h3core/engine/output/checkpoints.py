@@ -5,12 +5,12 @@ torch's distributed checkpoints unpickle their metadata, so each shard writes it
 
 from __future__ import annotations
 
+import functools
+import itertools
 import logging
 import re
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from h3core.engine.optim.optimization import Optimization
 from h3core.engine.optim.scheduled import ScheduledOptimizer
 from h3core.engine.output.packing import pack_value, unpack_value
 from h3core.errors import CheckpointError
-from h3core.files import atomic, digest, file_digest, read_json, write_json
+from h3core.files import PARTIAL, digest, file_digest, finish, partial_path, read_json, remove, rename, write_json
 from h3core.reporting.console import progress
 from h3core.weights.shards import Shards, check_fit, write_shards
 
@@ -47,7 +47,7 @@ class Checkpoint:
     def step(self) -> int:
         return int(self.state["step"])
 
-    @cached_property
+    @functools.cached_property
     def parts(self) -> list[Shards]:
         """The first has every tensor. The others have further rows of the sharded ones."""
         return [Shards(self.folder, stem_of(part)) for part in range(self.state["parts"])]
@@ -69,6 +69,42 @@ class Checkpoint:
     def evaluated(self, name: str, averaged: bool = True) -> torch.Tensor:
         """A trained weight as it is exported: its average, if the checkpoint has one and it is wanted."""
         return self.read(f"ema/{name}" if averaged and f"ema/{name}" in self.parts[0] else f"weights/{name}")
+
+
+def is_unnamed(path: Path) -> bool:
+    """Whether this is a finished checkpoint that could not be given its name. Its state is the last file written."""
+    return path.name.endswith(PARTIAL) and path.parent.name == "checkpoints" and step_of(path) > 0
+
+
+def step_of(folder: Path) -> int:
+    """By its name, or else by its state. 0 for one that was not finished."""
+    if not folder.name.endswith(PARTIAL):
+        return int(folder.name.removeprefix("step-"))
+    state = read_json(folder / STATE) if folder.is_dir() else None
+    return state["step"] if isinstance(state, dict) and isinstance(state.get("step"), int) else 0
+
+
+def all_checkpoints(root: Path) -> list[Path]:
+    """Our checkpoint folders, those without their name too, oldest first."""
+    return sorted([*filter(is_unnamed, root.glob(f".*{PARTIAL}")), *numbered(root)], key=step_of)
+
+
+def give_name(partial: Path) -> Path:
+    """Rename a finished checkpoint to `step-N`, and return where it is. If that is refused, it stays as it is."""
+    folder = partial.with_name(f"step-{step_of(partial)}")
+    try:
+        if folder.exists():  # a damaged one that was passed over
+            places = (folder.with_name(f"damaged-{number}-{folder.name}") for number in itertools.count())
+            rename(folder, next(place for place in places if not place.exists()))
+        finish(partial, folder)
+    except PermissionError as error:
+        logger.warning(
+            "The checkpoint %s cannot be renamed to %s (%s). It is complete, and the run can resume from it. "
+            "If a virus scanner is the cause, exclude the run's folder from it.",
+            *(partial, folder.name, error.strerror),
+        )
+        return partial
+    return folder
 
 
 def numbered(root: Path) -> list[Path]:
@@ -94,8 +130,11 @@ def open_whole(folder: Path, processes: Processes) -> Checkpoint | None:
 
 
 def newest_whole(root: Path, processes: Processes) -> Checkpoint | None:
-    for folder in reversed(gather(numbered(root))[0]):
+    for folder in reversed(gather(all_checkpoints(root))[0]):
         checkpoint = open_whole(folder, processes)
+        if checkpoint and is_unnamed(folder):
+            place = run_on_all_ranks(Path if processes.rank else functools.partial(give_name, folder))[0]
+            return Checkpoint(place, checkpoint.state)
         if checkpoint:
             return checkpoint
         logger.warning("Passing over the damaged checkpoint %s.", folder)
@@ -125,27 +164,25 @@ def save(
             key: value for key, value in tensors.items() if key.split("/")[1] in optimization.sharded and value.ndim
         }
 
-    folder = root / f"step-{state['step']}"
-    with ExitStack() as stack:
-        partial = run_on_all_ranks(lambda: None if rank else stack.enter_context(atomic(folder)))[0]
-        assert partial
+    partial = run_on_all_ranks(lambda: partial_path(root / "step"))[0]
 
-        def write_part() -> dict[str, str]:
-            write_shards(partial, tensors, stem=stem_of(rank))
-            return {file.name: file_digest(file) for file in partial.glob(f"{stem_of(rank)}*")}
+    def write_part() -> dict[str, str]:
+        write_shards(partial, tensors, stem=stem_of(rank))
+        return {file.name: file_digest(file) for file in partial.glob(f"{stem_of(rank)}*")}
 
-        def finish() -> None:
-            write_json(partial / STATE, {**state, "digest": digest(state)})
-            if folder.exists():  # a damaged one that was passed over
-                folder.rename(next(p for n in range(10**6) if not (p := root / f"damaged-{n}-{folder.name}").exists()))
-            stack.close()
+    def write_state() -> Path:
+        write_json(partial / STATE, {**state, "digest": digest(state)})
+        return give_name(partial)
 
+    try:
         files = {
             name: sha for part in run_on_all_ranks(write_part if rank < parts else dict) for name, sha in part.items()
         }
         state = {"format_version": CHECKPOINT_VERSION, **state, **optimizers, "parts": parts, "files": files}
-        run_on_all_ranks(lambda: None if rank else finish())
-    return Checkpoint(folder, state)
+        return Checkpoint(run_on_all_ranks(Path if rank else write_state)[0], state)
+    finally:
+        if rank == 0 and not is_unnamed(partial):
+            remove(partial)
 
 
 def prune(root: Path, step: int, limit: int | None) -> None:
@@ -153,9 +190,8 @@ def prune(root: Path, step: int, limit: int | None) -> None:
 
     A checkpoint that is a link has been put somewhere to be kept.
     """
-    earlier = [
-        path for path in numbered(root) if int(path.name[5:]) <= step and path.resolve().parent == root.resolve()
-    ]
+    own = (path for path in all_checkpoints(root) if path.resolve().parent == root.resolve())
+    earlier = [path for path in own if step_of(path) <= step]
     for folder in earlier[:-limit] if limit else []:
         try:
             for file in folder.iterdir():
