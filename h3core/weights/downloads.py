@@ -10,7 +10,8 @@ from huggingface_hub import constants
 
 from h3core.errors import ConfigError
 from h3core.weights.comfyui.text_encoder import is_needed
-from h3core.weights.hub import HubPath, OutOfReach, hub_address, hub_location
+from h3core.weights.commits import HubPath, at_commit
+from h3core.weights.hub import OutOfReach, hub_address, hub_location
 from h3core.weights.pretrained import RELEASED, Pretrained
 from h3core.weights.remote import HubFile, cached_file, files_under, find_local, is_cached, list_files
 
@@ -87,14 +88,14 @@ class DownloadSurvey:
         if component in model.single_files:
             self.add_named(component, model.single_files[component])
         elif model.local is None:
-            location = HubPath(model.name, model.revision, component)
+            location = HubPath(model.name, model.commit, component)
             self._add(component, location, self._encoder_shards(vision) if component == "text_encoder" else None)
 
     def add_named(self, component: str, name: str) -> None:
         """A file or folder, here or on the hub."""
         location = hub_location(name)
         if location and not Path(name).exists():
-            self._add(component, location)
+            self._add(component, at_commit(location))
 
     def _add(self, component: str, location: HubPath, only: set[str] | None = None) -> None:
         """`only` has the paths of the files that are needed, if not all are."""

@@ -9,12 +9,13 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote, unquote
 
 import huggingface_hub
 
 from h3core.errors import CheckpointError, ConfigError
+from h3core.weights.commits import HubPath, at_commit
 
 logger = logging.getLogger(__name__)
 
@@ -29,12 +30,6 @@ def looks_like_hub_id(name: str) -> bool:
 
 class OutOfReach(ConfigError):
     """A file is not here, and the hub cannot supply it. Commands that need no weights go on without it."""
-
-
-class HubPath(NamedTuple):
-    repo: str
-    revision: str | None
-    path: str  # of a file or folder in the repository
 
 
 def hub_location(name: str) -> HubPath | None:
@@ -56,8 +51,9 @@ def hub_address(location: HubPath) -> str:
     return f"https://huggingface.co/{location.repo}/tree/{quote(location.revision, safe='')}/{quote(location.path)}"
 
 
-def fetch(repo: str, patterns: Sequence[str], what: str, revision: str | None = None) -> Path:
-    """The repository's local folder, with the files that match."""
+def fetch(location: HubPath, patterns: Sequence[str], what: str) -> Path:
+    """The repository's local folder at the commit chosen for `location`, with the files that match."""
+    repo, revision, _ = at_commit(location)
     options: dict[str, Any] = {"allow_patterns": list(patterns), "revision": revision}
     with suppress(Exception):  # offline, the files that are here may do
         files = huggingface_hub.snapshot_download(repo, dry_run=True, **options)
@@ -69,8 +65,16 @@ def fetch(repo: str, patterns: Sequence[str], what: str, revision: str | None = 
         raise CheckpointError(f"The hub did not serve {what} of {repo}: {advice(error)}") from None
 
 
-def advice(error: Exception) -> str:
-    reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+def advice(error: BaseException) -> str:
+    """What the hub or its client said, and what to do about it."""
+    if isinstance(error.__cause__, huggingface_hub.errors.GatedRepoError):
+        return advice(error.__cause__)
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    # The first line has only the status. The hub's own explanation comes later.
+    said = getattr(error, "server_message", None)
+    reason = f"{lines[0]} {said}" if said and said not in lines[0] else lines[0]
+    if isinstance(error, huggingface_hub.errors.GatedRepoError):
+        return f"{reason} The repository is gated: ask for access on its page, and then run `hf auth login`."
     return f"{reason} Check the name, your connection and `hf auth login`."
 
 
@@ -79,13 +83,13 @@ def locate(name: str) -> Path:
     if os.path.exists(name):
         return Path(name)
     if location := hub_location(name):
-        repo, revision, path = location
+        path = location.path
         if path.endswith(".safetensors"):
             patterns = [glob.escape(path)]
         else:
             patterns = [glob.escape(f"{path}/".lstrip("/")) + pattern for pattern in ("*.safetensors", "*.json")]
         try:
-            found = fetch(repo, patterns, path or "the files", revision) / path
+            found = fetch(location, patterns, path or "the files") / path
         except CheckpointError as error:
             raise OutOfReach("", f"{name} is no file here. {error}") from None
         if found.exists():

@@ -14,6 +14,7 @@ from typing import Any
 from h3core.errors import CheckpointError, ConfigError
 from h3core.geometry import Geometry
 from h3core.weights import kinds
+from h3core.weights.commits import HubPath, at_commit, file_digests
 from h3core.weights.hub import SAFE_FILES, advice, fetch, locate, looks_like_hub_id
 from h3core.weights.remote import find_local
 from h3core.weights.shards import indexed_files
@@ -49,6 +50,11 @@ class Pretrained:
         if self.local is None and not looks_like_hub_id(name):
             raise ConfigError(KEY, f"{name} is no folder. Give a checkpoint's folder, a hub id, or '{MINI}'.")
 
+    @cached_property
+    def commit(self) -> str | None:
+        """The commit that a checkpoint on the hub is read from; the revision as given, if that cannot be found out."""
+        return at_commit(HubPath(self.name, self.revision)).revision
+
     def config(self, component: str, file: str = "config.json") -> dict[str, Any] | None:
         """A component's config without its `_private` keys, or None if the checkpoint has none."""
         path = self.local / component / file if self.local else self._fetch(Path(component, file).as_posix())
@@ -64,16 +70,17 @@ class Pretrained:
     def _fetch(self, file: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
+        commit = self.commit
         try:
-            return Path(hf_hub_download(self.name, file, revision=self.revision))
+            return Path(hf_hub_download(self.name, file, revision=commit))
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.RevisionNotFoundError:
-            problem = f"{self.name} has no branch, tag or commit {self.revision!r}. Correct it, or remove the key."
+            problem = f"{self.name} has no branch, tag or commit {commit!r}. Correct it, or remove the key."
             raise kinds.WrongModel("revision", problem) from None
         except Exception as error:  # the hub's client raises many kinds, and each means the same here
             if isinstance(error, errors.LocalEntryNotFoundError) and try_to_load_from_cache(
-                self.name, file, revision=self.revision
+                self.name, file, revision=commit
             ):
                 return None  # offline, and the hub's cache remembers that there is no such file
             raise ConfigError(KEY, f"{self.name} is no folder, and the hub did not serve it: {advice(error)}") from None
@@ -86,7 +93,8 @@ class Pretrained:
             raise error.under(f"{component}_path") from None
 
     def folder(self, component: str, files: Sequence[str] = SAFE_FILES) -> Path:
-        root = self.local or fetch(self.name, [f"{component}/{file}" for file in files], component, self.revision)
+        patterns = [f"{component}/{file}" for file in files]
+        root = self.local or fetch(HubPath(self.name, self.revision), patterns, component)
         if not (root / component).is_dir():
             raise CheckpointError(f"{self.name} has no {component}/ folder, and this run needs it. Download it.")
         return root / component
@@ -112,14 +120,11 @@ class Pretrained:
 
     def hub_digests(self, component: str) -> dict[str, str]:
         """File names and content hashes, without downloading; empty if the hub cannot be reached."""
-        from huggingface_hub import HfApi, RepoFile
-
         try:
-            listed = HfApi().list_repo_tree(self.name, component, revision=self.revision)
-            files = [file for file in listed if isinstance(file, RepoFile)]
+            files = file_digests(HubPath(self.name, self.commit, component))
         except Exception:  # as in `_fetch`; the caller falls back to what it saw last
             return {}
-        return {Path(file.path).name: file.lfs.sha256 if file.lfs else file.blob_id for file in files}
+        return {Path(path).name: sha for path, sha in files.items() if Path(path).parent == Path(component)}
 
     @cached_property
     def transformer_config(self) -> dict[str, Any]:

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import huggingface_hub
 import numpy as np
-from huggingface_hub import constants, errors
+from huggingface_hub import errors
 
 from h3core.errors import CheckpointError
-from h3core.weights.hub import HubPath, OutOfReach, advice, does_not_exist, fetch, hub_location
+from h3core.weights.commits import TIMEOUT_SECONDS, HubPath, at_commit, cache_folder
+from h3core.weights.hub import OutOfReach, advice, does_not_exist, fetch, hub_location
 from h3core.weights.shards import Header, Shards, indexed_files, open_weights
 
-TIMEOUT_SECONDS = 10
 BLOCK_BYTES = 2**16  # a file's tiny tensors mostly lie side by side, so one request serves many
 MAX_HEADER_BYTES = 10**8  # safetensors' own limit
 
@@ -39,12 +39,7 @@ def list_files(repo: str, revision: str | None) -> dict[str, HubFile]:
 
 def files_under(location: HubPath, files: dict[str, HubFile]) -> dict[str, HubFile]:
     """The weight files that `location` stands for: itself, or those anywhere below it."""
-    prefix = f"{location.path.rstrip('/')}/".lstrip("/")
-    return {
-        path: file
-        for path, file in files.items()
-        if path.endswith(".safetensors") and (path == location.path or path.startswith(prefix))
-    }
+    return {path: file for path, file in files.items() if path.endswith(".safetensors") and location.contains(path)}
 
 
 def cached_file(location: HubPath) -> Path | None:
@@ -64,7 +59,7 @@ def cached_snapshot(repo: str, revision: str | None) -> Path | None:
 
 def is_cached(location: HubPath, file: HubFile) -> bool:
     """Whether the hub's cache has this file, if only from another revision."""
-    blob = Path(constants.HF_HUB_CACHE, f"models--{location.repo.replace('/', '--')}", "blobs", file.digest)
+    blob = cache_folder(location.repo) / "blobs" / file.digest
     return blob.is_file() or cached_file(location) is not None
 
 
@@ -75,6 +70,7 @@ def find_local(name: str) -> Path | None:
     location = hub_location(name)
     if location is None:
         return None
+    location = at_commit(location)
     if location.path.endswith(".safetensors"):
         return cached_file(location)
     snapshot = cached_snapshot(location.repo, location.revision)
@@ -98,10 +94,11 @@ def weight_files_in(name: str) -> list[str]:
 
 
 def list_location(name: str) -> tuple[HubPath, dict[str, HubFile]]:
-    """Where on the hub a name points, and the weight files there. Raises OutOfReach if there are none."""
+    """Where on the hub a name points, at its commit, and the weight files there. Raises OutOfReach without any."""
     location = hub_location(name)
     if location is None:
         raise does_not_exist(name)
+    location = at_commit(location)
     try:
         files = files_under(location, list_files(location.repo, location.revision))
     except OutOfReach as error:
@@ -151,6 +148,7 @@ def read_range(url: str, start: int, size: int) -> bytes:
         with huggingface_hub.get_session().stream(
             "GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS
         ) as response:
+            huggingface_hub.utils.hf_raise_for_status(response)
             if response.status_code != 206:  # with 200 the whole file would follow
                 raise OSError(f"It answered a range request with status {response.status_code}.")
             return response.read()
@@ -171,7 +169,7 @@ def peek(name: str) -> tuple[Path, Shards]:
         path = Path(location.repo, location.path)
         return path, RemoteShards(path.parent, {path: url(location.path)})
     inside = PurePosixPath(location.path)
-    folder = fetch(location.repo, [f"{glob.escape(str(inside))}/*.json".removeprefix("./")], name, location.revision)
+    folder = fetch(location, [f"{glob.escape(str(inside))}/*.json".removeprefix("./")], name)
     folder = folder / inside
     folder.mkdir(parents=True, exist_ok=True)
     indexes = sorted(folder.glob("*.safetensors.index.json"))

@@ -17,6 +17,7 @@ class MockHub:
 
     def __init__(self, cache, monkeypatch):
         self.repos, self.downloaded, self.ranged_bytes, self.monkeypatch = {}, {}, 0, monkeypatch
+        self.history, self.branch_lookups, self.gated = [], 0, False
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
@@ -25,6 +26,12 @@ class MockHub:
 
     def client(self):
         return httpx.Client(transport=httpx.MockTransport(self.answer), follow_redirects=True)
+
+    def commit(self, repo, folder):
+        """Move `main` to this folder, and return the commit's hash. Earlier commits can still be read."""
+        self.repos[repo, "main"] = folder
+        self.history.append((repo, folder))
+        return commit_of(repo, folder)
 
     def go_offline(self):
         self.monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -37,8 +44,12 @@ class MockHub:
         if match is None or not any(repo == match[1] for repo, _ in self.repos):
             return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
         repo, action, revision, path = match.groups()
-        for (name, branch), folder in self.repos.items():
-            commit = hashlib.sha1(f"{name}@{branch}".encode()).hexdigest()
+        self.branch_lookups += (revision or "main") == "main"
+        if self.gated and action == "resolve":
+            said = "Access to this model is restricted. Visit the page to ask for access."
+            return httpx.Response(403, headers={"X-Error-Code": "GatedRepo", "X-Error-Message": said})
+        for (name, branch), folder in [*self.repos.items(), *(((name, None), old) for name, old in self.history)]:
+            commit = commit_of(name, folder)
             if name == repo and (revision or "main") in (branch, commit):
                 if action == "resolve":
                     return self.send(request, folder / path, f"{repo}/{path}", commit)
@@ -68,6 +79,10 @@ class MockHub:
         if file.suffix == ".safetensors":
             self.downloaded[name] = len(data)
         return httpx.Response(200, headers=headers, content=data)
+
+
+def commit_of(repo, folder):
+    return hashlib.sha1(f"{repo}@{folder}".encode()).hexdigest()
 
 
 def etag(file: Path):

@@ -78,7 +78,7 @@ class Keys:
             return digest(self._with_config(component, self.cache.content_digest(model.single_file(component))))
         if model.local is not None:
             raise CheckpointError(f"The files of {model.name}/{component} cannot be found. Download them.")
-        snapshot = cached_snapshot(model.name, model.revision)
+        snapshot = cached_snapshot(model.name, model.commit)
         if component == "text_encoder" and snapshot and any((snapshot / component).glob("*.safetensors")):
             return digest(self._digests_in(snapshot / component))
         return digest(self._digests_in(model.folder(component)))

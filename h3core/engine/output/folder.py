@@ -17,13 +17,14 @@ from filelock import FileLock, Timeout
 from h3core.config.schema import to_plain
 from h3core.config.text import to_yaml
 from h3core.engine.config import RunConfig
-from h3core.engine.output.checkpoints import CONFIGURED, Checkpoint, numbered
+from h3core.engine.output.checkpoints import CONFIGURED, Checkpoint, is_unnamed, numbered
 from h3core.engine.output.export import lora_path
-from h3core.engine.output.marker import RUN_MARKER, is_run_folder, read_marker
+from h3core.engine.output.marker import HUB_COMMITS, RUN_MARKER, is_run_folder, read_marker
 from h3core.errors import ConfigError
-from h3core.files import PARTIAL, atomic, remove, write_json, write_text
+from h3core.files import PARTIAL, atomic, remove, rename, write_json, write_text
 from h3core.reporting.side_files import SideFiles
 from h3core.trainers.optimizer_config import OptimizerConfig
+from h3core.weights.commits import chosen_commits
 from h3core.weights.lora_file import COMFYUI_FILE, EXTRA_FILE, LORA_FILE
 from h3core.weights.pretrained import PARTITIONS
 
@@ -70,10 +71,11 @@ def begin(config: RunConfig, finished: bool) -> str:
     """Mark the folder, clear what a killed run left half written, and write the config. Returns the run's id."""
     folder = Path(config.output_dir)
     marker = {"format_version": RUN_VERSION, "id": uuid.uuid4().hex[:12]} | read_marker(folder)
-    marker["output_dir"] = config.output_dir
+    marker |= {"output_dir": config.output_dir, HUB_COMMITS: chosen_commits()}
     write_json(folder / RUN_MARKER, marker if finished else marker | {"result": None})
     for leftover in [*folder.glob(f".*{PARTIAL}"), *(p for n in OUR_NAMES for p in (folder / n).rglob(f".*{PARTIAL}"))]:
-        remove(leftover)
+        if not is_unnamed(leftover):
+            remove(leftover)
     if finished and (folder / "config.yaml").exists():  # it goes on describing what was trained
         logger.info("This run is finished already. Raise max_train_steps to go on, or choose another output_dir.")
     else:
@@ -172,7 +174,8 @@ def check_nothing_is_lost(config: RunConfig) -> Path | None:
 def set_aside(loras: Path) -> None:
     """Keep an earlier attempt's LoRAs apart from those of the run that starts now."""
     places = (loras.with_name(f"earlier-loras-{number}") for number in itertools.count(1))
-    place = loras.rename(next(path for path in places if not path.exists()))
+    place = next(path for path in places if not path.exists())
+    rename(loras, place)
     logger.warning("An earlier run here ended before its first checkpoint. Its LoRAs are now in %s.", place)
 
 

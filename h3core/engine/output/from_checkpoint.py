@@ -13,6 +13,7 @@ from h3core.custom_modules.parallel.processes import Processes
 from h3core.engine.base_model import open_base, open_transformer
 from h3core.engine.config import RunConfig
 from h3core.engine.output import checkpoints
+from h3core.engine.output.commits import using_recorded_commits
 from h3core.engine.output.export import describe, write_transformer
 from h3core.engine.output.provenance import check_same_base, fingerprint
 from h3core.errors import CheckpointError
@@ -28,8 +29,9 @@ def export_checkpoint(config: RunConfig, folder: Path, destination: Path) -> Non
     checkpoint = checkpoints.open_whole(folder, Processes())
     if checkpoint is None:
         raise CheckpointError(f"{folder} is damaged. Choose another step.")
-    model = open_base(config)
-    source = open_transformer(config, model)
+    with using_recorded_commits(config, folder.parent.parent):
+        model = open_base(config)
+        source, dimensions = open_transformer(config, model), model.transformer_config
     check_same_base(config, fingerprint(source), checkpoint)
     names = [key.removeprefix("weights/") for key in checkpoint.parts[0] if key.startswith("weights/")]
     ran_in = checkpoint.state.get("provenance", {}).get("settings", {}).get("the dtype")  # version 1 does not say
@@ -43,7 +45,7 @@ def export_checkpoint(config: RunConfig, folder: Path, destination: Path) -> Non
     logger.info("Exporting %s to %s.", folder, destination)
     with atomic(destination) as partial:
         dtypes = {name: dtype_of(name) for name in names if name in source.meta_tensors}
-        shape = empty_transformer(model.transformer_config, torch.float32)
+        shape = empty_transformer(dimensions, torch.float32)
         write_transformer(partial / config.partition, source, shape, dtypes, checkpoint.evaluated, checkpoint.step)
         extra = {name: checkpoint.evaluated(name) for name in names if name not in dtypes}
         if extra:

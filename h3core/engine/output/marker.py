@@ -12,6 +12,7 @@ from h3core.files import read_json
 logger = logging.getLogger(__name__)
 
 RUN_MARKER = ".h3core"
+HUB_COMMITS = "hub_commits"  # a key of the marker, and of a checkpoint's state
 
 
 def read_marker(folder: Path) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from h3core.weights.comfyui.vaes import VaeFile
 from h3core.weights.pretrained import Pretrained, Released
 from h3core.weights.remote import RemoteShards, peek
 from h3core.weights.shards import Shards, open_weights
+from h3core.weights.side_models import NO_DOWNLOADED_KERNELS
 
 
 def check_single_file(model: Pretrained, component: str, name: str) -> None:
@@ -58,7 +59,7 @@ def open_encoder_weights(model: Pretrained, vision: bool) -> EncoderWeights:
 def encoder_config(model: Pretrained) -> Any:
     from transformers import Qwen3VLConfig
 
-    return Qwen3VLConfig.from_dict(base_config(model, "text_encoder"))
+    return Qwen3VLConfig.from_dict(base_config(model, "text_encoder"), **NO_DOWNLOADED_KERNELS)
 
 
 def base_config(model: Pretrained, component: str) -> dict[str, Any]:

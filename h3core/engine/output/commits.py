@@ -1,0 +1,38 @@
+"""The commits on the hub that a run began with. It keeps to them when it is resumed, sampled or exported."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from h3core.custom_modules.parallel.collectives import gather
+from h3core.custom_modules.parallel.processes import Processes
+from h3core.engine.config import RunConfig
+from h3core.engine.output.checkpoints import STATE, all_checkpoints
+from h3core.engine.output.marker import HUB_COMMITS, RUN_MARKER
+from h3core.errors import ConfigError
+from h3core.files import read_json
+from h3core.weights.commits import COMMIT, chosen_commits, using_commits
+
+
+def using_recorded_commits(config: RunConfig, folder: Path) -> AbstractContextManager[None]:
+    """The scope in which the run in `folder` reads from the hub."""
+    # A copy of a run often lacks the hidden marker, so its checkpoints have the commits too.
+    files = [folder / RUN_MARKER, *(path / STATE for path in reversed(all_checkpoints(folder / "checkpoints")))]
+    if config.resume_from_checkpoint:
+        files.append(Path(config.resume_from_checkpoint, STATE))
+    for file in files:
+        record = read_json(file) if file.is_file() else None
+        commits = record.get(HUB_COMMITS) if isinstance(record, dict) else None
+        if isinstance(commits, dict):
+            return using_commits({label: sha for label, sha in commits.items() if COMMIT.fullmatch(str(sha))})
+    return using_commits()
+
+
+def check_same_commits(processes: Processes) -> None:
+    """Each process asks the hub for itself. They must not go on with different weights."""
+    everyone = gather(chosen_commits()) if processes.count > 1 else []
+    for label in {label for commits in everyone for label in commits}:
+        if len(found := {commits[label] for commits in everyone if label in commits}) > 1:
+            problem = f"The processes found different commits of {label} on the hub: {', '.join(sorted(found))}."
+            raise ConfigError("", f"{problem} Start the run again, or set `revision` to one of them.")
