@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -50,5 +50,5 @@ class Likeness:
     def mean_embedding(self, clips: Iterable[np.ndarray]) -> torch.Tensor:
         return torch.stack([self.embed(frames).mean(dim=0) for frames in clips]).mean(dim=0)
 
-    def __call__(self, clips: Sequence[np.ndarray]) -> float:
+    def __call__(self, clips: Iterable[np.ndarray]) -> float:
         return float(self.mean_embedding(clips) @ self.centre)

@@ -103,6 +103,6 @@ class SharedModules(dict[str, Any]):
     def _on_device(self, name: str) -> Any:
         if name in self:
             return torch.nn.Module.to(self[name], self.device)
-        if name == "vae":
-            return vaes.load_vae(self.model, self.dtype, device=self.device)
+        if name == "vae":  # in fp16, as in ComfyUI: it rounds eight times as finely as bf16
+            return vaes.load_vae(self.model, torch.float16, device=self.device)
         return vaes.load_audio_vae(self.model, device=self.device)

@@ -21,11 +21,12 @@ from h3core.engine.planning.plan import Placement, Plan
 from h3core.engine.stages.blueprint import Blueprint, weight_dtype
 from h3core.engine.stages.data import EncodedData, ScannedData, scan_data
 from h3core.errors import ConfigError
+from h3core.reporting.console import loudly
+from h3core.trainers.trainer_config import TrainerConfig
 
 logger = logging.getLogger(__name__)
 
 LARGE_MODEL = 10**10  # parameters. The released model has 33 billion, and 20 when pruned
-RULE = "=" * 79
 
 
 def name_device(config: RunConfig, device: torch.device) -> None:
@@ -43,12 +44,8 @@ def lacks_gpu(blueprint: Blueprint) -> bool:
 
 def warn_without_gpu(blueprint: Blueprint) -> None:
     if lacks_gpu(blueprint):
-        logger.warning(
-            "\n%s\nNO USABLE GPU. A model of this size cannot be trained on the CPU in useful time.\n%s\n%s",
-            RULE,
-            why_no_gpu(),
-            RULE,
-        )
+        problem = "NO USABLE GPU. A model of this size cannot be trained on the CPU in useful time."
+        logger.warning("%s", loudly(problem, why_no_gpu()))
 
 
 @dataclass(frozen=True)
@@ -88,8 +85,19 @@ def free_disk(path: Path) -> int:
 
 def disk_use(blueprint: Blueprint) -> DiskUse:
     config = blueprint.config
-    output_bytes = stored_bytes(blueprint) if blueprint.trains else 0
+    output_bytes = stored_bytes(blueprint) + waiting_bytes(blueprint) if blueprint.trains else 0
     return DiskUse(list_downloads(config, blueprint.model), Path(config.output_dir), output_bytes)
+
+
+def waiting_bytes(blueprint: Blueprint) -> int:
+    """The decoded frames of the largest validation, which wait on the disk until it is finished."""
+
+    def frames_of(cfg: TrainerConfig) -> int:
+        clips = len(cfg.validation_prompts) * len(cfg.validation_seeds) * len(cfg.validation_guidance_scales)
+        height, width = cfg.validation_resolution or cfg.resolution
+        return clips * (cfg.validation_num_frames or cfg.num_frames) * height * width * 3
+
+    return max(frames_of(trainer.cfg) for trainer in blueprint.trainers)
 
 
 def stored_bytes(blueprint: Blueprint) -> int:

@@ -10,6 +10,7 @@ from pathlib import Path
 from h3core.custom_modules.parallel.agreement import FailedElsewhere, OutOfStep, agreeing
 from h3core.data.items import decode
 from h3core.device import own_randomness, release_memory
+from h3core.media.store import StoredClips
 from h3core.sampling import Latents
 from h3core.trainers.basic import BasicTrainer
 
@@ -59,20 +60,21 @@ def show_training_clips(trainer: BasicTrainer) -> None:
     """A grid of the data as the encoders got it; without the footage, as the VAEs decode it."""
     items, shared = trainer.survey.train, trainer.shared_modules
     picks = range(0, len(items), max(1, len(items) // GRID_CLIPS))[:GRID_CLIPS]
-    titles, clips = [], []
-    for index in picks:
-        item = items[index]
-        if item.row is None and Path(item.path).is_file():
-            clips.append(decode(item, shared.geometry))
-        elif trainer.validates or all(map(shared.model.has_local_weights, ("vae", "audio_vae"))):
-            sample = trainer.load_dataset()[index]
-            with own_randomness(shared.device):
-                clips.append(shared.decode(Latents(sample.video, sample.audio)))
-        else:
-            continue
-        titles.append(f"{item.file}{'' if item.has_audio else ' (no sound)'}: {item.captions[0]}")
-    if clips:
-        path = trainer.gallery.folder / trainer.name / "training_clips.png"
-        trainer.gallery.picture(f"{trainer.name}/training_clips", path, trainer.make_image_into_grid(titles, clips), 0)
-    elif items:
+    folder, titles = trainer.gallery.folder / trainer.name, []
+    with StoredClips(folder) as clips:
+        for index in picks:
+            item = items[index]
+            if item.row is None and Path(item.path).is_file():
+                clips.extend([decode(item, shared.geometry)])
+            elif trainer.validates or all(map(shared.model.has_local_weights, ("vae", "audio_vae"))):
+                sample = trainer.load_dataset()[index]
+                with own_randomness(shared.device):
+                    clips.extend([shared.decode(Latents(sample.video, sample.audio))])
+            else:
+                continue
+            titles.append(f"{item.file}{'' if item.has_audio else ' (no sound)'}: {item.captions[0]}")
+        if clips:
+            grid = trainer.make_image_into_grid(titles, clips)
+            trainer.gallery.picture(f"{trainer.name}/training_clips", folder / "training_clips.png", grid, 0)
+    if items and not titles:
         logger.info("Trainer '%s' gets no grid of its clips: neither the footage nor the VAEs are here.", trainer.name)

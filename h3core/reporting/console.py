@@ -9,9 +9,16 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+RULE = "=" * 79
+
 
 def is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
+
+
+def loudly(*lines: str) -> str:
+    """A warning between two rules, so that it stands out in a long log."""
+    return "\n".join(["", RULE, *lines, RULE])
 
 
 def progress(title: str, total: int, initial: int = 0, *, transient: bool = False, in_bytes: bool = False) -> Any:

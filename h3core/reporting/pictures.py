@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from h3core.media.clip import Clip
 PAPER, INK, WAVE = (250, 250, 248), (25, 25, 30), (60, 110, 190)
 GAP, FONT_SIZE, WAVE_HEIGHT = 4, 14, 28
 SMALLEST_CELL, LARGEST_CELL = 96, 224  # heights
+FULL_SIZE_ROWS = 16  # in a grid with more, the cells shrink, so that its area stays about the same
 POSTER_SIDES = (256, 640)  # the least and the most, for the longer one
 STRIP_FRAMES = 3  # of a cell in a comparison
 
@@ -67,7 +69,8 @@ def comparison_grid(variants: Sequence[Sequence[tuple[str, Sequence[Cell]]]]) ->
 
 def frame_grid(titles: Sequence[str], clips: Sequence[Clip], columns: int = 8) -> Image.Image:
     """A row for each clip: its title, evenly spaced frames, and the loudness of its sound over time."""
-    strips = [film_strip(clip, columns) for clip in clips]
+    tallest = round(LARGEST_CELL * math.sqrt(FULL_SIZE_ROWS / max(FULL_SIZE_ROWS, len(clips))))
+    strips = [film_strip(clip, columns, tallest) for clip in clips]
     width = max(480, *(strip.width for strip in strips))
     rows = [part for title, strip in zip(titles, strips, strict=True) for part in (label(title, width), strip)]
     grid, top = Image.new("RGB", (width + 2 * GAP, sum(row.height for row in rows) + 2 * GAP), PAPER), GAP
@@ -77,9 +80,9 @@ def frame_grid(titles: Sequence[str], clips: Sequence[Clip], columns: int = 8) -
     return grid
 
 
-def film_strip(clip: Clip, columns: int) -> Image.Image:
+def film_strip(clip: Clip, columns: int, tallest: int = LARGEST_CELL) -> Image.Image:
     count, height, width = clip.frames.shape[:3]
-    cell_height = min(max(height, SMALLEST_CELL), LARGEST_CELL)
+    cell_height = min(max(height, SMALLEST_CELL), tallest)
     cell = (round(width * cell_height / height), cell_height)
     picks = np.linspace(0, count - 1, min(columns, count)).round().astype(int)
     sound = clip.sound if count > 1 else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import importlib.util
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from accelerate.tracking import TensorBoardTracker, WandBTracker
 from PIL import Image
 
 from h3core.config.schema import setting
+from h3core.errors import ConfigError
 from h3core.files import make_output_folder
 from h3core.media.clip import Clip
 from h3core.media.write import gif_bytes, wav_bytes
@@ -32,6 +34,26 @@ class WandbConfig:
 
     def given(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if value}
+
+
+def check_installed(names: Iterable[str]) -> None:
+    for name in names:
+        if importlib.util.find_spec(name) is None:
+            raise ConfigError("report_to", f"{name} is not installed: pip install {name}")
+
+
+def log_in(names: Iterable[str]) -> None:
+    """Let wandb ask for its login now. When the trackers start, hours later, there may be nobody to answer."""
+    if "wandb" not in names:
+        return
+    import wandb
+
+    try:
+        if wandb.setup().settings.mode not in ("offline", "dryrun", "disabled"):
+            wandb.login()
+    except Exception as error:  # as in `Trackers`, its trouble must not cost the run
+        fix = "To have it, stop the run, run `wandb login` or set WANDB_API_KEY, and start again."
+        logger.warning("The login to wandb failed (%s). Training goes on, probably without it. %s", error, fix)
 
 
 class Trackers:

@@ -2,15 +2,22 @@
 
 import io
 import json
+import math
 import wave
+import weakref
+from types import SimpleNamespace
 
 import av
+import numpy as np
 import pytest
 import torch
+import wandb
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from h3core import CheckpointError, sample, train
+from h3core import CheckpointError, Clip, ConfigError, sample, train
+from h3core.reporting.pictures import frame_grid
+from h3core.trainers import AudioVideoTrainer
 from h3core.weights.components import load_audio_vae
 from h3core.weights.pretrained import Pretrained
 from tests.support import read_metrics
@@ -104,3 +111,44 @@ def test_sample_names_the_steps_there_are(make_config):
 def test_the_audio_vae_holds_no_tensor_that_would_stay_on_the_gpu(checkpoint):
     vae = load_audio_vae(Pretrained(str(checkpoint)))
     assert not any(torch.is_tensor(value) for module in vae.modules() for value in vars(module).values())
+
+
+def test_few_decoded_clips_are_in_memory_at_once_and_the_grid_gets_each_exactly(make_config, monkeypatch):
+    alive, counts, made, shown = [], [], [], []
+    forward, draw = AudioVideoTrainer.pipeline_forward, AudioVideoTrainer.make_image_into_grid
+
+    def watched(*arguments, **options):
+        clip = forward(*arguments, **options)
+        alive.append(weakref.ref(clip.frames))
+        counts.append(sum(frames() is not None for frames in alive))
+        made.append(hash((clip.frames.tobytes(), clip.sound.tobytes())))
+        return clip
+
+    def drawn(trainer, titles, clips):
+        shown.extend(hash((clip.frames.tobytes(), clip.sound.tobytes())) for clip in [clips[0], *clips[1:]])
+        return draw(trainer, titles, clips)
+
+    monkeypatch.setattr(AudioVideoTrainer, "pipeline_forward", watched)
+    monkeypatch.setattr(AudioVideoTrainer, "make_image_into_grid", drawn)
+    trainer = {"validation_prompts": ["red"], "validation_seeds": list(range(6)), "validation_num_frames": 5}
+    written = sample(make_config(trainer), step=0)
+    assert (max(counts), len(set(made)), shown) == (2, 6, made)
+    assert [path.name for path in written[0].parent.parent.glob("[!.]*")] == ["step-0"]
+
+
+def test_a_grid_of_many_clips_is_hardly_larger_than_one_of_a_few():
+    clip = Clip(np.zeros((8, 480, 832, 3), np.uint8))
+    few, many = (math.prod(frame_grid(["red"] * count, [clip] * count).size) for count in (16, 200))
+    assert many < 1.5 * few
+
+
+@pytest.mark.parametrize(("mode", "asks"), [("online", True), ("offline", False)])
+def test_wandb_asks_for_its_login_before_any_data_is_read(make_config, monkeypatch, caplog, mode, asks):
+    def no_terminal():
+        raise wandb.UsageError("No API key configured.")
+
+    monkeypatch.setattr(wandb, "setup", lambda: SimpleNamespace(settings=SimpleNamespace(mode=mode)))
+    monkeypatch.setattr(wandb, "login", no_terminal)
+    with pytest.raises(ConfigError, match="does not exist"):
+        train(make_config({"dataset_name": "/absent/clips"}, report_to=["wandb"]))
+    assert ("run `wandb login` or set WANDB_API_KEY" in caplog.text) == asks

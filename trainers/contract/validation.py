@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from h3core.data.scan.captions import trigger_pattern
 from h3core.device import own_randomness, seed_globally
 from h3core.files import derive_seed
 from h3core.media.clip import Clip
+from h3core.media.store import StoredClips
 from h3core.reporting.pictures import frame_grid
 from h3core.sampling import steps_for
 from h3core.trainers.contract.context import TrainerState
@@ -112,47 +114,58 @@ class ValidationHooks(TrainerState):
         """Sample every request, `evaluate`, and write and log the clips, their grid and any `ext_logs`."""
         self.ext_logs = {}
         requests = self.validation_requests()
-        results = self._sample_requests(requests)
-        titles = [title for result in results for title in result.titles]
-        clips = [clip for result in results for clip in result.clips]
-        metrics = {**self.ext_logs, **self.evaluate()}
-        if self.accelerator.is_main_process:  # last, so that no other process waits for one that failed to write
-            if self._likeness and (shown := self._clips_of_concept(requests, results)):
-                metrics["likeness"] = self._likeness([clip.frames for clip in shown])
-            self.gallery.record(self.log_name, step, metrics)
-            if clips:
-                self.gallery.show(self.name, step, titles, clips, self.make_image_into_grid(titles, clips))
+        with StoredClips(self.gallery.folder / self.name) as clips:
+            titles, counts = self._sample_requests(requests, clips)
+            metrics = {**self.ext_logs, **self.evaluate()}
+            if self.accelerator.is_main_process:
+                if self._likeness and (shown := self._places_of_concept(requests, counts)):
+                    metrics["likeness"] = self._likeness(clips[place].frames for place in shown)
+                self.gallery.record(self.log_name, step, metrics)
+                if clips:
+                    self.gallery.show(self.name, step, titles, clips, self.make_image_into_grid(titles, clips))
 
-    def _clips_of_concept(self, requests: Sequence[Mapping[str, Any]], results: Sequence[Sampled]) -> list[Clip]:
-        """Those of the prompts with the trigger word, or else of the first prompt. An edit's source is left out."""
+    def _places_of_concept(self, requests: Sequence[Mapping[str, Any]], counts: Sequence[int]) -> list[int]:
+        """The clips of the prompts with the trigger word, or else of the first prompt. An edit's source is left out."""
         prompts, trigger = [request.get("prompt") for request in requests], self.cfg.trigger_word
         wanted = [
             text for text in prompts if trigger and isinstance(text, str) and trigger_pattern(trigger).search(text)
         ]
-        return [
-            clip
-            for request, result in zip(requests, results, strict=True)
-            if request.get("prompt") in (wanted or prompts[:1])
-            for clip in result.clips[-len(request.get("guidance_scales", result.clips)) :]
-        ]
+        places: list[int] = []
+        for request, count, end in zip(requests, counts, itertools.accumulate(counts), strict=True):
+            if request.get("prompt") in (wanted or prompts[:1]):
+                own = range(end - count, end)
+                places += own[-len(request.get("guidance_scales", own)) :]
+        return places
 
-    def _sample_requests(self, requests: Sequence[Mapping[str, Any]]) -> list[Sampled]:
-        """The replicas divide the requests. The first process gets all samples, and the others' new `ext_logs`."""
+    def _sample_requests(
+        self, requests: Sequence[Mapping[str, Any]], clips: StoredClips
+    ) -> tuple[list[str], list[int]]:
+        """Add each request's samples to `clips`, and return their titles and how many each request gave.
+
+        The replicas take one request each at a time. The first process gets all samples, and the others' `ext_logs`.
+        """
+        titles: list[str] = []
+        counts: list[int] = []
         if not requests:
-            return []
+            return titles, counts
         pipeline = self.construct_pipeline(self.shared_modules, self.transformer)
 
         def sample(index: int) -> Sampled:
             seed_globally(derive_seed(self.cfg.seed, "validation", index), self.accelerator.device)
-            titles, clips = self.batched_validation_forward(pipeline, **requests[index])
-            return Sampled(titles, clips, {name: float(value) for name, value in self.ext_logs.items()})
+            own_titles, own_clips = self.batched_validation_forward(pipeline, **requests[index])
+            return Sampled(own_titles, own_clips, {name: float(value) for name, value in self.ext_logs.items()})
 
-        passes = sum(map(passes_for, self.processes.share_of(requests)))
+        passes, logs = sum(map(passes_for, self.processes.share_of(requests))), dict[str, float]()
         with counting_passes(self.transformer, f"Validating {self.name}", passes):
-            results = divide(self.processes, range(len(requests)), sample, everywhere=False)
-        for result in results:
-            self.ext_logs = result.logs | self.ext_logs
-        return results
+            for start in range(0, len(requests), self.processes.replicas):
+                turn = range(len(requests))[start : start + self.processes.replicas]
+                for result in divide(self.processes, turn, sample, everywhere=False):
+                    clips.extend(result.clips)
+                    titles += result.titles
+                    counts.append(len(result.clips))
+                    logs = result.logs | logs
+        self.ext_logs = logs | self.ext_logs
+        return titles, counts
 
     def make_image_into_grid(self, titles: Sequence[str], samples: Sequence[Clip]) -> Image.Image:
         """Draw the picture that is logged for a validation, and for the training clips at step 0."""
