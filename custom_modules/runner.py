@@ -17,7 +17,7 @@ from diffusers.modular_pipelines.minimax_h3.modular_pipeline import MINIMAX_H3_A
 from h3core import stock
 from h3core.custom_modules.block import BlockCall, ConfigurableBlock
 from h3core.custom_modules.lora.switching import AdapterState, adapter_layers
-from h3core.custom_modules.memory.recompute import BlockPlan, Offload, run_recomputed, saving_elsewhere
+from h3core.custom_modules.memory.recompute import BlockPlan, Offload, run_compilable, run_recomputed, saving_elsewhere
 from h3core.custom_modules.memory.replay import KeptAttention, keep_on_device
 from h3core.custom_modules.memory.streaming import Streamer
 from h3core.custom_modules.passes import ForwardPass, PassKind, Visit
@@ -103,8 +103,7 @@ class BlockRunner:
         self.model.streamer.enter(block.index, backward=False)
         with visit.first(), self.saving(block, plan, row_set):
             if self.compiles(block, plan, rows, call):
-                call.runs = row_set.table_rows
-                rows = self.run_compiled(block, plan, rows, call)
+                rows = self.run_compiled(block, plan, rows, call, row_set.table_rows)
             else:
                 rows = self.run_eagerly(block, plan, rows, call)
         if earlier:  # its copies had this block's time to finish
@@ -131,7 +130,7 @@ class BlockRunner:
         return saving_elsewhere(self.model.streamer, block.index, self.offload, staying)
 
     def compiles(self, block: ConfigurableBlock, plan: BlockPlan, rows: torch.Tensor, call: BlockCall) -> bool:
-        if self.model.compiled_block is None:
+        if self.model.block_compiler is None or self.model.block_compiler.has_failed:
             return False
         if plan.keep == "attention":
             specs, verdicts = self.model.attn_config.for_block(block.index), self.model.compilable
@@ -169,15 +168,16 @@ class BlockRunner:
         return output
 
     def run_compiled(
-        self, block: ConfigurableBlock, plan: BlockPlan, rows: torch.Tensor, call: BlockCall
+        self, block: ConfigurableBlock, plan: BlockPlan, rows: torch.Tensor, call: BlockCall, table_rows: torch.Tensor
     ) -> torch.Tensor:
-        assert self.model.compiled_block is not None
-        assert isinstance(call.runs, torch.Tensor)
-        temb = self.sequence.block_temb
+        assert self.model.block_compiler is not None
+        temb, by_row = self.sequence.block_temb, copy.copy(call)
+        by_row.runs = table_rows
         stock.mark_dynamic(rows, 1)
-        for tensor in (temb, call.runs, *call.rotary_emb):
+        for tensor in (temb, table_rows, *call.rotary_emb):
             stock.mark_dynamic(tensor, 0)
-        return self.model.compiled_block(block, plan.keep, rows, temb, call)
+        fallback = partial(self.run_eagerly, block, plan, rows, call)
+        return self.model.block_compiler.run(run_compilable, block, plan.keep, rows, temb, by_row, fallback=fallback)
 
     def note_kernel(self, block: ConfigurableBlock, kept: KeptAttention) -> None:
         """Warn, once for each attention processor, if none of its outputs could be kept."""

@@ -20,9 +20,9 @@ from h3core import stock
 from h3core.custom_modules.attn_config import AttnConfig, BlockSpecs, ProcessorSpec
 from h3core.custom_modules.block import ConfigurableBlock
 from h3core.custom_modules.lora.switching import AdapterState, Strength, adapter_layers, set_strength
-from h3core.custom_modules.memory.compiling import with_many_graphs
+from h3core.custom_modules.memory.compiling import Compiler
 from h3core.custom_modules.memory.folding import look_up
-from h3core.custom_modules.memory.recompute import BlockPlan, Keep, run_compilable
+from h3core.custom_modules.memory.recompute import BlockPlan, Keep
 from h3core.custom_modules.memory.streaming import Streamer
 from h3core.custom_modules.modulation import MODALITIES
 from h3core.custom_modules.parallel.sequence import SequenceGroup
@@ -63,7 +63,7 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
         self.block_plans: list[BlockPlan] | None = None  # None: as `gradient_checkpointing` says
         self.streamer = Streamer()
         self.sequence_group: SequenceGroup | None = None
-        self.compiled_block: Callable[..., torch.Tensor] | None = None
+        self.block_compiler: Compiler | None = None
         self.route_seed: int | None = None  # within `routed_by`
         self.collectors: list[Reports] = []  # of the open `collect` scopes
         self.checked_kernels: set[ProcessorSpec] = set()  # that `keep: attention` has met
@@ -159,8 +159,11 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
         ]
 
     def compile_repeated_blocks(self, **options: Any) -> None:
-        """Compile one graph that all like blocks share, recomputation included. `options` go to `torch.compile`."""
-        self.compiled_block = with_many_graphs(torch.compile(run_compilable, **options))
+        """Compile one graph that all like blocks share, recomputation included. `options` go to `torch.compile`.
+
+        If compiling fails, one warning says so and the blocks run uncompiled.
+        """
+        self.block_compiler = Compiler("the blocks", **options)
 
     def enable_gradient_checkpointing(self, gradient_checkpointing_func: Any = None) -> None:
         """Recompute the main blocks, as `set_keep("inputs")` does, unless there are `block_plans`."""

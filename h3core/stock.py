@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
+import torch._functorch.config
 from diffusers import MiniMaxH3Transformer3DModel
 from diffusers.models import attention_dispatch
 from diffusers.models.transformers import transformer_minimax_h3
@@ -17,6 +20,7 @@ __all__ = [
     "TorchDispatchMode",
     "active_adapters",
     "apply_rotary",
+    "compiling_backward_at_once",
     "empty_host_cache",
     "flash_attention",
     "has_hooks",
@@ -43,6 +47,12 @@ def apply_rotary(states: torch.Tensor, rotary_emb: tuple[torch.Tensor, torch.Ten
 def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
     """Have `torch.compile` treat this size as variable from the first call on."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def compiling_backward_at_once() -> AbstractContextManager[Any]:
+    """A scope in which `torch.compile` compiles the backward graph with the forward one, and raises if it cannot."""
+    scope: AbstractContextManager[Any] = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
+    return scope
 
 
 def output_is_watched(module: torch.nn.Module) -> bool:

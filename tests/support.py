@@ -99,16 +99,16 @@ def draw_clip(path, caption="a red circle", num_frames=22, sound=True, **scene):
     return path
 
 
-def random_inputs(config=TRANSFORMER, frames=3, text_rows=5, seed=0, dtype=torch.float32, device="cpu"):
-    """Forward arguments for 5 text, 14 audio and 6 x `frames` video rows; two text rows are tagged as video."""
+def random_inputs(config=TRANSFORMER, frames=3, text_rows=5, seed=0, dtype=torch.float32, device="cpu", sides=(4, 6)):
+    """Forward arguments for 5 text, 14 audio and by default 6 x `frames` video rows; two text rows count as video."""
     generator = torch.Generator().manual_seed(seed)
     embeds, video, audio = (
         torch.randn(shape, generator=generator, dtype=dtype)
-        for shape in ((text_rows, config["text_dim"]), (6 * frames, 96), (14, 32))
+        for shape in ((text_rows, config["text_dim"]), (sides[0] * sides[1] // 4 * frames, 96), (14, 32))
     )
     tags = torch.ones(text_rows, dtype=torch.long)
     tags[1:3] = 0
-    shapes = {"latent_shape": (frames, 4, 6), "patch_size": (1, 2, 2)}
+    shapes = {"latent_shape": (frames, *sides), "patch_size": (1, 2, 2)}
     return pack(
         Text(embeds, tags), video, audio, **shapes, video_time=0.2, audio_time=0.55, device=torch.device(device)
     )

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
-from functools import cache
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from h3core import stock
-from h3core.custom_modules.memory.compiling import with_many_graphs
-
-logger = logging.getLogger(__name__)
+from h3core.custom_modules.memory.compiling import Compiler
 
 CHUNK_ELEMENTS = 2**25  # of one product's input or int32 result
 ROW_MULTIPLE = 32  # CUDA's kernel refuses 16 rows or fewer, and is fastest on whole tiles
@@ -47,26 +44,7 @@ class Steps(NamedTuple):
 
 
 UNFUSED = Steps()
-
-
-@cache
-def compiled_steps() -> Steps:
-    steps: list[Any] = [with_many_graphs(torch.compile(step, dynamic=True)) for step in UNFUSED]
-    return Steps(*steps)
-
-
-@cache
-def can_fuse(device: torch.device) -> bool:
-    """Whether `torch.compile` works on this device. It needs Triton, which Windows seldom has."""
-    rows = torch.linspace(-1, 1, 40 * 64, device=device).view(40, 64)
-    codes, scales = torch.ones(48, 64, dtype=torch.int8, device=device), torch.ones(48, 1, device=device)
-    try:
-        with torch.no_grad():
-            backward_product(forward_product(rows, codes, scales, fused=True), codes, scales, fused=True)
-    except Exception as error:  # the compiler's errors share no public base
-        logger.info("int8 products run unfused, which is slower: torch.compile fails here (%.200r).", error)
-        return False
-    return True
+COMPILER = Compiler("the steps around int8 products", dynamic=True)
 
 
 def forward_product(inputs: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, fused: bool) -> torch.Tensor:
@@ -82,7 +60,9 @@ def backward_product(grad: torch.Tensor, codes: torch.Tensor, scales: torch.Tens
 
 
 def steps_for(fused: bool) -> Steps:
-    return compiled_steps() if fused and not torch.compiler.is_compiling() else UNFUSED
+    if not fused or torch.compiler.is_compiling():
+        return UNFUSED
+    return Steps(partial(COMPILER.run, round_rows), partial(COMPILER.run, scale_into), partial(COMPILER.run, transpose))
 
 
 def multiply(

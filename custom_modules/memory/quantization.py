@@ -10,14 +10,13 @@ import torch
 
 from h3core.custom_modules.memory import int8
 from h3core.errors import ConfigError, suggest
-from h3core.weights.codes import Coding, rotate_groups, rotation_matrix
+from h3core.weights.codes import CONVROT_GROUP, Coding, fitting_group, rotate_groups, rotation_matrix
 
 Scheme = Literal["int8", "fp8", "nf4"]
 Quantize = Literal["int8", "int8_convrot", "fp8", "nf4"]
 Int8Products = Literal["none", "forward", "all"]
 NF4_BLOCK = 64
 FP8 = torch.float8_e4m3fn
-CONVROT_GROUP = 256  # as in ComfyUI's files
 ROWS_AT_ONCE = 4096
 
 
@@ -94,9 +93,7 @@ class QuantizedLinear(torch.nn.Linear):
         super().__init__(layer.in_features, layer.out_features, bias=False, device="meta")
         self.scheme, self.bias = coding.scheme, layer.bias
         self.method = Method(coding.scheme, (layer.out_features, layer.in_features))
-        group, weight = coding.group, layer.weight.data
-        while group and layer.in_features % group:  # a narrow model's layers take smaller groups
-            group //= 4
+        group, weight = fitting_group(coding.group, layer.in_features), layer.weight.data
         rotation = rotation_matrix(group) if group > 1 else None
         if stored:
             codes, scales = stored
@@ -181,5 +178,4 @@ def set_int8_products(model: torch.nn.Module, mode: Int8Products) -> None:
                 sizes = f"{name} is {list(layer.method.shape)}"
                 raise ConfigError(key, f"needs sizes that are multiples of {int8.SIZE_MULTIPLE}, but {sizes}.")
     for layer in layers.values():
-        fused = mode != "none" and layer.scales.is_cuda and int8.can_fuse(layer.scales.device)
-        layer.method = layer.method._replace(int8_products=mode, fused=fused)
+        layer.method = layer.method._replace(int8_products=mode, fused=layer.scales.is_cuda)

@@ -84,8 +84,11 @@ class ChunkedMLP(PlainMLP):
                 return on_chunk(chunk, table, start)
 
         if torch.compiler.is_compiling():
-            # The number of chunks follows from the video's rows alone, so that every caption gets the same graph.
-            count = max(1, (layout.video_rows + self.chunk_size - 1) // self.chunk_size)
+            # Each number of chunks is a graph of its own. So it does not depend on the caption, and as a power of two
+            # it serves many sizes of clip.
+            count = 1
+            while count * self.chunk_size < layout.video_rows:
+                count *= 2
             size = hidden_states.shape[1] // count
             ends = [(i * size, (i + 1) * size if i < count - 1 else None) for i in range(count)]
             return torch.cat(

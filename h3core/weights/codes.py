@@ -12,6 +12,7 @@ import torch
 
 FORMATS: dict[str, Literal["int8", "fp8"]] = {"int8_tensorwise": "int8", "float8_e4m3fn": "fp8"}
 DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+CONVROT_GROUP = 256  # as in ComfyUI's files
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,17 @@ class Coding:
         return torch.tensor(list(json.dumps({"format": name, **rotation}).encode()), dtype=torch.uint8)
 
 
+def fitting_group(group: int, columns: int) -> int:
+    """The largest ConvRot group up to `group` that divides a layer's columns. Only a narrow model needs less."""
+    while group and columns % group:
+        group //= 4
+    return group
+
+
 def rotation_matrix(group: int) -> torch.Tensor:
     """Symmetric, and its own inverse."""
     four = 1 - 2 * torch.eye(4).flip(0)
-    return functools.reduce(torch.kron, [four] * round(math.log(group, 4))) / math.sqrt(group)
+    return functools.reduce(torch.kron, [four] * round(math.log(group, 4)), torch.ones(1, 1)) / math.sqrt(group)
 
 
 def rotate_groups(values: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:

@@ -79,11 +79,3 @@ def test_an_empty_model_counts_what_a_loaded_one_does(folder):
 def test_weights_that_are_not_int8_are_refused(folder):
     with pytest.raises(ConfigError, match=r"memory\.int8_products.*int8_convrot"):
         set_int8_products(ours(folder, lora=False, quantize="fp8"), "forward")
-
-
-def test_a_compiler_that_fails_leaves_the_steps_unfused(monkeypatch):
-    def fail(*_):
-        raise RuntimeError("Cannot find a working triton installation")
-
-    monkeypatch.setattr(int8, "compiled_steps", lambda: int8.Steps(fail, fail, fail))
-    assert not int8.can_fuse.__wrapped__(torch.device("cpu"))
