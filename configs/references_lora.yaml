@@ -10,7 +10,7 @@ trainers:
     dataset_name: clips/
     task: ref2va
     reference_dirs: [faces/, voices/]  # faces/a.png and voices/a.wav belong to clips/a.mp4, in that order
-    reference_image_short_edge: 1024  # the pipeline's 2048 makes over 8,000 rows of one square picture
+    reference_sizes: comfyui  # a picture shrinks to the clip's area, and is never enlarged. Remove it for diffusers
     resolution: [480, 832]
     num_frames: 124
     validation_prompts:

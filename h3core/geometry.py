@@ -81,6 +81,15 @@ class Geometry:
     def snap(self, side: float) -> int:
         return max(1, round(side / self.multiple)) * self.multiple
 
+    def reference_image_size(self, size: tuple[int, int], target: tuple[int, int]) -> tuple[int, int]:
+        """The (height, width) at which the model sees a reference image of `size`, beside a clip of size `target`."""
+        scale = self.reference_image_short_edge / min(size)
+        return self.snap(size[0] * scale), self.snap(size[1] * scale)
+
+    def reference_video_size(self, size: tuple[int, int], canvas: tuple[int, int]) -> tuple[int, int]:
+        """The same for a reference video, given the pipeline's `canvas` for its shape."""
+        return canvas
+
     def check_resolution(self, resolution: tuple[int, int]) -> None:
         if max(resolution) > MAX_SIDE:
             raise ConfigError("", f"a side may have at most {MAX_SIDE} pixels, got {list(resolution)}.")
@@ -95,6 +104,22 @@ class Geometry:
             form = f"{self.frames_per_chunk}n + {self.latents_per_chunk}"
             above = self.longest_fit(num_frames + self.frames_per_chunk)
             raise ConfigError("", f"must be {form}, or 1 for stills; got {num_frames}. Try {below or 1} or {above}.")
+
+
+@dataclass(frozen=True)
+class ComfyUIGeometry(Geometry):
+    """Sizes references as ComfyUI does, which never enlarges one."""
+
+    images_match_clip: bool = True  # its `match`; otherwise its `max`, which limits only the short edge
+
+    def reference_image_size(self, size: tuple[int, int], target: tuple[int, int]) -> tuple[int, int]:
+        scale = self.reference_image_short_edge / min(size)
+        if self.images_match_clip:
+            scale = math.sqrt(math.prod(target) / math.prod(size))
+        return self.snap(size[0] * min(1, scale)), self.snap(size[1] * min(1, scale))
+
+    def reference_video_size(self, size: tuple[int, int], canvas: tuple[int, int]) -> tuple[int, int]:
+        return (self.snap(size[0]), self.snap(size[1])) if math.prod(size) < math.prod(canvas) else canvas
 
 
 def parse_resolution(value: Any) -> tuple[int, int]:

@@ -134,15 +134,18 @@ def keyframes_for_prompt(first: Path | None, last: Path | None, size: tuple[int,
 
 
 def references(
-    paths: Sequence[Path], num_frames: int, geometry: Geometry, sounds: Sequence[Path | None] = ()
+    paths: Sequence[Path], target: tuple[int, int, int], geometry: Geometry, sounds: Sequence[Path | None] = ()
 ) -> tuple[Source, ...]:
-    """In their order, which the model reads. `num_frames` is the target's; `sounds` replace the tracks."""
+    """In their order, which the model reads. `target` is the clip's frames, height and width.
+
+    `sounds` replace the tracks.
+    """
     if len(paths) > MOST_REFERENCES:
         raise DataError(f"it has {len(paths)} references, and H3 takes {MOST_REFERENCES}; remove some")
     sources = []
     for path, sound in itertools.zip_longest(paths, sounds):
         with about("reference", path):
-            sources.append(checked(reference(path, sound, max(num_frames, SHORTEST_TARGET), geometry), geometry))
+            sources.append(checked(reference(path, sound, target, geometry), geometry))
     kinds = Counter(source.kind for source in sources)
     for kind, count in kinds.items():
         if count > LIMITS[kind]:
@@ -152,7 +155,9 @@ def references(
     return tuple(sources)
 
 
-def reference(path: Path, sound: Path | None, most_frames: int, geometry: Geometry) -> Source:
+def reference(path: Path, sound: Path | None, target: tuple[int, int, int], geometry: Geometry) -> Source:
+    most_frames = max(target[0], SHORTEST_TARGET)
+
     def samples() -> int:
         most = int(most_frames / FPS * geometry.sample_rate)
         return min(most, round(sound_duration(sound or path, most_frames / FPS) * geometry.sample_rate))
@@ -168,8 +173,7 @@ def reference(path: Path, sound: Path | None, most_frames: int, geometry: Geomet
     if not 1 / MAX_ASPECT <= cut.width / cut.height <= MAX_ASPECT:
         raise DataError(f"its {cut.width}x{cut.height} pixels are beyond 4:1; crop it")
     if not picture.duration:
-        scale = geometry.reference_image_short_edge / min(cut.height, cut.width)
-        size = (geometry.snap(cut.height * scale), geometry.snap(cut.width * scale))
+        size = geometry.reference_image_size((cut.height, cut.width), target[1:])
         return Source("image", str(path), "", picture, cut, size, size)
 
     if frames < (least := geometry.frames_per_chunk + geometry.latents_per_chunk):
@@ -177,7 +181,7 @@ def reference(path: Path, sound: Path | None, most_frames: int, geometry: Geomet
     if frames > most_frames:
         logger.warning("H3 takes only the first %d of the %d frames of the reference %s.", most_frames, frames, path)
     canvas = (geometry.multiple, geometry.canvas_short_edge, geometry.canvas_max_pixels)
-    size = resolve_canvas_size(cut.width, cut.height, *canvas)
+    size = geometry.reference_video_size((cut.height, cut.width), resolve_canvas_size(cut.width, cut.height, *canvas))
     return Source("video", str(path), "", picture, cut, size, size, samples(), str(sound) if sound else None)
 
 

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 from h3core.config.schema import REQUIRED, setting
 from h3core.errors import ConfigError, suggest
-from h3core.geometry import MAX_FRAMES, MAX_SIDE, Geometry, parse_resolution
+from h3core.geometry import MAX_FRAMES, MAX_SIDE, ComfyUIGeometry, Geometry, parse_resolution
 
 MAX_REPEATS = 999_999
 MAX_EPOCH = 10_000_000  # samples, repeats included
 KEYFRAMES = {"first": 0.4, "last": 0.1, "both": 0.25}
 TASK_KEYS = dict.fromkeys(("keyframes", "first_frame_dir", "last_frame_dir"), "fl2va")
-TASK_KEYS |= dict.fromkeys(
-    ("reference_dirs", "reference_column", "reference_image_short_edge", "reference_video_short_edge"), "ref2va"
-)
+TASK_KEYS |= dict.fromkeys(("reference_dirs", "reference_column", "reference_sizes"), "ref2va")
+TASK_KEYS |= dict.fromkeys(("reference_image_short_edge", "reference_video_short_edge"), "ref2va")
 
 
 @dataclass(kw_only=True)
@@ -36,6 +35,9 @@ class DataConfig:
     first_frame_dir: str | None = setting(None, "First frames, named like their clips. Default: the clip's own.")
     last_frame_dir: str | None = setting(None, "Last frames, likewise.")
     reference_dirs: list[str] = setting(list, "For ref2va, folders of references named like their clips, in order.")
+    reference_sizes: Literal["diffusers", "comfyui"] | None = setting(
+        None, "Size references as the program that will play the result does. Default: diffusers."
+    )
     reference_image_short_edge: int | None = setting(
         None, "Default: the pipeline's, 2048 for H3.", least=32, most=MAX_SIDE
     )
@@ -107,6 +109,8 @@ class DataConfig:
 
     def reference_geometry(self, geometry: Geometry) -> Geometry:
         edge = self.reference_video_short_edge or geometry.canvas_short_edge
+        if self.reference_sizes == "comfyui":
+            geometry = ComfyUIGeometry(**asdict(geometry), images_match_clip=self.reference_image_short_edge is None)
         return replace(
             geometry,
             canvas_short_edge=edge,

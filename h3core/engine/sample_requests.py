@@ -28,6 +28,7 @@ def settings_of(trainer: TrainerConfig) -> object:
         trainer.validation_seeds,
         trainer.validation_guidance_scales,
         trainer.validation_num_inference_steps,
+        trainer.reference_sizes,
         trainer.reference_image_short_edge,
         trainer.reference_video_short_edge,
     )

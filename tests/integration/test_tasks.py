@@ -12,8 +12,10 @@ from PIL import Image
 from h3core import Clip, ConfigError, DataError, load_config, preprocess, sample, train
 from h3core.cli import main
 from h3core.data.cache.store import Cache
+from h3core.data.config import DataConfig
 from h3core.data.dataset import Draw
 from h3core.data.items import decode
+from h3core.data.scan.prompts import ValidationPrompt, inspect_prompts
 from h3core.data.scan.survey import survey
 from h3core.engine.planning.sizes import sample_sizes
 from h3core.geometry import Geometry
@@ -285,3 +287,42 @@ def test_inversion_retraces_the_samplers_steps(make_config):
 
     assert miss(1) > 0.05
     assert miss(12) < 0.005
+
+
+@pytest.mark.parametrize(
+    ("keys", "sizes"),
+    [
+        ({}, [(2048, 2048), (2048, 2048), (2048, 6144), (768, 960), (768, 1344)]),
+        ({"reference_sizes": "comfyui"}, [(512, 512), (640, 640), (352, 1088), (256, 320), (768, 1344)]),
+        (
+            {"reference_sizes": "comfyui", "reference_image_short_edge": 1024},
+            [(512, 512), (1024, 1024), (512, 1504), (256, 320), (768, 1344)],
+        ),
+    ],
+    ids=["diffusers", "ComfyUI's match", "ComfyUI's max"],
+)
+def test_references_get_the_sizes_of_the_program_that_plays_them(tmp_path, keys, sizes):
+    """The first, second and fourth of ComfyUI's sizes were measured in ComfyUI itself, beside a clip of 480x832."""
+    files = [tmp_path / "refs" / "a" / name for name in ("1.png", "2.png", "3.png", "4.mp4", "5.mp4")]
+    files[0].parent.mkdir(parents=True)
+    for file, (height, width) in zip(files, [(512, 512), (2048, 2048), (500, 1500)], strict=False):
+        Image.new("RGB", (width, height)).save(file)
+    for file, size in zip(files[3:], [(256, 320), (816, 1428)], strict=True):
+        write_mp4(file, Clip(np.zeros((22, *size, 3), np.uint8)))
+    draw_clip(tmp_path / "clips" / "a.mp4")
+    keys = keys | {"task": "ref2va", "reference_dirs": [str(tmp_path / "refs")], "aspect_buckets": False}
+    config = DataConfig(dataset_name=str(tmp_path / "clips"), num_frames=22, **keys)
+    (item,) = survey(config, Geometry(), Cache(None)).train
+    prompt = ValidationPrompt(prompt="", references=list(map(str, files)))
+    (request,) = inspect_prompts([prompt], (22, 480, 832), config.reference_geometry(Geometry()), Cache(None))
+    assert [source.size for source in item.conditions] == [source.size for source in request.conditions] == sizes
+
+
+def test_references_smaller_than_the_text_encoders_least_size_train_and_sample(make_config, tmp_path):
+    draw_clip(tmp_path / "clips" / "a.mp4")
+    (tmp_path / "refs").mkdir()
+    Image.new("RGB", (40, 20), "red").save(face := tmp_path / "refs" / "a.png")
+    trainer = {"dataset_name": tmp_path / "clips", "task": "ref2va", "reference_dirs": [face.parent]}
+    trainer |= {"reference_sizes": "comfyui", "validation_prompts": [{"prompt": "red", "references": [face]}]}
+    titles = train(make_config(trainer, max_train_steps=1)).output_dir / "validation/audio_video/step-1/titles.json"
+    assert "image a.png 32x32x1" in titles.read_text()

@@ -112,7 +112,7 @@ def inspect_prompt(
 def read_files(prompt: ValidationPrompt, frames: int, size: tuple[int, int], geometry: Geometry) -> dict[str, Any]:
     first, last, clip = (Path(name) if name else None for name in (prompt.first_frame, prompt.last_frame, prompt.edit))
     sources = conditions.keyframes_for_prompt(first, last, size)
-    sources += conditions.references(list(map(Path, prompt.references)), frames, geometry)
+    sources += conditions.references(list(map(Path, prompt.references)), (frames, *size), geometry)
     item = None
     if clip:
         with conditions.about("clip to edit", clip):

@@ -84,8 +84,9 @@ def shape(entry: Entry, shaping: Shaping) -> list[Item]:
         items = sound_items(entry.path, shaping)
     else:
         items = picture_items(entry, entry.path, shaping)
-    frames = items[0].cut.num_frames
-    references = conditions.references(entry.references, frames, shaping.geometry, entry.reference_sounds)
+    cut = items[0].cut
+    target = (cut.num_frames, *((cut.height, cut.width) if items[0].has_video else shaping.resolution))
+    references = conditions.references(entry.references, target, shaping.geometry, entry.reference_sounds)
     return [replace(item, conditions=item.conditions + references) for item in items]
 
 

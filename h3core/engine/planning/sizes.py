@@ -10,7 +10,7 @@ import torch
 
 from h3core.data.conditions import Prompt, Source
 from h3core.data.dataset import Sample
-from h3core.geometry import Geometry
+from h3core.geometry import MAX_SIDE, Geometry
 from h3core.media.clip import Cut
 from h3core.packing import Condition, Text
 from h3core.trainers.basic import BasicTrainer
@@ -116,6 +116,6 @@ def by_config(trainer: BasicTrainer, shape: Shape, text_rows: int) -> SampleSize
     if shares:
         sources = [Source("first", "", cut=still, size=size)] * (2 if "both" in shares else 1)
     if cfg.task == "ref2va":
-        side = geometry.snap(cfg.reference_geometry(geometry).reference_image_short_edge)
-        sources = [Source("image", "", cut=still, size=(side, side))]
+        largest = cfg.reference_geometry(geometry).reference_image_size((MAX_SIDE, MAX_SIDE), size)
+        sources = [Source("image", "", cut=still, size=largest)]
     return SampleSize(shape, text_rows + sum(source.text_rows(geometry) for source in sources), tuple(sources))
