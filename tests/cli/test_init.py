@@ -91,7 +91,6 @@ def test_a_trigger_stays_text_in_every_recipe():
     assert main(["init", "--trigger", "two\nlines"]) == main(["init", "--trigger", " "]) == 2
 
 
-@needs_shared
 def test_among_many_files_the_right_ones_are_taken_and_the_rest_explained(comfyui, tmp_path, capsys):
     elsewhere = tmp_path / "other disk" / "encoders"
     elsewhere.mkdir(parents=True)

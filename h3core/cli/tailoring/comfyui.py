@@ -11,24 +11,26 @@ from h3core.data.sources.folder import walk
 from h3core.errors import ConfigError
 from h3core.reporting.console import progress
 from h3core.weights import kinds
-from h3core.weights.comfyui.search import COMPONENTS, SUFFIXES, Findings, find_components, model_folders
+from h3core.weights.comfyui.folders import local_path, model_folders
+from h3core.weights.comfyui.search import COMPONENTS, SUFFIXES, Findings, find_components
 from h3core.weights.pretrained import Pretrained, or_released
 
 
 def use_comfyui(recipe: Recipe, folder: str) -> list[str]:
     """Set the `_path` key of each component that is found under `folder`."""
-    root = Path(os.path.abspath(os.path.expanduser(folder)))
+    root = Path(os.path.abspath(local_path(folder, Path.cwd())))
     if not root.is_dir():
         raise ConfigError("--comfyui", f"{folder} is no folder. Give ComfyUI's folder, or the one of its models.")
     partition = "transformer_ref" if recipe.trainers[0].get("task") == "ref2va" else "transformer"
     base = recipe.run.get(kinds.BASE_KEY)
     model = or_released(lambda: Pretrained(os.path.expanduser(base), partition), partition, has_transformer=False)
     with under("--comfyui"):
-        findings = search(root, model, allow_pruned=recipe.run.get("lora", {}) is not None)
-    passed_over = [f"  Passed over: {reason}" for reason in findings.passed_over]
+        folders = model_folders(root)
+        findings = search(folders, model, allow_pruned=recipe.run.get("lora", {}) is not None)
+    remarks = [*places_looked_in(folders), *(f"  Passed over: {reason}" for reason in findings.passed_over)]
     if not findings.usable:
         problem = f"{root} holds no usable MiniMax H3 file. They are in Comfy-Org/MiniMax-H3 on the hub."
-        raise ConfigError("--comfyui", "\n".join([problem, *passed_over]))
+        raise ConfigError("--comfyui", "\n".join([problem, *remarks]))
 
     notes, previous = [f"Under {root}:"], kinds.BASE_KEY
     for component in COMPONENTS:
@@ -44,12 +46,24 @@ def use_comfyui(recipe: Recipe, folder: str) -> list[str]:
         if component == "transformer" and kinds.partition_named(str(best.path)) is None:
             needed = kinds.ORIGINAL_FOLDERS[partition]
             notes.append(f"    Neither its header nor its name tells FL2VA from Ref2VA. Make sure that it is {needed}.")
-    return notes + passed_over
+    return notes + remarks
 
 
-def search(root: Path, model: Pretrained, *, allow_pruned: bool) -> Findings:
+def places_looked_in(folders: list[Path]) -> list[str]:
+    """A line for each of the folders, but for those inside another that exists."""
+    there = [folder for folder in folders if folder.is_dir()]
+    outer = [folder for folder in folders if not any(other in folder.parents for other in there)]
+    return [
+        f"  Looked in {os.path.abspath(folder)}"
+        if folder in there
+        else f"  ComfyUI's settings name {os.path.normpath(folder)}, which does not exist here."
+        for folder in outer
+    ]
+
+
+def search(folders: list[Path], model: Pretrained, *, allow_pruned: bool) -> Findings:
     files: dict[str, Path] = {}  # links to one file count once, and keep their own name
-    for folder in model_folders(root):
+    for folder in folders:
         for path in walk(folder, SUFFIXES):
             files.setdefault(os.path.realpath(path), path)
     with progress("Reading headers", len(files), transient=True) as bar:

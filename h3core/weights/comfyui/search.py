@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,20 +9,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import yaml
 
-from h3core.errors import CheckpointError, ConfigError, DataError
-from h3core.files import read_text
+from h3core.errors import CheckpointError, ConfigError
 from h3core.weights import kinds
 from h3core.weights.comfyui.files import check_single_file
 from h3core.weights.comfyui.text_encoder import TABLE, TEXT_LAYER
+from h3core.weights.damage import describe_unfinished, describe_zeros
 from h3core.weights.pretrained import Pretrained
 from h3core.weights.shards import Shards, open_weights
 from h3core.weights.source import TIME_TABLE, open_source
 
 SUFFIXES = (".safetensors", ".gguf")  # the second only to say that it cannot be read
 COMPONENTS = {"transformer": kinds.TRANSFORMER, **kinds.COMPONENTS}
-EXTRA_FOLDER_KEYS = ("diffusion_models", "unet", "checkpoints", "text_encoders", "clip", "vae")
 # The transformer stays in memory, so int8 is best. The encoders only pass through it, so the most exact is.
 TRANSFORMER_PREFERENCE = ("int8", "unquantised", "fp8", "nvfp4")
 ENCODER_PREFERENCE = ("unquantised", "int8", "fp8", "nvfp4")
@@ -45,30 +42,6 @@ class Findings:
     passed_over: list[str] = field(default_factory=list)  # H3's files that cannot serve, each with the reason
 
 
-def model_folders(root: Path) -> list[Path]:
-    """Where the ComfyUI under `root` keeps its models. Any other folder is searched whole."""
-    for home in (root, root / "ComfyUI"):  # the second is the portable build's
-        if (home / "models").is_dir():
-            return [home / "models", *extra_folders(home / "extra_model_paths.yaml")]
-    return [root, *extra_folders(root / "extra_model_paths.yaml")]
-
-
-def extra_folders(file: Path) -> list[Path]:
-    """The folders that ComfyUI's `extra_model_paths.yaml` adds, if there is one."""
-    if not file.is_file():
-        return []
-    folders = []
-    try:
-        sections = yaml.safe_load(read_text(file, max_bytes=2**20)) or {}
-        for section in filter(None, sections.values()):
-            base = file.parent / os.path.expandvars(os.path.expanduser(section.get("base_path") or ""))
-            for key in EXTRA_FOLDER_KEYS:
-                folders += [base / line.strip() for line in (section.get(key) or "").splitlines() if line.strip()]
-    except (yaml.YAMLError, DataError, AttributeError, TypeError) as error:
-        raise ConfigError("", f"{file} cannot be read ({error}). Mend it, or give the folder of the models.") from None
-    return folders
-
-
 def find_components(files: Iterable[Path], model: Pretrained, *, allow_pruned: bool) -> Findings:
     """Sort `files` by what they are, keeping those that fit the base and its partition."""
     findings = Findings()
@@ -78,13 +51,18 @@ def find_components(files: Iterable[Path], model: Pretrained, *, allow_pruned: b
             shards = open_weights(path)
         except CheckpointError:
             if "h3" in path.name.lower():
-                findings.passed_over.append(f"{path} is cut short, a broken link or no safetensors file.")
+                unreadable = f"{path} is cut short, a broken link or no safetensors file."
+                findings.passed_over.append(describe_unfinished(path) or unreadable)
             continue
         kind = kinds.identify(shards.meta_tensors, shards.metadata)
         if kind == kinds.IMAGE_MODEL:
             findings.passed_over.append(f"{path} is {kind.description}.")
         for component, wanted in COMPONENTS.items():
-            if kind == wanted:
+            if kind != wanted:
+                continue
+            if damage := describe_unfinished(path) or describe_zeros(shards):
+                findings.passed_over.append(damage)
+            else:
                 pruned = any(name.endswith(TIME_TABLE) for name in shards)
                 found[component].append(Candidate(path, precision_of(shards), pruned))
 
