@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -11,9 +12,14 @@ import torch
 import torch.distributed as dist
 
 from h3core.errors import CheckpointError, H3Error, TrainingError
+from h3core.files import advice_on_writing
 
 T = TypeVar("T")
 BUCKET_ELEMENTS = 2**24
+# How gloo, NCCL and torch's store say that the other end is gone. gloo has no error class of its own for it.
+LOST_CONNECTION = re.compile(
+    r"closed|reset by peer|broken pipe|connection refused|remote process exited|timed out|timeout", re.IGNORECASE
+)
 
 
 def world_size() -> int:
@@ -27,9 +33,12 @@ def wire_device() -> torch.device:
 
 @contextmanager
 def noticing_death() -> Iterator[None]:
+    """Explain a lost connection. An earlier kernel's CUDA error often shows in a collective too, and stays as it is."""
     try:
         yield
     except RuntimeError as error:
+        if "CUDA" in str(error).upper() or not LOST_CONNECTION.search(str(error)):
+            raise
         raise TrainingError(f"Another process of this run has died; see its output. ({error})") from None
 
 
@@ -92,7 +101,7 @@ def run_on_all_ranks(work: Callable[[], T]) -> list[T]:
         outcome = work()
     except OSError as error:
         problem = f"{error.filename or 'A file'} cannot be written ({error.strerror})."
-        outcome = CheckpointError(f"{problem} Is the disk full?")
+        outcome = CheckpointError(f"{problem} {advice_on_writing(error)}")
     except H3Error as error:
         outcome = error
     outcomes = gather(outcome)

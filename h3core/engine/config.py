@@ -81,6 +81,7 @@ class RunConfig:
     transformer_qkv: Qkv | None = setting(
         None, "Its QKV order. Default: stacked in a file, interleaved in MiniMax's shards."
     )
+    check_base: bool = setting(True, "Before training, warn if the base's files or its loss show that it is broken.")
     output_dir: str = setting(REQUIRED, "Where the run's results go. Running again resumes from there.")
     resume_from_checkpoint: str | None = setting(None, "Another run's checkpoints/step-N, to go on from in output_dir.")
     cache_dir: str | None = setting(None, "The latent cache. Default: $H3CORE_CACHE, or the user's cache folder.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -44,6 +45,7 @@ def start_accelerator() -> Accelerator:
     """Choose the device and join the other processes. No model is `prepare`d: that would autocast float32 modules."""
     refuse_what_cannot_be_honoured()
     configure_allocator()
+    atexit.unregister(leave_group)
     # Left alone, accelerate would take Apple's GPU, which lacks the float64 that positions and folding need.
     on_cpu = not torch.cuda.is_available() or parse_flag_from_env("ACCELERATE_USE_CPU")
     handlers = []
@@ -55,6 +57,19 @@ def start_accelerator() -> Accelerator:
         kind = accelerator.distributed_type.value
         raise ConfigError("", f"accelerate is set up for {kind}, which h3core does not use. {USE_PARALLEL}")
     return accelerator
+
+
+def leave_group_at_exit() -> None:
+    """Have the process group destroyed when the program ends. Until then it may start another run in that group.
+
+    Call it once a run has ended well. After a failure the others may wait in a collective, and NCCL would hang.
+    """
+    atexit.register(leave_group)
+
+
+def leave_group() -> None:
+    if dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def backend_for(on_cpu: bool) -> str:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from h3core.engine.config import RunConfig
 from h3core.engine.output.saved_steps import best_step, files_of_step, saved_steps
 from h3core.reporting.damage import Protection
+from h3core.reporting.merges import merge_warnings, read_merges
 from h3core.reporting.report import REFRESH_SECONDS, State, Status, write_report
 
 logger = logging.getLogger(__name__)
@@ -20,7 +21,8 @@ MOST_TIME = 0.01  # the share of the run's time that the rewrites between valida
 class LiveReport:
     """Writes the report, and times the run for it. The time left includes validations and checkpoints."""
 
-    def __init__(self, config: RunConfig, protections: Mapping[str, Protection]) -> None:
+    def __init__(self, config: RunConfig, protections: Mapping[str, Protection], base_warnings: Sequence[str]) -> None:
+        self.base_warnings = base_warnings
         self.config, self.protections, self.folder = config, protections, Path(config.output_dir)
         self.start: tuple[int, float] | None = None  # the step and the time at which this process began to train
         self.due_at = 0.0
@@ -53,8 +55,13 @@ class LiveReport:
             best_files=files_of_step(config, folder, best.step, saved[best.step]) if best else {},
             results=saved,
             protections=self.protections,
+            base_warnings=self.base_warnings,
+            merges=read_merges(saved),
         )
         write_report(folder, status)
         self.due_at = max(self.due_at, began + (time.monotonic() - began) / MOST_TIME)
         if best and state == "finished":
             logger.info("The best step is %d. %s", best.step, best.rule)
+        if state == "finished":
+            for warning in (*merge_warnings(status.merges, best.step if best else None), *self.base_warnings):
+                logger.warning("%s", warning)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -14,15 +13,17 @@ from h3core.custom_modules.parallel.collectives import run_on_all_ranks
 from h3core.data.sources import fastvideo
 from h3core.device import own_randomness
 from h3core.engine.config import ConfigSource
-from h3core.engine.launch import load_launched_config, start_accelerator
+from h3core.engine.launch import leave_group_at_exit, load_launched_config, start_accelerator
 from h3core.engine.loop import Callback, run_loop
 from h3core.engine.output import checkpoints
 from h3core.engine.output import folder as output
+from h3core.engine.output.commits import check_same_commits, using_recorded_commits
 from h3core.engine.output.export import lora_path
 from h3core.engine.output.model_card import push
 from h3core.engine.output.resuming import checkpoint_to_resume
 from h3core.engine.preflight import final_plan, name_device, preflight
 from h3core.engine.sample import sample
+from h3core.engine.stages.base_check import check_encoder_files, check_transformer
 from h3core.engine.stages.blueprint import Blueprint, check_trainers_processors, make_blueprint
 from h3core.engine.stages.companions import load_embedders
 from h3core.engine.stages.data import encode_data, scan_data
@@ -30,8 +31,8 @@ from h3core.engine.stages.loading import assemble, holding_memory, load_model
 from h3core.engine.stages.start import start_training
 from h3core.engine.stages.tuning import tuned
 from h3core.engine.training import Training
-from h3core.errors import ConfigError
 from h3core.reporting.report import State
+from h3core.reporting.trackers import check_installed, log_in
 
 __all__ = ["TrainResult", "preprocess", "sample", "train"]
 
@@ -61,38 +62,45 @@ def train(
     """
     run = load_launched_config(config, overrides)
     folder = Path(run.output_dir)
-    for tracker in run.report_to:
-        if importlib.util.find_spec(tracker) is None:
-            raise ConfigError("report_to", f"{tracker} is not installed: pip install {tracker}")
+    check_installed(run.report_to)
     output.check_folder(run)
     accelerator = start_accelerator()
     name_device(run, accelerator.device)
+    if accelerator.is_main_process:
+        log_in(run.report_to)
     with ExitStack() as stack:
+        stack.enter_context(using_recorded_commits(run, folder))
         stack.enter_context(own_randomness(accelerator.device, run.seed))
         blueprint = make_blueprint(run, accelerator, together=True)
         check_trainers_processors(blueprint)
         scanned = preflight(blueprint)
+        check_same_commits(blueprint.processes)
+        base_warnings = check_encoder_files(blueprint)
         embedders = load_embedders(blueprint)
         run_on_all_ranks(lambda: stack.enter_context(output.owning(run)) if accelerator.is_main_process else None)
         checkpoint = checkpoint_to_resume(run, blueprint.processes)
         stack.enter_context(holding_memory(blueprint))
         blueprint = tuned(blueprint, "scanned")
         encoded = encode_data(replace(scanned, blueprint=blueprint))
-        assembly = assemble(load_model(blueprint, final_plan(encoded)), encoded)
+        loaded = load_model(blueprint, final_plan(encoded))
+        base_warnings += check_transformer(loaded)
+        assembly = assemble(loaded, encoded)
         finished = has_result(blueprint, checkpoint)  # also, all have read the folder before the first writes to it
         stack.callback(blueprint.gallery.trackers.finish)
         for trainer in blueprint.trainers:
             stack.callback(trainer._close_data)
-        training = start_training(assembly, checkpoint, finished, embedders)
+        training = start_training(assembly, checkpoint, finished, embedders, base_warnings)
         run_to_the_end(training, finished, callback, on_start)
         if accelerator.is_main_process and run.push_to_hub and training.step == run.max_train_steps:
             push(run)
         accelerator.wait_for_everyone()
+    leave_group_at_exit()
+    assert training.checkpoint
     return TrainResult(
         status="completed" if training.step == run.max_train_steps else "stopped",
         step=training.step,
         output_dir=folder,
-        checkpoint=folder / "checkpoints" / f"step-{training.step}",
+        checkpoint=training.checkpoint.folder,
         loras={name: lora_path(folder, name) for name in run.exported_adapters()},
         transformer=folder / run.partition if run.lora is None else None,
     )
@@ -129,13 +137,16 @@ def preprocess(
     config: ConfigSource, overrides: Sequence[str] = (), *, fastvideo_dir: str | os.PathLike[str] | None = None
 ) -> Path:
     """Fill the cache for training, and return its folder. Also write FastVideo's Parquet if asked."""
-    blueprint = make_blueprint(load_launched_config(config, overrides))
-    if fastvideo_dir is not None:
-        fastvideo.check_export_folder(Path(fastvideo_dir))
-    blueprint.accelerator.wait_for_everyone()
-    with own_randomness(blueprint.device):
-        encode_data(scan_data(blueprint))
-    if fastvideo_dir is not None and blueprint.accelerator.is_main_process:
-        items = {(i.video_id, i.captions): i for trainer in blueprint.trainers for i in trainer.survey.train}
-        fastvideo.export(Path(fastvideo_dir), list(items.values()), blueprint.shared.cache_keys)
+    run = load_launched_config(config, overrides)
+    with using_recorded_commits(run, Path(run.output_dir)):
+        blueprint = make_blueprint(run)
+        if fastvideo_dir is not None:
+            fastvideo.check_export_folder(Path(fastvideo_dir))
+        blueprint.accelerator.wait_for_everyone()
+        with own_randomness(blueprint.device):
+            encode_data(scan_data(blueprint))
+        if fastvideo_dir is not None and blueprint.accelerator.is_main_process:
+            items = {(i.video_id, i.captions): i for trainer in blueprint.trainers for i in trainer.survey.train}
+            fastvideo.export(Path(fastvideo_dir), list(items.values()), blueprint.shared.cache_keys)
+    leave_group_at_exit()
     return blueprint.shared.cache.root

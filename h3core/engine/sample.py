@@ -13,8 +13,9 @@ from h3core.config.schema import build, under
 from h3core.custom_modules.lora.adapters import FrozenAdapterConfig
 from h3core.device import own_randomness
 from h3core.engine.config import ConfigSource, RunConfig, load_config
-from h3core.engine.launch import start_accelerator
+from h3core.engine.launch import leave_group_at_exit, start_accelerator
 from h3core.engine.output import recorded
+from h3core.engine.output.commits import using_recorded_commits
 from h3core.engine.output.export import exported_step, load_export
 from h3core.engine.preflight import final_plan, name_device, preflight
 from h3core.engine.results import Step, open_run, saved_result, step_number
@@ -83,9 +84,11 @@ def sample(
     groups = [results] if run.lora else [{number: result} for number, result in results.items()]
     written: list[Path] = []
     cells: dict[Variant, list[Cell]] = {}
-    for group in groups:
-        files, own_cells = sample_results(load_config(run), group, scales, root)
-        written, cells = written + files, cells | own_cells
+    with using_recorded_commits(run, folder):
+        for group in groups:
+            files, own_cells = sample_results(load_config(run), group, scales, root)
+            written, cells = written + files, cells | own_cells
+    leave_group_at_exit()
     if compares and is_first_process() and any(cells.values()):
         written.append(write_comparison(root / COMPARISON, cells, list(results), scales, best))
     return written

@@ -15,18 +15,20 @@ from h3core.engine.live_report import LiveReport
 from h3core.engine.optim.optimization import Optimization
 from h3core.engine.output import checkpoints
 from h3core.engine.output import folder as output
-from h3core.engine.output.export import describe, export
+from h3core.engine.output.export import describe, export, measure_merges
 from h3core.engine.output.extra_state import gather_extra_state
-from h3core.engine.output.marker import RUN_MARKER
+from h3core.engine.output.marker import HUB_COMMITS, RUN_MARKER
 from h3core.engine.output.model_card import write_model_card
 from h3core.engine.stages.loading import Assembly
 from h3core.engine.step_metrics import StepReporter
 from h3core.errors import H3Error
 from h3core.files import write_json
+from h3core.reporting.merges import MERGE_FILE, write_merges
 from h3core.reporting.metrics import MetricsFile
 from h3core.reporting.report import State
 from h3core.reporting.side_files import SideFiles
 from h3core.trainers.basic import BasicTrainer
+from h3core.weights.commits import chosen_commits
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +97,11 @@ class Training:
             self.export_step()
 
     def export_step(self) -> None:
-        self.export(self.folder / "loras" / f"step-{self.step}", named=True)
+        folder = self.folder / "loras" / f"step-{self.step}"
+        self.export(folder, named=True)
+        if self.writes:
+            with self.side_files.writing(folder.parent / MERGE_FILE):
+                write_merges(folder, measure_merges(self.assembly, folder))
 
     def report(self, state: State = "training") -> None:
         if self.writes:
@@ -104,7 +110,7 @@ class Training:
 
     def save(self) -> None:
         """Write this step's LoRAs and then its checkpoint, whose existence says that the step needs no repeating."""
-        is_first = not checkpoints.numbered(self.folder / "checkpoints")
+        is_first = not checkpoints.all_checkpoints(self.folder / "checkpoints")
         if self.writes and is_first:
             output.note(self.config, first_save=self.step)
         try:
@@ -130,6 +136,7 @@ class Training:
             "identity": output.identity(self.config),
             "provenance": self.provenance,
             "extra_state": extra_state,
+            HUB_COMMITS: chosen_commits(),
         }
         root, extra = self.folder / "checkpoints", self.assembly.extra_weights()
         self.checkpoint = checkpoints.save(root, state, self.optimization, extra, self.processes, state_tensors)

@@ -18,6 +18,7 @@ from h3core.files import read_json, write_text
 from h3core.reporting.best_step import BestStep, Metrics, by_step
 from h3core.reporting.charts import BOX, Chart, Curve, chart
 from h3core.reporting.damage import Protection, damage_warnings
+from h3core.reporting.merges import LEAST_SURVIVAL, Merge, merge_warnings
 from h3core.reporting.metrics import MetricsFile
 
 REFRESH_SECONDS = 30
@@ -49,6 +50,8 @@ class Status:
     best_files: Mapping[str, Path] = field(default_factory=dict)  # by what each is for
     results: Mapping[int, Path] = field(default_factory=dict)  # one file or folder for each saved step
     protections: Mapping[str, Protection] = field(default_factory=dict)  # by the trainers' names in the metrics
+    base_warnings: Sequence[str] = ()
+    merges: Mapping[int, list[Merge]] = field(default_factory=dict)  # by step
 
 
 class Player(NamedTuple):
@@ -77,10 +80,11 @@ def write_report(folder: Path, status: Status) -> None:
     training = curves(MetricsFile(folder / "metrics.jsonl").read())
     health_lines = MetricsFile(folder / "validation" / "metrics.jsonl").read()
     health, sampled = by_step(health_lines), sampled_steps(folder)
-    warnings = latest_warnings(health, status.protections)
+    best = status.best.step if status.best else None
+    warnings = [*status.base_warnings, *latest_warnings(health, status.protections)]
+    warnings += merge_warnings(status.merges, best)
     if dropped := training.pop("dropped", None):
         warnings.append(f"{len(dropped)} step(s) were not finite and were dropped, the last at step {dropped[-1][0]}.")
-    best = status.best.step if status.best else None
     columns, rows = table(health, sampled)
     page = template().render(
         name=folder.name,
@@ -92,6 +96,7 @@ def write_report(folder: Path, status: Status) -> None:
         samples={trainer: strips(steps, best) for trainer, steps in sampled.items()},
         hides_steps=any(len(steps) > MOST_SHOWN_STEPS for steps in sampled.values()),
         sections={"Health": charts(curves(health_lines), status), "Training": charts(training, status)},
+        least_survival=LEAST_SURVIVAL,
         box=BOX,
         columns=columns,
         rows=rows,

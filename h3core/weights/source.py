@@ -24,6 +24,8 @@ WRAPPERS = ("model.diffusion_model.", "diffusion_model.", "")
 class DiffusersSource:
     """`meta_tensors` has every weight's shape and dtype, and `weight` gives its value."""
 
+    qkv: native.Qkv | None = None  # the order in which it is read; diffusers' layout has none
+
     def __init__(self, path: Path, shards: Shards | None = None) -> None:
         self.path, self.shards = path, shards or Shards(path)
         self.config: dict[str, Any] = {k: v for k, v in (read_json(path / "config.json") or {}).items() if k[0] != "_"}
@@ -40,6 +42,8 @@ class DiffusersSource:
 
 
 class NativeSource(DiffusersSource):
+    qkv: native.Qkv
+
     def __init__(self, path: Path, shards: Shards, qkv: native.Qkv) -> None:
         self.path, self.shards, self.qkv = path, shards, qkv
         prefix = next((wrapper for wrapper in WRAPPERS if f"{wrapper}video_patch_proj.weight" in shards), None)

@@ -128,7 +128,7 @@ def test_a_measured_run_states_its_time_keeps_its_choices_and_survives_a_failed_
 
     monkeypatch.setattr(tuning, "is_measured", lambda _: True)
     monkeypatch.setattr(tuning, "tune", tune_briefly)
-    monkeypatch.setattr(tuning, "measure_bandwidth", lambda _: 1e9)
+    monkeypatch.setattr(tuning, "measure_bandwidth", lambda *_: 1e9)
     memory = {"quantize": "int8_convrot", "int8_products": "auto"}
     config = make_config({"num_frames": 5, "resolution": 32}, memory=memory, cache_dir=tmp_path / "cache")
     with caplog.at_level(logging.INFO, "h3core"):

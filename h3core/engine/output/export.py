@@ -15,7 +15,9 @@ from h3core.custom_modules import ConfigurableH3Transformer
 from h3core.custom_modules.lora.adapters import DEFAULT_ADAPTER, lora_weights
 from h3core.engine.config import RunConfig
 from h3core.engine.stages.loading import EXTRA_STATE, Assembly
-from h3core.files import PARTIAL, read_json, remove, write_json
+from h3core.files import PARTIAL, finish, read_json, remove, write_json
+from h3core.reporting.merges import Merge
+from h3core.weights.lora_dialects import read_lora
 from h3core.weights.lora_file import (
     COMFYUI_FILE,
     EXPORT_VERSION,
@@ -26,6 +28,7 @@ from h3core.weights.lora_file import (
     write_comfyui_lora,
     write_diffusers_lora,
 )
+from h3core.weights.merging import measure_survival
 from h3core.weights.shards import Shards, check_fit, read_metadata, write_shards, write_tensors
 from h3core.weights.source import DiffusersSource
 
@@ -100,6 +103,13 @@ def export(
             trainer.save_model(folder)
 
 
+def measure_merges(assembly: Assembly, folder: Path) -> list[Merge]:
+    """How much of each LoRA that was exported to `folder` would survive ComfyUI's merge."""
+    loras = {name: read_lora(lora_path(folder, name))[0] for name in assembly.config.exported_adapters()}
+    measured = {name: measure_survival(lora, assembly.source) for name, lora in loras.items()}
+    return [Merge(name, *survival) for name, survival in measured.items() if survival]
+
+
 def exported_weights(assembly: Assembly) -> dict[str, torch.Tensor]:
     return without_helpers(assembly.extra_weights(), assembly.config)
 
@@ -132,7 +142,7 @@ def write_transformer(
     names = sorted(file.name for file in staged.iterdir())
     folder.mkdir(exist_ok=True)
     for name in names:
-        (staged / name).replace(folder / name)
+        finish(staged / name, folder / name)
     staged.rmdir()
     for name in set(earlier) - set(names):
         (folder / Path(name).name).unlink(missing_ok=True)

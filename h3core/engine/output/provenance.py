@@ -29,7 +29,7 @@ NEUTRAL_KEYS = (
     *("output_dir", "cache_dir", "checkpoint", "resume_from", "report_to", "tracker_", "wandb", "push_to_hub", "hub_"),
     *("gradient_checkpointing", "parallel", "max_dropped_steps", "budget_gib", "host_budget", "pinned_budget", "keep"),
     *("offload_", "stream_blocks", "compile", "validation_", "health_", "dataloader_", "debug", "strict"),
-    *("likeness_", "comfyui_"),
+    *("likeness_", "comfyui_", "check_base"),
 )
 
 

@@ -18,6 +18,7 @@ from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.health import counting_passes
 from h3core.trainers.preservation.config import USUAL_INFERENCE_STEPS
 from h3core.trainers.preservation.samples import usual_shape
+from h3core.weights.native import Qkv
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ def inference_steps(trainer: BasicTrainer) -> int:
 
 
 def clip_entries(blueprint: Blueprint, trainer: BasicTrainer, base: str) -> list[str]:
-    """Where the cache holds each held prompt's clip, for the base with this fingerprint."""
+    """Where the cache holds each held prompt's clip, for the base with this key from `remember_model`."""
     processors = replace(trainer.cfg.attn_config, adapters=None, routing=None)
     changes_model = not all(spec.create().exact for spec in processors.specs())
     model = (base, blueprint.config.memory.quantize, processors.to_dict() if changes_model else None)
@@ -37,9 +38,29 @@ def clip_entries(blueprint: Blueprint, trainer: BasicTrainer, base: str) -> list
 
 
 def base_record(blueprint: Blueprint) -> list[str | None]:
-    """The key under which the cache remembers the base's fingerprint, for commands that load no weights."""
+    """Where the cache remembers the base's key, for commands that load no weights."""
     config = blueprint.config
-    return [config.pretrained_model_name_or_path, config.revision, config.transformer_path, "transformer"]
+    record = [config.pretrained_model_name_or_path, config.revision, config.transformer_path, "transformer"]
+    return [*record, config.transformer_qkv] if config.transformer_qkv else record
+
+
+def remember_model(blueprint: Blueprint, fingerprint: str, qkv: Qkv | None) -> str:
+    """Return a key for all that decides what the base generates, given its weights' `fingerprint` and order.
+
+    The same weights are another model in another QKV order, or with another config or scheduler. The way in which a
+    cache first saw them without `transformer_qkv` goes by the fingerprint alone, as its earlier clips do.
+    """
+    shared = blueprint.shared
+    if not any(trainer.cfg.generates_clips for trainer in blueprint.trainers):
+        return fingerprint
+    dimensions = {key: value for key, value in blueprint.transformer.config.items() if not key.startswith("_")}
+    reading = digest(qkv, dimensions, shared.scheduler.shift, shared.audio_scheduler.shift)
+    key = digest(fingerprint, reading)
+    if not blueprint.config.transformer_qkv:
+        first_reading = shared.cache.memoised("encoders", [fingerprint, "first reading"], lambda: reading)
+        key = fingerprint if reading == first_reading else key
+    shared.cache.remember("encoders", base_record(blueprint), key)
+    return key
 
 
 def known_entries(blueprint: Blueprint, trainer: BasicTrainer) -> list[str]:
@@ -53,7 +74,6 @@ def generate_class_clips(blueprint: Blueprint, trainer: BasicTrainer, base: str)
     if not trainer.cfg.generates_clips:
         return []
     cache, processes = blueprint.shared.cache, blueprint.processes
-    cache.remember("encoders", base_record(blueprint), base)
     entries = clip_entries(blueprint, trainer, base)
     lacking = largest([entry not in cache for entry in entries])  # nodes may have caches of their own
     missing = [index for index, lacks in enumerate(lacking) if lacks]

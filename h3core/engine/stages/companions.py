@@ -55,7 +55,7 @@ def load_embedders(blueprint: Blueprint) -> dict[str, FrameEmbedder]:
 def companions_of(
     blueprint: Blueprint, trainer: BasicTrainer, base: str, embedders: Mapping[str, FrameEmbedder]
 ) -> Companions:
-    """`base` is the base's fingerprint. All processes call this together."""
+    """`base` is the key that `remember_model` gave. All processes call this together."""
     preservation = likeness = None
     if trainer.cfg.preserved_share:
         clips = generate_class_clips(blueprint, trainer, base)

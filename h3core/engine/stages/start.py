@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from h3core.config.schema import to_plain, under
 from h3core.custom_modules.parallel.collectives import gather
@@ -15,6 +15,7 @@ from h3core.engine.output.checkpoints import Checkpoint
 from h3core.engine.output.extra_state import pack_extra_state, restore_extra_state
 from h3core.engine.output.provenance import compare_provenance, provenance_of
 from h3core.engine.output.resuming import carry_over
+from h3core.engine.stages.class_clips import remember_model
 from h3core.engine.stages.companions import companions_of
 from h3core.engine.stages.loading import Assembly
 from h3core.engine.stages.tuning import RUN_FILE, record_in_run
@@ -30,26 +31,28 @@ def start_training(
     checkpoint: Checkpoint | None = None,
     finished: bool = False,
     embedders: Mapping[str, FrameEmbedder] | None = None,
+    base_warnings: Sequence[str] = (),
 ) -> Training:
     """Open the data, build the optimizers, resume from `checkpoint`, and begin the run's reporting.
 
     `finished` says that the folder holds the last step's result already. `embedders` are the likeness models.
+    The report shows the `base_warnings`.
     """
     provenance = provenance_of(assembly)
     if checkpoint and not finished:
         compare_provenance(assembly.config, provenance, checkpoint)
     assembly.transformer.train()
-    protections = {}
+    protections, model_key = {}, remember_model(assembly.blueprint, provenance["base"], assembly.source.qkv)
     for trainer in assembly.trainers:
         steps_taken, samples_seen = checkpoint.state["trainers"][trainer.name] if checkpoint else (0, 0)
         with under(f"trainers.{trainer.index}"):
-            companions = companions_of(assembly.blueprint, trainer, provenance["base"], embedders or {})
+            companions = companions_of(assembly.blueprint, trainer, model_key, embedders or {})
             trainer._open_data(steps_taken, samples_seen, companions)
         protections[trainer.log_name] = companions.protection
     pack_extra_state(assembly.stateful_modules(), {})  # what cannot be saved shows now, not at the first checkpoint
 
     optimization = Optimization(assembly.blueprint, assembly.placement.optimizer_on_host)
-    training = Training(assembly, optimization, provenance, LiveReport(assembly.config, protections))
+    training = Training(assembly, optimization, provenance, LiveReport(assembly.config, protections, base_warnings))
     if checkpoint:
         resume(training, checkpoint)
     if training.writes:

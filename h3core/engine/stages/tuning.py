@@ -12,6 +12,7 @@ import torch
 from h3core.custom_modules.parallel.collectives import gather
 from h3core.custom_modules.tuning import Tuning, TuningJob, measure_bandwidth, tune
 from h3core.device import describe_device, release_memory
+from h3core.engine.planning.demand import total
 from h3core.engine.planning.sizes import Known, SampleSize, sample_sizes
 from h3core.engine.planning.time.cards import Rates, Speed
 from h3core.engine.planning.time.estimate import ASSUMED_FILES
@@ -72,7 +73,8 @@ def measure(blueprint: Blueprint, known: Known) -> tuple[Tuning, Speed]:
     # A resumed run's record may be of another size, to which a block's time is about proportional.
     seconds = tuning.timing.forward_backward * job.layout.num_rows / tuning.rows
     flops = costs.blocks[tuning.block_index][job.keep].flops / seconds
-    rates = Rates(flops, flops, measure_bandwidth(blueprint.device))
+    # No more than a block's weights, which is what a run copies and what its plan has room for.
+    rates = Rates(flops, flops, measure_bandwidth(blueprint.device, total(job.block.parameters())))
     return tuning, Speed(rates.scaled(SLOWEST), rates.scaled(FASTEST), tuning.device, measured=True)
 
 
