@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo quick test lint
+.PHONY: demo quick test test-cuda lint
 
 demo: $(VENV)/.installed
 	$(BIN)/h3core demo
@@ -13,6 +13,9 @@ quick: $(VENV)/.installed-dev
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2
+
+test-cuda: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.cuda
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

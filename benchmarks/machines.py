@@ -5,16 +5,13 @@ ComfyUI's pruned int8 file is stood in for by a sparse file with its header, whi
 
 from __future__ import annotations
 
-import json
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
+from benchmarks.hollow_files import write_pruned_int8
 from h3core import load_config
-from h3core.custom_modules.loading import Storage, empty_transformer
 from h3core.device import GIB, pinning_limit
 from h3core.engine.planning.budgets import Budgets
 from h3core.engine.planning.jobs import plan_from_config
@@ -22,11 +19,7 @@ from h3core.engine.planning.plan import Plan
 from h3core.engine.planning.time.cards import card_named
 from h3core.engine.planning.time.estimate import span
 from h3core.engine.stages.blueprint import make_blueprint
-from h3core.weights import native
-from h3core.weights.codes import Coding
 from h3core.weights.pretrained import RELEASED, Released
-from h3core.weights.shards import DTYPES
-from h3core.weights.source import TIME_TABLE
 
 RECIPES = Path(__file__).parent.parent / "configs"
 # GiB of RAM that are assumed gone before the planner looks: the desktop's, and this process's with CUDA loaded.
@@ -42,10 +35,12 @@ class Job:
     ram: int
     systems: tuple[str, ...]
 
-    def budgets(self, system: str) -> Budgets:
+    def free_ram(self, system: str) -> float:
         ram = self.ram / 2 if system == "wsl" else self.ram  # WSL's default share
-        free = ram - TAKEN_BY_SYSTEM[system] - TAKEN_BY_PROCESS
-        return Budgets.of_free(self.free_on_card * GIB, free * GIB, pinning_limit(self.ram * GIB, system))
+        return (ram - TAKEN_BY_SYSTEM[system] - TAKEN_BY_PROCESS) * GIB
+
+    def budgets(self, system: str) -> Budgets:
+        return Budgets.of_free(self.free_on_card * GIB, self.free_ram(system), pinning_limit(self.ram * GIB, system))
 
 
 JOBS = [
@@ -55,34 +50,10 @@ JOBS = [
 ]
 
 
-def write_pruned_int8_header(path: Path) -> None:
-    """The released model as ComfyUI's pruned int8 file. Only the tensors that describe it have values."""
-    table = torch.zeros(1025, 8)
-    weights = empty_transformer({"time_embed_dim": table.shape[1]}, torch.bfloat16, table).state_dict()
-    described, hollow = {TIME_TABLE: table}, {}
-    for key, names in native.by_native_name(weights).items():
-        hollow[key] = native.join_rows([weights[name] for name in native.diffusers_names(key)], key)
-        if Storage(fold_adaln=True).is_large(names[0]):
-            hollow[key] = hollow[key].to(torch.int8)
-            hollow[f"{key}_scale"] = hollow[key][:, :1].float()
-            described[key.removesuffix("weight") + "comfy_quant"] = Coding("int8", 256).describe()
-    codes, header, offset = {dtype: code for code, dtype in DTYPES.items()}, {}, 0
-    for name, tensor in (described | hollow).items():
-        span = [offset, offset + tensor.nbytes]
-        header[name] = {"dtype": codes[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
-        offset += tensor.nbytes
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.writelines(tensor.numpy().tobytes() for tensor in described.values())
-        file.truncate(8 + len(text) + offset)
-
-
 def plans(job: Job, folder: Path) -> Iterator[tuple[str, Plan]]:
     overrides = ["mixed_precision=bf16"]
     if job.int8:
-        write_pruned_int8_header(folder / "pruned_int8.safetensors")
+        write_pruned_int8(folder / "pruned_int8.safetensors")
         overrides.append(f"transformer_path={folder / 'pruned_int8.safetensors'}")
     config = load_config(RECIPES / f"{job.recipe}.yaml", overrides)
     blueprint = make_blueprint(config, model=Released(), speed=card_named("rtx4090").speed())

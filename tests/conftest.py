@@ -1,6 +1,7 @@
 import gc
 import os
 import random
+from contextlib import nullcontext
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "WANDB_SILENT": "true", "OMP_NUM_THREADS": "1"}
 
@@ -9,6 +10,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.simulated_card import is_simulated
+from tests.simulated_card.values import with_values
 from tests.support import draw_clip, write_random_checkpoint
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -46,6 +49,12 @@ def start_with_the_longest(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def simulated_card():
+    with with_values() if is_simulated() else nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -126,6 +135,7 @@ def make_config(checkpoint, clips, tmp_path):
             "mixed_precision": "no",
             "memory": {"keep": "inputs"},
             "report_to": [],
+            "check_base": False,  # its weights are random
             "lora": {"rank": 4},
             "trainers": [trainer | quick(own) | own for own in trainers or [{}]],
         } | run

@@ -52,24 +52,27 @@ def test_only_pinning_is_limited(machine, system, limit):
 
 
 @pytest.mark.parametrize(
-    ("options", "variable", "expands"),
+    ("options", "variable", "wanted"),
     [
-        ({}, None, True),
-        ({"system": "windows"}, None, False),
-        ({"system": "wsl"}, None, False),
-        ({"is_initialized": lambda: True}, None, False),
-        ({"is_available": lambda: False}, None, False),
-        ({}, "PYTORCH_ALLOC_CONF", False),
-        ({}, "PYTORCH_CUDA_ALLOC_CONF", False),
+        ({}, None, ["expandable_segments:True"]),
+        ({"system": "windows"}, None, ["max_split_size_mb:64"]),
+        ({"system": "wsl"}, None, ["max_split_size_mb:64"]),
+        ({"is_initialized": lambda: True, "memory_reserved": lambda: 0}, None, ["expandable_segments:True"]),
+        ({"is_initialized": lambda: True, "memory_reserved": lambda: 2**21}, None, []),
+        ({"is_available": lambda: False}, None, []),
+        ({}, "PYTORCH_ALLOC_CONF", []),
+        ({}, "PYTORCH_CUDA_ALLOC_CONF", []),
     ],
 )
-def test_segments_expand_where_they_work_and_nobody_chose_otherwise(machine, monkeypatch, options, variable, expands):
+def test_the_allocator_is_set_for_its_system_unless_somebody_has_chosen(
+    machine, monkeypatch, options, variable, wanted
+):
     machine(**options)
     monkeypatch.setattr(stock, "set_allocator_settings", (settings := []).append)
     if variable:
         monkeypatch.setenv(variable, "max_split_size_mb:128")
     device.configure_allocator()
-    assert settings == (["expandable_segments:True"] if expands else [])
+    assert settings == wanted
 
 
 @pytest.mark.parametrize(

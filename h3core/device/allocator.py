@@ -16,21 +16,25 @@ from h3core.device.host import GIB, host_system
 
 ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 DRIVER_ROOM = GIB // 4  # for kernels and library handles, which load later and outside torch's allocator
+EXPANDABLE = "expandable_segments:True"
+# Windows ignores expandable segments, and under WSL they can fail the first allocation. There, large blocks are never
+# split, so that each can be given back when the card is full. Split ones held 1.7 GiB that a 16 GB card then lacked.
+WHOLE_BLOCKS = "max_split_size_mb:64"
 
 
 def configure_allocator() -> None:
-    """Turn on expandable segments, which leave few fragments, where they work. Call it before CUDA starts.
+    """Set the allocator to leave few fragments.
 
-    Windows ignores them, and under WSL they can fail the first allocation. A process that has allocator settings of
-    its own, or that already uses CUDA, is left as it is.
+    A process that has allocator settings of its own, or that already holds GPU memory, is left as it is. That CUDA has
+    started says nothing: importing bitsandbytes starts it.
     """
-    if host_system() != "linux" or torch.version.hip or not torch.cuda.is_available():
+    if torch.version.hip or not torch.cuda.is_available():
         return
-    if allocator_settings() or torch.cuda.is_initialized():
+    if allocator_settings() or (torch.cuda.is_initialized() and torch.cuda.memory_reserved()):
         return
     from h3core import stock  # imports diffusers
 
-    stock.set_allocator_settings("expandable_segments:True")
+    stock.set_allocator_settings(EXPANDABLE if host_system() == "linux" else WHOLE_BLOCKS)
 
 
 def allocator_settings() -> str:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -22,6 +23,8 @@ from h3core.engine.stages.data import encode_data, scan_data
 from h3core.engine.step_metrics import StepReporter
 from h3core.weights.pretrained import Pretrained
 from h3core.weights.shards import Shards, open_tensors
+from tests.simulated_card import is_simulated
+from tests.simulated_card.sizes import without_values
 from tests.support import TRANSFORMER, random_inputs, stock_only, stock_pipeline
 
 pytestmark = pytest.mark.usefixtures("shared_cache")
@@ -252,7 +255,8 @@ def test_a_gpu_run_stays_near_its_plan(make_config, deep, memory):
     chosen = planned(config)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    train(config)
+    with without_values() if is_simulated() else nullcontext():  # which would take a minute at this size
+        train(config)
     workspaces = 128 * 2**20
     assert torch.cuda.max_memory_allocated() - before < 1.1 * chosen.device_bytes + workspaces
 
