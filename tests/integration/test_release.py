@@ -1,9 +1,11 @@
-"""Programs written against the last release keep working, and what it stored opens whole.
+"""Programs written against a release keep working, and what it stored opens whole.
 
-`release/record.py` made the records by running that release.
+`release/record.py` made the records by running each release.
 """
 
+import itertools
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -15,14 +17,23 @@ from safetensors.torch import load_file
 
 import h3core
 from h3core.cli import main
+from h3core.custom_modules.tuning import Tuning
+from h3core.data.cache.store import Cache
+from h3core.data.scan.listings import read_listing
+from h3core.weights import side_models
 from tests.integration.release import surface
 
 RECORDS = Path(surface.__file__).parent
 FOR_TRAINING = ("loss", "grad_norm")
 
 
-def recorded(kind):
-    lines = read_lines(RECORDS / "surface.jsonl")
+@pytest.fixture(params=["67af5f2", "d62e5eb"])
+def release(request):
+    return request.param
+
+
+def recorded(release, kind):
+    lines = read_lines(RECORDS / release / "surface.jsonl")
     return {name: described for own_kind, name, described in lines if own_kind == kind}
 
 
@@ -90,26 +101,31 @@ def breaks(path, then):
             yield f"{path}.{name} took {parameters}, and takes {found}"
 
 
-def test_every_module_imports_under_its_released_path():
+def test_every_module_imports_under_its_released_path(release):
     missing = []
-    for module in recorded("module"):
+    for module in recorded(release, "module"):
         try:
             surface.find(module)
         except ImportError as error:
             missing.append(f"{module}: {error}")
-    assert len(recorded("module")) > 100
+    assert len(recorded(release, "module")) > 100
     assert missing == []
 
 
-def test_public_names_signatures_hooks_and_config_keys_are_kept():
-    names = recorded("name")
+def test_public_names_signatures_hooks_and_config_keys_are_kept(release):
+    names = recorded(release, "name")
     assert names["h3core:RunConfig"]["defaults"]["seed"] is not None
     assert [problem for path, described in names.items() for problem in breaks(path, described)] == []
 
 
-@pytest.mark.parametrize(("command", "flags"), recorded("command").items(), ids=recorded("command"))
-def test_command_lines_are_kept(command, flags):
-    now = surface.commands()[command]
+def test_command_lines_are_kept(release):
+    commands = surface.commands()
+    assert len(recorded(release, "command")) > 5
+    for command, flags in recorded(release, "command").items():
+        assert_same_flags(commands[command], flags)
+
+
+def assert_same_flags(now, flags):
     for name, then in flags.items():
         assert [now[name][key] for key in ("kind", "nargs", "default")] == [
             then["kind"],
@@ -121,9 +137,9 @@ def test_command_lines_are_kept(command, flags):
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
+def project(release, tmp_path, monkeypatch):
     """The release's working folder, moved to another place."""
-    shutil.unpack_archive(RECORDS / "files.zip", tmp_path)
+    shutil.unpack_archive(RECORDS / release / "files.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -137,9 +153,13 @@ def frames(path):
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]).astype(float)
 
 
-@pytest.mark.parametrize("run", ["lora", "full"])
-def test_a_released_run_samples_and_goes_on_as_it_would_have(project, run):
-    """With its cache, checkpoint and exports, and for `full` its health baseline."""
+@pytest.mark.parametrize(
+    ("release", "run"),
+    [*itertools.product(["67af5f2", "d62e5eb"], ["lora", "full"]), ("d62e5eb", "preserving")],
+    indirect=["release"],
+)
+def test_a_released_run_samples_and_goes_on_as_it_would_have(project, run, caplog):
+    """With its cache, checkpoint and exports; for `full` its health baseline, and for `preserving` the base's clips."""
     cache, validation = encoded(), project / run / "validation"
     (video,) = (path for path in h3core.sample(f"{run}.yaml") if path.suffix == ".mp4")
     to_base, to_result = (
@@ -155,6 +175,25 @@ def test_a_released_run_samples_and_goes_on_as_it_would_have(project, run):
     health, expected = read_lines(validation / "metrics.jsonl")[-1], read_lines(f"{run}-validation.jsonl")[-1]
     assert {key: health[key] for key in expected} == pytest.approx(expected, rel=1e-3)
     assert encoded() == cache
+    assert re.findall(r"\n  (\S+) was", caplog.text) in ([], ["max_train_steps"])
+
+
+@pytest.mark.parametrize("release", ["d62e5eb"], indirect=True)
+def test_a_released_listing_and_tuning_record_open(project):
+    listings = [path.with_suffix("").name for path in Path("cache").rglob("listings/*/*.jsonl")]
+    assert {len(read_listing(Cache("cache"), f"listings/{name}").items) for name in listings} == {2}
+    stored = json.loads(Path("preserving/tuning.json").read_text())["tuning"]
+    assert json.loads(json.dumps(Tuning.from_dict(stored).to_dict())) == stored
+
+
+@pytest.mark.parametrize("release", ["d62e5eb"], indirect=True)
+def test_a_released_folder_of_prepare_needs_no_model_again(project, monkeypatch):
+    pytest.importorskip("scenedetect", reason="needs the prepare extra")
+    monkeypatch.setattr(side_models, "look_up", lambda name, flag: (2**30, None))
+    monkeypatch.setattr(side_models, "load", None)
+    rows = read_lines("prepared/metadata.jsonl")
+    assert main(["prepare", "clips", "prepared", "--no-describe", "--speech-model", "openai/whisper-tiny"]) == 0
+    assert read_lines("prepared/metadata.jsonl") == rows != []
 
 
 def test_the_released_comfyui_lora_holds_the_same_weights(project):

@@ -1,14 +1,16 @@
 """Record what a release offers and what it writes, for test_release.py. Run it on the release's own source:
 
-PYTHONPATH=<the release's checkout> python tests/integration/release/record.py
+PYTHONPATH=<the release's checkout> python tests/integration/release/record.py <its commit>
 """
 
 import json
 import os
 import re
 import shutil
+import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import surface
@@ -18,9 +20,11 @@ from diffusers import MiniMaxH3Transformer3DModel
 from PIL import Image
 
 import h3core
+from h3core.cli import main
+from h3core.engine.stages import tuning
 from h3core.mini import MINI_FOLDER, draw_clips
 
-HERE, CHECKOUT = Path(__file__).resolve().parent, Path(h3core.__file__).parent.parent
+HERE, CHECKOUT = Path(__file__).resolve().parent / sys.argv[1], Path(h3core.__file__).parent.parent
 TINY = {"num_layers": 1, "num_refiner_layers": 1, "hidden_size": 16, "ffn_dim": 16, "num_attention_heads": 1}
 TINY |= {"attention_head_dim": 16, "rope_freq_dim": 2, "freq_dim": 8, "time_embed_hidden_dim": 8, "time_embed_dim": 8}
 TRAINER = {
@@ -32,9 +36,11 @@ TRAINER = {
     "validation_prompts": ["a zorb"],
     "validation_num_inference_steps": 3,
 }
+PRESERVES = {"preservation_share": 0.5, "preservation_prompts": ["a red square"], "preservation_num_inference_steps": 2}
 RUNS = {
     "lora": {"lora": {"rank": 2}, "ema_decay": 0.5, "trainers": [TRAINER | {"trigger_word": "z0rb"}]},
     "full": {"lora": None, "trainable_modules": ["attn", "audio_proj_out"], "trainers": [TRAINER | {"task": "fl2va"}]},
+    "preserving": {"lora": {"rank": 2}, "trainers": [TRAINER | PRESERVES | {"guidance_loss_share": 0.5}]},
 }
 STEPS = 2
 
@@ -79,19 +85,22 @@ def record_files():
         config = {"pretrained_model_name_or_path": "mini", "transformer_path": "base", "output_dir": name}
         config |= {"cache_dir": "cache", "max_train_steps": STEPS, "report_to": [], "memory": {"keep": "inputs"}}
         Path(f"{name}.yaml").write_text(yaml.safe_dump(config | {"optimizer": {"learning_rate": 0.03}} | own))
-        h3core.train(f"{name}.yaml")
+        with mock.patch.object(tuning, "is_measured", lambda _, name=name: name == "preserving"):  # as on a GPU
+            h3core.train(f"{name}.yaml")
         h3core.train(f"{name}.yaml", [f"max_train_steps={STEPS + 2}", "output_dir=longer"])
         shutil.copy("longer/metrics.jsonl", f"{name}-metrics.jsonl")
         shutil.copy("longer/validation/metrics.jsonl", f"{name}-validation.jsonl")
         shutil.rmtree("longer")
+    assert main(["prepare", "clips", "prepared", "--no-describe", "--speech-model", "openai/whisper-tiny"]) == 0
     for folder in ("locks", "digests"):  # empty, and by inode time
         shutil.rmtree(Path("cache/v1", folder))
-    for picture in (*Path("full").rglob("*.png"), *Path("lora").rglob("step-0/grid.png")):  # most of the bytes
+    for picture in (*Path("full").rglob("*.png"), *Path().glob("[lp]*/validation/**/*.png")):  # most of the bytes
         picture.unlink()
     shutil.make_archive(str(HERE / "files"), "zip")
 
 
 if __name__ == "__main__":
+    HERE.mkdir(exist_ok=True)
     record_surface()
     with tempfile.TemporaryDirectory() as work:
         os.chdir(work)
