@@ -115,6 +115,7 @@ def write_run(folder: Path, size: Size, source: RandomSource, budget_gib: float)
     }
     return {
         "pretrained_model_name_or_path": folder / "model",
+        "check_base": False,  # its weights are random, and in no file
         "output_dir": folder / "run",
         "cache_dir": folder / "cache",
         "max_train_steps": size.steps,

@@ -119,7 +119,8 @@ def test_a_trainers_declared_needs_are_planned_and_unknown_ones_cautiously(make_
     assert unknown.device_bytes > 0.9 * (real - 2**23)  # it has no teacher
 
 
-def test_the_planned_flops_are_a_real_steps(make_config, deep):
+def test_the_planned_flops_are_a_real_steps(make_config, deep, monkeypatch):
+    monkeypatch.setattr("h3core.engine.training.measure_merges", lambda *_: {})  # the report's work, and no step's
     config = make_config({"max_train_samples": 1, "attn_config": CHUNKED}, transformer_path=deep, max_train_steps=1)
     chosen = planned(config)
     with Meter() as meter:

@@ -123,7 +123,12 @@ def test_likeness_is_highest_for_the_same_subject_elsewhere():
 @needs_dino
 def test_likeness_scores_the_samples_of_the_concept(make_config, monkeypatch):
     scored, score = [], Likeness.__call__
-    monkeypatch.setattr(Likeness, "__call__", lambda self, clips: scored.append(len(clips)) or score(self, clips))
+
+    def counting(self, clips):
+        scored.append(len(clips := list(clips)))
+        return score(self, clips)
+
+    monkeypatch.setattr(Likeness, "__call__", counting)
     trainer = {"validation_prompts": ["red", "a zorb", "zorb"], "trigger_word": "zorb", "num_frames": 1}
     folder = train(make_config(trainer | {"likeness_model": DINO}, max_train_steps=1)).output_dir
     assert scored == [2, 2]
