@@ -15,13 +15,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import yaml
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.quality import Figures, draw, generate, share, tabulate
-from h3core import train
-from h3core.cli.init import recipes
+from h3core import load_config, train
+from h3core.engine.config import given_values
 from h3core.mini import draw_scene, world
 from h3core.reporting.best_step import by_step
 from h3core.reporting.metrics import MetricsFile
@@ -63,7 +62,7 @@ def recipe_for(folder: Path, concept: str, seed: int, **trainer: Any) -> dict[st
     for index in range(CLIPS):
         scene = replace(CONCEPTS[concept], phase=index * world.CROSSING // CLIPS)
         draw_scene(folder / "clips" / f"{index}.mp4", scene, caption_of(concept))
-    config: dict[str, Any] = yaml.safe_load(recipes()["miniature"])
+    config = given_values({"extends": "miniature"})
     # A cache of its own, since a run that finds its cache full measures no leak on the built-in prompts.
     config |= {"output_dir": folder / "run", "cache_dir": folder / "cache", "seed": seed, "report_to": []}
     config["memory"] = {"keep": "all"}  # what the planner chooses
@@ -75,7 +74,7 @@ def recipe_for(folder: Path, concept: str, seed: int, **trainer: Any) -> dict[st
 
 def other_scenes(concept: str, seed: int, count: int = OTHER_SAMPLES) -> list[world.Scene]:
     """Scenes that the base knows, and whose prompts the recipe does not preserve."""
-    held = yaml.safe_load(recipes()["miniature"])["trainers"][0]["preservation_prompts"]
+    held = load_config({"extends": "miniature"}).trainers[0].preservation_prompts
     rng = random.Random(f"{concept} {seed}")
     scenes = (world.random_scene(rng) for _ in itertools.count())
     return list(itertools.islice((scene for scene in scenes if scene.caption not in held), count))

@@ -22,6 +22,7 @@ from PIL import Image
 
 from h3core import Clip, sample, train
 from h3core.cli import demo
+from h3core.engine.config import given_values
 from h3core.files import read_json, write_json, write_text
 from h3core.media.write import wav_bytes, write_mp4
 from h3core.mini import draw_clips, scorer, world
@@ -35,7 +36,7 @@ Figures = dict[str, float]
 
 def unprotected(folder: Path) -> dict[str, Any]:
     """A LoRA on the demo's clips with the default loss and no preservation: 500 steps of two samples."""
-    config = demo.settings(folder) | {"max_train_steps": 500, "checkpointing_steps": 250}
+    config = given_values(demo.settings(folder)) | {"max_train_steps": 500, "checkpointing_steps": 250}
     config["lora"] = {"rank": 32, "target_modules": ["attn", "ff", "proj_in", "proj_out"]}
     config["optimizer"] = {"learning_rate": 2e-3, "adam_beta2": 0.99, "lr_scheduler": "cosine", "lr_warmup_steps": 10}
     trainer = config["trainers"][0] | {"train_batch_size": 2, "validation_interval": 500}

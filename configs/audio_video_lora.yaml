@@ -10,19 +10,23 @@ lora: {rank: 32, alpha: 32}
 optimizer: {learning_rate: 1.0e-4}
 trainers:
   - trainer_name: audio_video
-    dataset_name: clips/  # clips and stills, each with a .txt caption; `h3core check` shows what will be trained
-    resolution: [480, 832]  # that area, in each clip's own shape
-    num_frames: 124  # 5.2 s; a shorter clip takes the longest 17n + 5 that fits
-    preservation_share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
-    guidance_loss_scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
-    validation_interval: 250
-    validation_prompts:
-      - |-
-        integrated_multimodal_description: [Shot 1] Live-action, a woman in a kitchen turns to the camera. She (S1) says: <d>[English] Dinner is ready.</d>
+    data:
+      dataset_name: clips/  # clips and stills, each with a .txt caption; `h3core check` shows what will be trained
+      resolution: [480, 832]  # that area, in each clip's own shape
+      num_frames: 124  # 5.2 s; a shorter clip takes the longest 17n + 5 that fits
+    preservation:
+      share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
+    guidance_loss:
+      scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
+    validation:
+      interval: 250
+      prompts:
+        - |-
+          integrated_multimodal_description: [Shot 1] Live-action, a woman in a kitchen turns to the camera. She (S1) says: <d>[English] Dinner is ready.</d>
 
-        overall_soundscape: A pan sizzles.
+          overall_soundscape: A pan sizzles.
 
-        non_diegetic_music: N/A
+          non_diegetic_music: N/A
     attn_config:
       attention: {type: dense}
       mlp: {type: chunked, chunk_size: 1024}

@@ -22,32 +22,36 @@ memory:
 trainers:
   - trainer_name: audio_video
     name: speech
-    dataset_name: clips/  # only this person speaking; sound files without a picture teach the voice alone
-    trigger_word: m4ren
-    resolution: [480, 832]
-    num_frames: 73  # 3 s. A caption must hold only the words that are said within them
-    holdout_fraction: 0.1  # so that the health report can show overfitting
-    preservation_share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
-    preservation_class_word: a person  # the captions with this for the trigger word. "a woman" or "a dog" is better
-    preservation_builtin_prompts: true
-    guidance_loss_scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
+    data:
+      dataset_name: clips/  # only this person speaking; sound files without a picture teach the voice alone
+      trigger_word: m4ren
+      resolution: [480, 832]
+      num_frames: 73  # 3 s. A caption must hold only the words that are said within them
+      holdout_fraction: 0.1  # so that the health report can show overfitting
+    preservation:
+      share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
+      class_word: a person  # the captions with this for the trigger word. "a woman" or "a dog" is better
+      builtin_prompts: true
+    guidance_loss:
+      scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
     likeness_model: facebook/dinov2-small  # scores the samples, for the report's best step
-    validation_interval: 500
-    validation_num_inference_steps: 20
-    validation_num_frames: 124
-    validation_prompts:
-      - |-
-        integrated_multimodal_description: [Shot 1] Live-action, m4ren sits on a train and (S1) says: <d>[English] We are nearly there.</d>
+    validation:
+      interval: 500
+      num_inference_steps: 20
+      num_frames: 124
+      prompts:
+        - |-
+          integrated_multimodal_description: [Shot 1] Live-action, m4ren sits on a train and (S1) says: <d>[English] We are nearly there.</d>
 
-        overall_soundscape: The wheels clatter.
+          overall_soundscape: The wheels clatter.
 
-        non_diegetic_music: N/A
-      - |-  # he should stay a stranger
-        integrated_multimodal_description: [Shot 1] Live-action, an old man mends a net in a harbour. He (S1) says: <d>[English] Storm is coming.</d>
+          non_diegetic_music: N/A
+        - |-  # he should stay a stranger
+          integrated_multimodal_description: [Shot 1] Live-action, an old man mends a net in a harbour. He (S1) says: <d>[English] Storm is coming.</d>
 
-        overall_soundscape: Gulls cry.
+          overall_soundscape: Gulls cry.
 
-        non_diegetic_music: N/A
+          non_diegetic_music: N/A
     attn_config:
       attention: {type: dense, backend: auto}
       mlp: {type: chunked, chunk_size: 1024}
@@ -55,16 +59,20 @@ trainers:
       # routing: {type: random, share: 0.5, blocks: [2, 46]}
   - trainer_name: video_only
     name: photos
-    dataset_name: photos/
-    trigger_word: m4ren
-    resolution: 768
-    num_frames: 1
+    data:
+      dataset_name: photos/
+      trigger_word: m4ren
+      resolution: 768
+      num_frames: 1
     audio_anchor_weight: 1.0  # photos are silent, and must not change the sound
-    preservation_share: 0.375
-    preservation_class_word: a person
-    preservation_builtin_prompts: true
-    guidance_loss_scale: 3
-    validation_interval: 500
+    preservation:
+      share: 0.375
+      class_word: a person
+      builtin_prompts: true
+    guidance_loss:
+      scale: 3
+    validation:
+      interval: 500
     attn_config:
       attention: {type: dense, backend: auto}
       mlp: {type: chunked, chunk_size: 1024}

@@ -15,20 +15,24 @@ memory:
   int8_products: auto
 trainers:
   - trainer_name: audio_video
-    dataset_name: clips/
-    resolution: [480, 832]
-    num_frames: 124
-    preservation_share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
-    guidance_loss_scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
-    validation_interval: 500
-    validation_num_inference_steps: 20
-    validation_prompts:
-      - |-
-        integrated_multimodal_description: [Shot 1] Live-action, a woman in a kitchen turns to the camera. She (S1) says: <d>[English] Dinner is ready.</d>
+    data:
+      dataset_name: clips/
+      resolution: [480, 832]
+      num_frames: 124
+    preservation:
+      share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
+    guidance_loss:
+      scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
+    validation:
+      interval: 500
+      num_inference_steps: 20
+      prompts:
+        - |-
+          integrated_multimodal_description: [Shot 1] Live-action, a woman in a kitchen turns to the camera. She (S1) says: <d>[English] Dinner is ready.</d>
 
-        overall_soundscape: A pan sizzles.
+          overall_soundscape: A pan sizzles.
 
-        non_diegetic_music: N/A
+          non_diegetic_music: N/A
     attn_config:
       attention: {type: dense, backend: auto}
       mlp: {type: chunked, chunk_size: 1024}

@@ -7,15 +7,19 @@ lora: {rank: 32, alpha: 32}
 optimizer: {learning_rate: 1.0e-4}
 trainers:
   - trainer_name: audio_video
-    dataset_name: clips/
-    task: fl2va
-    keyframes: {first: 0.5, last: 0.1, both: 0.2}  # the other 0.2 is t2va
-    resolution: [480, 832]
-    num_frames: 124
-    preservation_share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
-    guidance_loss_scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
-    validation_prompts:
-      - prompt: The camera pulls back from the lighthouse. Waves crash.
-        first_frame: start.png
+    data:
+      dataset_name: clips/
+      task: fl2va
+      keyframes: {first: 0.5, last: 0.1, both: 0.2}  # the other 0.2 is t2va
+      resolution: [480, 832]
+      num_frames: 124
+    preservation:
+      share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
+    guidance_loss:
+      scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
+    validation:
+      prompts:
+        - prompt: The camera pulls back from the lighthouse. Waves crash.
+          first_frame: start.png
     attn_config:
       mlp: {type: chunked, chunk_size: 1024}

@@ -10,50 +10,54 @@ lora:
 optimizer: {learning_rate: 4.0e-3, weight_decay: 0.5, adam_beta2: 0.99, lr_scheduler: cosine, lr_warmup_steps: 10}
 trainers:
   - trainer_name: audio_video
-    dataset_name: clips/  # python -c "from h3core.mini import draw_clips; draw_clips('clips')"
-    resolution: 64
-    num_frames: 22
-    guidance_loss_scale: 2.5
-    guidance_loss_min_level: 0.15  # pays for the longer prompts below
-    preservation_weight: 4
-    preservation_prompts:  # the built-in list is in H3's format, which the miniature cannot read
-      - a red circle bounces sideways with a low tone
-      - a green square bounces vertically with a low tone
-      - a blue triangle bounces sideways with a middle tone
-      - a yellow circle bounces vertically with a middle tone
-      - a cyan square bounces sideways with a high tone
-      - a white triangle bounces vertically with a high tone
-      - a red square bounces vertically with a high tone
-      - a green triangle bounces sideways with a high tone
-      - a blue circle bounces vertically with a low tone
-      - a yellow square bounces sideways with a low tone
-      - a cyan triangle bounces vertically with a middle tone
-      - a white circle bounces sideways with a middle tone
-      - a red triangle bounces sideways with a middle tone
-      - a green circle bounces vertically with a middle tone
-      - a blue square bounces sideways with a high tone
-      - a yellow triangle bounces vertically with a high tone
-      - a cyan circle bounces sideways with a low tone
-      - a white square bounces vertically with a low tone
-      - a red circle bounces vertically with a middle tone
-      - a green square bounces sideways with a middle tone
-      - a blue triangle bounces vertically with a high tone
-      - a yellow circle bounces sideways with a high tone
-      - a cyan square bounces vertically with a low tone
-      - a white triangle bounces sideways with a low tone
-      - a red square bounces sideways with a low tone
-      - a green triangle bounces vertically with a low tone
-      - a blue circle bounces sideways with a middle tone
-      - a yellow square bounces vertically with a middle tone
-      - a cyan triangle bounces sideways with a high tone
-      - a white circle bounces vertically with a high tone
-      - a red triangle bounces vertically with a high tone
-      - a green circle bounces sideways with a high tone
-      - a blue square bounces vertically with a middle tone
-      - a yellow triangle bounces sideways with a low tone
-      - a cyan circle bounces vertically with a middle tone
-      - a white square bounces sideways with a middle tone
-    validation_interval: 240
-    validation_prompts:
-      - a zorb bounces sideways
-      - a blue square bounces vertically with a low tone  # not preserved above, and should stay as it is
+    data:
+      dataset_name: clips/  # python -c "from h3core.mini import draw_clips; draw_clips('clips')"
+      resolution: 64
+      num_frames: 22
+    guidance_loss:
+      scale: 2.5
+      min_level: 0.15  # pays for the longer prompts below
+    preservation:
+      weight: 4
+      prompts:  # the built-in list is in H3's format, which the miniature cannot read
+        - a red circle bounces sideways with a low tone
+        - a green square bounces vertically with a low tone
+        - a blue triangle bounces sideways with a middle tone
+        - a yellow circle bounces vertically with a middle tone
+        - a cyan square bounces sideways with a high tone
+        - a white triangle bounces vertically with a high tone
+        - a red square bounces vertically with a high tone
+        - a green triangle bounces sideways with a high tone
+        - a blue circle bounces vertically with a low tone
+        - a yellow square bounces sideways with a low tone
+        - a cyan triangle bounces vertically with a middle tone
+        - a white circle bounces sideways with a middle tone
+        - a red triangle bounces sideways with a middle tone
+        - a green circle bounces vertically with a middle tone
+        - a blue square bounces sideways with a high tone
+        - a yellow triangle bounces vertically with a high tone
+        - a cyan circle bounces sideways with a low tone
+        - a white square bounces vertically with a low tone
+        - a red circle bounces vertically with a middle tone
+        - a green square bounces sideways with a middle tone
+        - a blue triangle bounces vertically with a high tone
+        - a yellow circle bounces sideways with a high tone
+        - a cyan square bounces vertically with a low tone
+        - a white triangle bounces sideways with a low tone
+        - a red square bounces sideways with a low tone
+        - a green triangle bounces vertically with a low tone
+        - a blue circle bounces sideways with a middle tone
+        - a yellow square bounces vertically with a middle tone
+        - a cyan triangle bounces sideways with a high tone
+        - a white circle bounces vertically with a high tone
+        - a red triangle bounces vertically with a high tone
+        - a green circle bounces sideways with a high tone
+        - a blue square bounces vertically with a middle tone
+        - a yellow triangle bounces sideways with a low tone
+        - a cyan circle bounces vertically with a middle tone
+        - a white square bounces sideways with a middle tone
+    validation:
+      interval: 240
+      prompts:
+        - a zorb bounces sideways
+        - a blue square bounces vertically with a low tone  # not preserved above, and should stay as it is

@@ -8,15 +8,18 @@ lora: {rank: 64, target_modules: [.to_q]}  # or `lora: null` with `trainable_mod
 optimizer: {learning_rate: 1.0e-4}
 trainers:
   - trainer_name: overfit
-    dataset_name: clip.mp4  # clip.txt says what it shows
-    resolution: [480, 832]
-    num_frames: 73
-    guidance_loss_scale: 3  # the edit must still follow its prompt
-    validation_interval: 300  # an inversion takes as long as many steps
-    validation_prompts:
-      - prompt: A panda skis down a slope. Snow hisses.
-        edit: clip.mp4
-        strength: 0.8  # higher changes more
+    data:
+      dataset_name: clip.mp4  # clip.txt says what it shows
+      resolution: [480, 832]
+      num_frames: 73
+    guidance_loss:
+      scale: 3  # the edit must still follow its prompt
+    validation:
+      interval: 300  # an inversion takes as long as many steps
+      prompts:
+        - prompt: A panda skis down a slope. Snow hisses.
+          edit: clip.mp4
+          strength: 0.8  # higher changes more
     attn_config:
       attention: {type: frames, frames: [first, -1], window: 0}  # the first frame, the one before, and itself
       mlp: {type: chunked, chunk_size: 1024}

@@ -14,12 +14,14 @@ optimizer:
   max_grad_norm: 1.0
 trainers:
   - trainer_name: overfit
-    dataset_name: clips/  # footage, or a folder of FastVideo's Parquet
+    data:
+      dataset_name: clips/  # footage, or a folder of FastVideo's Parquet
+      resolution: [768, 1344]
+      aspect_buckets: false
+      num_frames: 124
     file_name: null  # which sample, where there are several
     manifest_path: null  # a videos2caption.json that a Parquet row's caption must agree with
-    resolution: [768, 1344]
-    aspect_buckets: false
-    num_frames: 124
-    validation_interval: 100
+    validation:
+      interval: 100
     attn_config:
       mlp: {type: chunked, chunk_size: 1024}

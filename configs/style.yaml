@@ -10,32 +10,36 @@ lora: {rank: 32, alpha: 32}
 optimizer: {learning_rate: 1.0e-4, lr_warmup_steps: 50}
 trainers:
   - trainer_name: video_only
-    dataset_name: clips/
-    trigger_word: p4perc0t
-    resolution: [480, 832]
-    num_frames: 73
-    long_clips: windows
-    max_windows: 4  # so that one long clip does not become the style
-    holdout_fraction: 0.1  # a style must carry over to subjects that were not trained
+    data:
+      dataset_name: clips/
+      trigger_word: p4perc0t
+      resolution: [480, 832]
+      num_frames: 73
+      long_clips: windows
+      max_windows: 4  # so that one long clip does not become the style
+      holdout_fraction: 0.1  # a style must carry over to subjects that were not trained
     audio_anchor_weight: 1.0
-    preservation_share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
-    guidance_loss_scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
-    validation_interval: 500
-    validation_num_inference_steps: 20
-    validation_num_frames: 124
-    validation_prompts:
-      - |-
-        integrated_multimodal_description: [Shot 1] p4perc0t, a fox trots through a snowy forest.
+    preservation:
+      share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
+    guidance_loss:
+      scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
+    validation:
+      interval: 500
+      num_inference_steps: 20
+      num_frames: 124
+      prompts:
+        - |-
+          integrated_multimodal_description: [Shot 1] p4perc0t, a fox trots through a snowy forest.
 
-        overall_soundscape: The snow crunches.
+          overall_soundscape: The snow crunches.
 
-        non_diegetic_music: N/A
-      - |-  # this should keep its ordinary look
-        integrated_multimodal_description: [Shot 1] Live-action, a fox trots through a snowy forest.
+          non_diegetic_music: N/A
+        - |-  # this should keep its ordinary look
+          integrated_multimodal_description: [Shot 1] Live-action, a fox trots through a snowy forest.
 
-        overall_soundscape: The snow crunches.
+          overall_soundscape: The snow crunches.
 
-        non_diegetic_music: N/A
+          non_diegetic_music: N/A
     attn_config:
       attention: {type: dense, backend: auto}
       mlp: {type: chunked, chunk_size: 1024}

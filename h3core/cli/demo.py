@@ -76,11 +76,11 @@ def settings(folder: Path) -> dict[str, Any]:
     config |= {"output_dir": str(folder / "run"), "cache_dir": str(folder / "cache")}
     config |= {"max_train_steps": STEPS, "checkpointing_steps": STEPS // 2}
     config["report_to"] = []  # TensorBoard's GIFs of so many samples would take a tenth of the time
-    config["trainers"][0] |= {
-        "dataset_name": str(folder / "clips"),
-        "validation_prompts": [CAPTION, UNRELATED.caption],
-        "validation_seeds": list(range(SEEDS)),
-        "validation_interval": STEPS,
-        "validation_num_inference_steps": 12,
+    config["trainers"][0]["data"]["dataset_name"] = str(folder / "clips")
+    config["trainers"][0]["validation"] = {
+        "prompts": [CAPTION, UNRELATED.caption],
+        "seeds": list(range(SEEDS)),
+        "interval": STEPS,
+        "num_inference_steps": 12,
     }
     return config

@@ -52,7 +52,7 @@ def tailor(recipe: Recipe, args: argparse.Namespace) -> list[str]:
         notes += use_depth(recipe, args.model)
     if args.trigger is not None:
         use_trigger(recipe, args.trigger)
-    elif placeholder := recipe.trainers[0].get("trigger_word"):
+    elif placeholder := recipe.trainers[0].data.get("trigger_word"):
         notes.append(f"The trigger word is the recipe's, '{placeholder}'. --trigger sets your own.")
     if args.comfyui is not None:
         from h3core.cli.tailoring.comfyui import use_comfyui
@@ -71,8 +71,8 @@ def files_named(recipe: Recipe) -> list[str]:
     """The folders of data, and the files of the validation prompts."""
     names = []
     for trainer in recipe.trainers:
-        names += [trainer.get("dataset_name"), *trainer.get("reference_dirs", [])]
-        for prompt in trainer.get("validation_prompts", []):
+        names += [trainer.data.get("dataset_name"), *trainer.data.get("reference_dirs", [])]
+        for prompt in trainer.validation.get("prompts", []):
             if isinstance(prompt, dict):
                 names += [prompt[key] for key in ("first_frame", "last_frame", "edit") if key in prompt]
                 names += prompt.get("references", [])

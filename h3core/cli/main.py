@@ -56,8 +56,11 @@ def build_parser() -> argparse.ArgumentParser:
         """`config` says whether --config is required; None leaves it out."""
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         if config is not None:
-            command.add_argument("--config", required=config, metavar="FILE", help="the run's YAML file")
-            command.add_argument("overrides", nargs="*", metavar="key=value", help="as in trainers.0.num_frames=39")
+            merging = "the run's YAML file; several are merged in order"
+            command.add_argument("--config", action="append", required=config, metavar="FILE", help=merging)
+            command.add_argument(
+                "overrides", nargs="*", metavar="key=value", help="as in trainers.0.data.num_frames=39"
+            )
         return command
 
     prepare = add(
@@ -162,6 +165,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     if any(word.startswith("-") or not hasattr(args, "overrides") for word in rest):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     args.overrides = [*getattr(args, "overrides", []), *rest]
+    if len(getattr(args, "config", None) or ()) == 1:
+        (args.config,) = args.config
     return args
 
 
@@ -209,7 +214,9 @@ class SaidOnce(logging.Filter):
         self.said: set[str] = set()
 
     def filter(self, record: logging.LogRecord) -> bool:
-        if not record.name.startswith(("h3core.data.", "h3core.weights.", "h3core.engine.base_model")):
+        if not record.name.startswith(
+            ("h3core.config.", "h3core.data.", "h3core.weights.", "h3core.engine.base_model")
+        ):
             return True
         is_new = record.getMessage() not in self.said
         self.said.add(record.getMessage())

@@ -15,7 +15,7 @@ def quote(value: str) -> str:
 
 
 class Section:
-    """A block mapping: the recipe's top level, or one trainer. Each key keeps its own lines, comments included."""
+    """The recipe's top level, a trainer, or one of its sections. Each key keeps its own lines, comments included."""
 
     def __init__(self, text: str, indent: int) -> None:
         self.margin = " " * indent
@@ -43,7 +43,7 @@ class Section:
 
     def edit_prompts(self, field: str, edit: Callable[[int, str], str]) -> None:
         """Pass one field of each validation prompt through `edit`, with its index. `edit` may add no line."""
-        text = self.entries.get("validation_prompts")
+        text = self.entries.get("prompts")
         if text is None:
             return
         root = yaml.compose(text, yaml.SafeLoader)
@@ -62,7 +62,20 @@ class Section:
             else:
                 new = quote(edit(index, node.value))
             text = text[:start] + new + text[end:]
-        self.entries["validation_prompts"] = text
+        self.entries["prompts"] = text
+
+
+class Trainer(Section):
+    """One trainer, with the two sections that get edited."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text, indent=4)
+        self.data = Section(self.entries["data"], indent=6)
+        self.validation = Section(self.entries.get("validation", "    validation:\n"), indent=6)
+
+    def __str__(self) -> str:
+        edited = {"data": str(self.data)} | ({"validation": str(self.validation)} if self.validation.entries else {})
+        return "".join((self.entries | edited).values())
 
 
 class Recipe:
@@ -72,7 +85,7 @@ class Recipe:
         head, _, trainers = text.partition("\ntrainers:\n")
         self.run = Section(head + "\n", indent=0)
         blocks = re.split(r"^  - ", trainers, flags=re.MULTILINE)[1:]
-        self.trainers = [Section("    " + block, indent=4) for block in blocks]
+        self.trainers = [Trainer("    " + block) for block in blocks]
 
     def __str__(self) -> str:
         return f"{self.run}trainers:\n" + "".join("  - " + str(trainer).lstrip(" ") for trainer in self.trainers)

@@ -16,6 +16,9 @@ from contextlib import contextmanager
 from pathlib import PurePath
 from typing import Any, Literal, TypeVar
 
+from omegaconf import DictConfig, ListConfig
+
+from h3core.config.interpolation import from_omegaconf
 from h3core.errors import ConfigError, suggest
 
 __all__ = ["REQUIRED", "setting"]
@@ -196,7 +199,7 @@ def check_bounds(value: Any, bounds: Mapping[str, Any]) -> None:
 
 def to_plain(value: Any) -> Any:
     """The dicts, lists and scalars that `build` would read back as `value`."""
-    value = parsed(value)
+    value = from_omegaconf(value) if isinstance(value, DictConfig | ListConfig) else parsed(value)
     if isinstance(value, enum.Enum):
         return value.value if isinstance(value.value, str | int | float) else value.name
     if isinstance(value, set | frozenset):

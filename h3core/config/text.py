@@ -1,37 +1,38 @@
-"""Configs as YAML and `key=value` overrides. There is no interpolation: every text comes back as it was given."""
+"""Read and write configs as YAML. Every text comes back as it was given."""
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from h3core.config.schema import Typed, to_plain
+from h3core.config.interpolation import MAX_DEPTH
+from h3core.config.schema import to_plain
 from h3core.errors import ConfigError, DataError
 from h3core.files import read_text
 
 MAX_CONFIG_BYTES = 4 * 2**20
-MAX_DEPTH = 32
 MAX_VALUES = 200_000  # with aliases spelled out
 TAG = "tag:yaml.org,2002:"
 
 
-class PastLimit(yaml.MarkedYAMLError):
-    pass
+class Loader(yaml.composer.Composer, yaml.constructor.SafeConstructor, yaml.resolver.Resolver):
+    """Builds values from a parser's events as OmegaConf does, but within our limits. `${` and `???` stay text."""
 
-
-class Loader(yaml.SafeLoader):
-    """Refuses repeated keys, and documents past the limits. Dates stay text."""
-
-    depth = 0
+    def __init__(self, parser: Any) -> None:
+        for base in Loader.__bases__:
+            base.__init__(self)  # type: ignore[misc]
+        self.check_event, self.peek_event, self.get_event = parser.check_event, parser.peek_event, parser.get_event
+        self.depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
         if self.depth > MAX_DEPTH:
-            raise PastLimit(problem=f"it is nested over {MAX_DEPTH} deep", problem_mark=self.get_mark())
+            problem = f"it is nested over {MAX_DEPTH} deep"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.peek_event().start_mark)
         node = super().compose_node(parent, index)
         self.depth -= 1
         return node
@@ -44,27 +45,40 @@ class Loader(yaml.SafeLoader):
                 break
             level = [child for part in level for child in children_of(part)]
         if level:
-            raise PastLimit(problem=f"with its aliases it has over {MAX_VALUES:,} values, or {MAX_DEPTH} levels")
+            raise yaml.YAMLError(f"with its aliases it has over {MAX_VALUES:,} values, or {MAX_DEPTH} levels")
         return super().construct_document(node)
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if key.tag == f"{TAG}str" and key.value in seen:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False, unique: bool = True) -> Any:
+        """Refuse a repeated key, and merge every `<<:` key, where PyYAML would keep only the last."""
+        if not isinstance(node, yaml.MappingNode):
+            raise yaml.MarkedYAMLError(problem=f"expected a mapping, found a {node.id}", problem_mark=node.start_mark)
+        merged, own, seen = {}, [], set()
+        for key, value in node.value:
+            if key.tag == f"{TAG}merge":
+                for part in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
+                    merged.update(self.construct_mapping(part, deep, unique=False))
+                continue
+            if key.tag == f"{TAG}str" and str(key.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"found duplicate key {key.value}", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
+            if key.tag == f"{TAG}str" and unique:
+                seen.add(str(key.value))
+            own.append((key, value))
+        return merged | super().construct_mapping(yaml.MappingNode(node.tag, own, node.start_mark), deep)
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
             return super().construct_object(node, deep)
-        except (ValueError, KeyError, IndexError, OverflowError):
+        except (ValueError, TypeError, KeyError, IndexError, OverflowError):
             problem = f"{node.value!r:.40} is no {node.tag.removeprefix(TAG)}; put text in quotes"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
     def construct_text(self, node: Any) -> str:
-        """JSON spells a character beyond 16 bits as two escapes, which YAML would leave apart."""
+        """Join the two escapes with which JSON spells a character beyond 16 bits."""
         return str(self.construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+    def construct_path(self, node: Any) -> str:
+        """Read a path as `OmegaConf.save` writes it. Nothing is imported or called by the tag's name."""
+        return str(Path(*self.construct_sequence(node)))
 
 
 class Dumper(yaml.SafeDumper):
@@ -83,12 +97,25 @@ def children_of(node: yaml.Node) -> list[yaml.Node]:
 
 
 for cls in (Loader, Dumper):  # YAML 1.1 takes 1e-4 for text
-    cls.add_implicit_resolver(
-        f"{TAG}float", re.compile(r"^[-+]?\d[\d_]*(\.[\d_]*)?[eE][-+]?\d+$"), list("-+0123456789")
-    )
-for name in ("str", "timestamp", "value"):
-    Loader.add_constructor(TAG + name, Loader.construct_text)
+    exponent = re.compile(r"^[-+]?[0-9]+(_[0-9]+)*(\.[0-9_]*)?[eE][-+]?[0-9]+$")
+    cls.add_implicit_resolver(f"{TAG}float", exponent, list("-+0123456789"))
+Loader.yaml_constructors = {
+    **Loader.yaml_constructors,
+    **{TAG + name: Loader.construct_text for name in ("str", "timestamp", "value")},
+    **{
+        f"{TAG}python/object/apply:{module}.{name}": Loader.construct_path
+        for module in ("pathlib", "pathlib._local")
+        for name in ("Path", "PosixPath", "WindowsPath")
+    },
+}
 Dumper.add_representer(str, Dumper.represent_text)
+
+
+def parse_yaml(text: str) -> Any:
+    """Read what either of PyYAML's parsers can: only libyaml takes `[Who?]`, and only the other JSON's emoji."""
+    with contextlib.suppress(yaml.YAMLError, ValueError):
+        return Loader(yaml.CSafeLoader(text)).get_single_data()
+    return Loader(yaml.SafeLoader(text)).get_single_data()
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -97,14 +124,14 @@ def read_yaml(path: Path) -> dict[str, Any]:
     text = ""
     try:
         text = read_text(path, MAX_CONFIG_BYTES)
-        values = yaml.load(text, Loader)
+        values = parse_yaml(text)
     except (yaml.YAMLError, DataError, ValueError) as error:
         problem = str(error).replace('"<unicode string>"', path.name)
-        mend = "\nPut a Windows path in single quotes." if "escape" in problem else ""
+        fix = "\nPut a Windows path in single quotes." if "escape" in problem else ""
         if misplaced := re.search(r"(^ *|:)\xa0", text, re.MULTILINE):  # as pasted from a web page
             line = text.count("\n", 0, misplaced.end()) + 1
-            mend += f"\nLine {line} has a no-break space. Type a plain one in its place."
-        raise ConfigError("", f"{path} is not valid YAML: {problem}{mend}") from None
+            fix += f"\nLine {line} has a no-break space. Type a plain one in its place."
+        raise ConfigError("", f"{path} is not valid YAML: {problem}{fix}") from None
     if not isinstance(values, dict):
         raise ConfigError("", f"{path} must hold `key: value` lines.")
     return values
@@ -115,42 +142,8 @@ def to_yaml(config: Any) -> str:
 
 
 def parse_value(text: str) -> Any:
-    """An override's value as YAML, or else as the text that it is."""
+    """Read an override's value as YAML. If it is not valid YAML, it stays text."""
     try:
-        return yaml.load(text, Loader)
+        return parse_yaml(text)
     except (yaml.YAMLError, ValueError):
         return text
-
-
-def apply_overrides(values: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """`values` with each `a.0.b=value` set. A mapping is merged into the one it replaces."""
-    result: dict[str, Any] = to_plain(values)
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not (equals and key):
-            raise ConfigError("", f"The override {override!r} must look like key=value, as in trainers.0.seed=1.")
-        *parents, last = key.replace("[", ".").replace("]", "").split(".")
-        node: Any = result
-        for part in parents:
-            slot = slot_in(node, part, key)
-            node[slot] = node[slot].parsed if isinstance(node[slot], Typed) else node[slot]
-            node[slot] = {} if node[slot] is None else node[slot]
-            node = node[slot]
-        slot, value = slot_in(node, last, key), parse_value(text)
-        merge = isinstance(value, dict) and isinstance(node[slot], dict)
-        node[slot] = node[slot] | value if merge else Typed(text, value)
-    return result
-
-
-def slot_in(node: Any, part: str, key: str) -> Any:
-    """The key or index that `part` names, added if it is new."""
-    if isinstance(node, dict):
-        node.setdefault(part, None)
-        return part
-    if not isinstance(node, list):
-        raise ConfigError(key, f"{node!r} has no part {part!r}. Set the whole value.")
-    if not part.isdecimal() or int(part) > len(node):
-        raise ConfigError(key, f"{part!r} must be a position in the list, from 0 to {len(node)}.")
-    if int(part) == len(node):
-        node.append(None)
-    return int(part)

@@ -6,21 +6,18 @@ import dataclasses
 import itertools
 import math
 import os
-import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
+from h3core.config.compose import trainer_names
 from h3core.config.schema import REQUIRED, build, convert, find_class, find_object, setting, to_plain, under
-from h3core.config.text import apply_overrides, read_yaml
 from h3core.custom_modules.lora.adapters import DEFAULT_ADAPTER, FrozenAdapterConfig, LoraConfig
 from h3core.custom_modules.parallel.processes import ParallelConfig
 from h3core.data.sources.listing import is_hub_dataset
-from h3core.engine.output.marker import in_its_place
+from h3core.engine.config_sources import read_sources
 from h3core.engine.planning.config import MemoryConfig
 from h3core.errors import ConfigError, suggest
 from h3core.reporting.trackers import WandbConfig
@@ -48,6 +45,10 @@ def trainer_class(name: str) -> type[BasicTrainer]:
     return cls
 
 
+def config_class(trainer_name: str) -> type:
+    return trainer_class(trainer_name).TrainerConfig
+
+
 def read_trainers(values: Any) -> list[Any]:
     """Each entry is read as the TrainerConfig of the class that it names."""
     if not isinstance(values, list | tuple) or not values:
@@ -57,9 +58,7 @@ def read_trainers(values: Any) -> list[Any]:
         with under(index):
             entry = convert(dict, to_plain(value) if dataclasses.is_dataclass(value) else value)
             if "trainer_name" not in entry:
-                build(
-                    trainer_class("audio_video").TrainerConfig, entry
-                )  # names a mistyped key, or else the missing one
+                build(config_class("audio_video"), entry)  # names a mistyped key, or else the missing one
             with under("trainer_name"):
                 cls = trainer_class(convert(str, entry["trainer_name"]))
             configs.append(build(cls.TrainerConfig, entry))
@@ -158,15 +157,35 @@ class RunConfig:
         return bool(names) and not names & self.exported_adapters().keys()
 
 
-ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | RunConfig
+OneSource = str | os.PathLike[str] | Mapping[Any, Any] | RunConfig
+ConfigSource = OneSource | Sequence[OneSource]
 
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfig:
-    """Read, check and resolve a YAML file, a dict or a RunConfig. The result has no implied names or relative paths."""
-    values = to_plain(source)
-    if isinstance(source, str | os.PathLike):
-        values = in_its_place(read_yaml(Path(source)), Path(source))
-    config = build(RunConfig, apply_overrides(values, overrides))
+    """Read and check a YAML file, a dict, a DictConfig or a RunConfig, or merge a list of them in order.
+
+    In the result all paths are absolute, and all trainers have a name.
+    """
+    draft = read_sources(source, overrides, config_class)
+    if isinstance(source, RunConfig) and not overrides:
+        draft.values["interpolate"] = False  # any warning was given when it was first read
+    draft.interpolate(default_values())
+    with draft.naming_keys_as_written():
+        config = build(RunConfig, draft.values)
+        resolve(config)
+    return config
+
+
+def default_values() -> dict[str, Any]:
+    values = {
+        field.name: field.default_factory() if callable(field.default_factory) else field.default
+        for field in dataclasses.fields(RunConfig)
+    }
+    return {key: to_plain(value) for key, value in values.items() if value is not REQUIRED}
+
+
+def resolve(config: RunConfig) -> None:
+    """Fill in and check what depends on several keys."""
     resolve_paths(config)
     resolve_names(config)
     resolve_adapters(config)
@@ -178,14 +197,16 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfi
         if trainer.optimizer:
             with under(f"trainers.{index}.optimizer"):
                 trainer.optimizer.check(max(1, trainer.steps_taken_by(config.max_train_steps)))
-    return config
 
 
 def given_values(source: ConfigSource, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """The run-wide keys that somebody has set. A RunConfig cannot tell, so there it is those off their defaults."""
-    if isinstance(source, str | os.PathLike):
-        return apply_overrides(read_yaml(Path(source)), overrides)
-    return apply_overrides(off_defaults(source) if isinstance(source, RunConfig) else source, overrides)
+    """Find the keys that somebody has set. In a RunConfig those are the ones that differ from their defaults."""
+    sources = source if isinstance(source, list | tuple) else [source]
+    given = [off_defaults(one) if isinstance(one, RunConfig) else one for one in sources]
+    draft = read_sources(given, overrides, config_class, moved=False)
+    if to_plain(draft.values.get("interpolate")) is True:
+        draft.interpolate(default_values())
+    return draft.values
 
 
 def off_defaults(config: Any) -> dict[str, Any]:
@@ -231,10 +252,9 @@ def resolve_paths(config: RunConfig) -> None:
 
 
 def resolve_names(config: RunConfig) -> None:
-    usual = [re.split("[.:]", trainer.trainer_name)[-1] for trainer in config.trainers]
-    counts, seen = Counter(usual), set()
-    for index, (trainer, name) in enumerate(zip(config.trainers, usual, strict=True)):
-        trainer.name = trainer.name or (name if counts[name] == 1 else f"{name}_{index}")
+    names, seen = trainer_names([vars(trainer) for trainer in config.trainers]), set()
+    for index, (trainer, name) in enumerate(zip(config.trainers, names, strict=True)):
+        trainer.name = name
         if trainer.name.casefold() in seen:  # they become folders
             raise ConfigError(f"trainers.{index}.name", f"{trainer.name!r} is used twice. Give each trainer its own.")
         seen.add(trainer.name.casefold())

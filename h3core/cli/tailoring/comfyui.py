@@ -21,7 +21,7 @@ def use_comfyui(recipe: Recipe, folder: str) -> list[str]:
     root = Path(os.path.abspath(local_path(folder, Path.cwd())))
     if not root.is_dir():
         raise ConfigError("--comfyui", f"{folder} is no folder. Give ComfyUI's folder, or the one of its models.")
-    partition = "transformer_ref" if recipe.trainers[0].get("task") == "ref2va" else "transformer"
+    partition = "transformer_ref" if recipe.trainers[0].data.get("task") == "ref2va" else "transformer"
     base = recipe.run.get(kinds.BASE_KEY)
     model = or_released(lambda: Pretrained(os.path.expanduser(base), partition), partition, has_transformer=False)
     with under("--comfyui"):

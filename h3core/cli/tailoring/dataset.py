@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from h3core.config.recipe import Recipe, Section
+from h3core.config.recipe import Recipe, Trainer
 from h3core.data.cache.store import Cache
 from h3core.data.config import DataConfig
 from h3core.data.sources.entries import Entry
@@ -15,13 +15,13 @@ from h3core.geometry import FPS, LONGEST_CLIP, Geometry
 
 def use_dataset(recipe: Recipe, dataset: str) -> list[str]:
     first = recipe.trainers[0]
-    placeholder = first.get("dataset_name")
-    first.edit_prompts("edit", lambda _, clip: dataset if clip == placeholder else clip)
-    first.set("dataset_name", dataset)
+    placeholder = first.data.get("dataset_name")
+    first.validation.edit_prompts("edit", lambda _, clip: dataset if clip == placeholder else clip)
+    first.data.set("dataset_name", dataset)
     entries = list_entries(dataset)
     notes, shares = [], [(first, entries)]
     for trainer in recipe.trainers[1:]:  # a recipe's second trainer is one of stills
-        own = trainer.get("dataset_name")
+        own = trainer.data.get("dataset_name")
         if not any(map(is_still, entries)) and Path(own).is_dir() and list_entries(own):
             notes.append(f"The trainer '{trainer.get('name')}' reads {own}, which is here too.")
         else:
@@ -42,8 +42,8 @@ def list_entries(dataset: str) -> list[Entry]:
 
 
 def share_out(
-    recipe: Recipe, of_stills: Section, dataset: str, entries: list[Entry], notes: list[str]
-) -> list[tuple[Section, list[Entry]]]:
+    recipe: Recipe, of_stills: Trainer, dataset: str, entries: list[Entry], notes: list[str]
+) -> list[tuple[Trainer, list[Entry]]]:
     """Give the clips to the first trainer and the stills to the second, and remove a trainer that gets nothing."""
     of_clips = recipe.trainers[0]
     stills = [entry for entry in entries if is_still(entry)]
@@ -52,60 +52,62 @@ def share_out(
         recipe.trainers.remove(of_stills)
         notes.append(f"{dataset} has no stills, so the trainer '{of_stills.get('name')}' is left out.")
         return [(of_clips, clips)]
-    of_stills.set("dataset_name", dataset)
+    of_stills.data.set("dataset_name", dataset)
     if not clips:
         recipe.trainers.remove(of_clips)
         take_over(of_stills, of_clips)
         notes.append(f"{dataset} has no clips, so the trainer '{of_clips.get('name')}' is left out.")
         return [(of_stills, stills)]
     for trainer, media, files in ((of_clips, "clips", clips), (of_stills, "stills", stills)):
-        trainer.set("media", media, after="dataset_name")
+        trainer.data.set("media", media, after="dataset_name")
         notes.append(f"The trainer '{trainer.get('name')}' gets the {media} in {dataset}: {len(files)}.")
     return [(of_clips, clips), (of_stills, stills)]
 
 
-def take_over(of_stills: Section, of_clips: Section) -> None:
+def take_over(of_stills: Trainer, of_clips: Trainer) -> None:
     """As the only trainer, that of stills runs at every step, holds files out, and validates with clips."""
     of_stills.remove("training_step_interval")
     of_stills.remove("loss_weight")
     for key in ("resolution", "num_frames"):
-        of_stills.entries[f"validation_{key}"] = f"{of_stills.margin}validation_{key}: {of_clips.get(key)}\n"
-    for key, text in of_clips.entries.items():
-        if key.startswith(("validation_", "holdout_", "likeness_")):
-            of_stills.entries[key] = text
+        of_stills.validation.entries[key] = f"{of_stills.validation.margin}{key}: {of_clips.data.get(key)}\n"
+    of_stills.validation.entries |= of_clips.validation.entries
+    for own, given in ((of_stills, of_clips), (of_stills.data, of_clips.data)):
+        own.entries |= {key: text for key, text in given.entries.items() if key.startswith(("holdout_", "likeness_"))}
 
 
-def fit_to_count(trainer: Section, entries: list[Entry]) -> list[str]:
+def fit_to_count(trainer: Trainer, entries: list[Entry]) -> list[str]:
     count = len({entry.file for entry in entries})
-    fraction = trainer.get("holdout_fraction", 0)
+    fraction = trainer.data.get("holdout_fraction", 0)
     if fraction and count and fraction * count < 1:
-        trainer.remove("holdout_fraction")
+        trainer.data.remove("holdout_fraction")
         return [f"Nothing is held out of fewer than {1 / fraction:.0f} files, so the report cannot show overfitting."]
     if trainer.get("trainer_name") == "overfit" and count > 1:
-        trainer.set("file_name", entries[0].file, after="dataset_name")
+        trainer.set("file_name", entries[0].file, after="data")
         return [f"This recipe learns one sample, and file_name picks {entries[0].file}."]
     return []
 
 
-def fit_to_cuts(trainer: Section, entries: list[Entry]) -> list[str]:
+def fit_to_cuts(trainer: Trainer, entries: list[Entry]) -> list[str]:
     """Rows that were cut and captioned with their words, as `prepare` writes them, must be trained whole."""
     spoken = [entry for entry in entries if any("<d>" in caption for caption in entry.captions)]
     lengths = [round((entry.end - entry.start) * FPS) for entry in spoken if entry.end is not None]
-    longest, own = Geometry().longest_fit(max(lengths, default=0)), trainer.get("num_frames", 124)
+    longest, own = Geometry().longest_fit(max(lengths, default=0)), trainer.data.get("num_frames", 124)
     if not 1 < own < longest <= LONGEST_CLIP:
         return []
-    trainer.entries["num_frames"] = f"{trainer.margin}num_frames: {longest}  # the longest row with dialogue\n"
+    trainer.data.entries["num_frames"] = (
+        f"{trainer.data.margin}num_frames: {longest}  # the longest row with dialogue\n"
+    )
     return [
         f"num_frames is {longest} instead of the recipe's {own}, so that no caption loses its words. "
         f"If that does not fit or is too slow, run `h3core prepare` with --frames {own}."
     ]
 
 
-def caption_notes(trainer: Section, entries: list[Entry]) -> list[str]:
+def caption_notes(trainer: Trainer, entries: list[Entry]) -> list[str]:
     bare = [entry.file for entry in entries if not entry.captions and not entry.caption_file]
     if not bare:
         return []
     missing = f"Without a .txt caption: {len(bare)} of {len(entries)} files, such as {bare[0]}."
-    if trigger := trainer.get("trigger_word"):
+    if trigger := trainer.data.get("trigger_word"):
         return [f"{missing} They are trained on '{trigger}' alone."]
     return [f"{missing} They cannot be trained until you write one, or set trigger_word (--trigger)."]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from h3core.config.recipe import Recipe, Section
+from h3core.config.recipe import Recipe, Trainer
 from h3core.data.scan.captions import with_trigger
 from h3core.errors import ConfigError
 
@@ -13,16 +13,16 @@ def use_trigger(recipe: Recipe, trigger: str) -> None:
         raise ConfigError("--trigger", f"{trigger!r} must be a word or a few, on one line.")
     for trainer in recipe.trainers:
         put_in_prompts(trainer, trigger)
-        trainer.set("trigger_word", trigger, after="dataset_name")
+        trainer.data.set("trigger_word", trigger, after="dataset_name")
 
 
-def put_in_prompts(trainer: Section, trigger: str) -> None:
+def put_in_prompts(trainer: Trainer, trigger: str) -> None:
     """In place of the recipe's own word, or else into the first prompt. The others show what stays untouched."""
-    placeholder = trainer.get("trigger_word")
+    placeholder = trainer.data.get("trigger_word")
 
     def edit(index: int, prompt: str) -> str:
         if placeholder:
             return prompt.replace(placeholder, trigger)
         return with_trigger(prompt, trigger) if index == 0 else prompt
 
-    trainer.edit_prompts("prompt", edit)
+    trainer.validation.edit_prompts("prompt", edit)
