@@ -157,6 +157,10 @@ class BlockOverride:
         normalise(self, "mlp", lambda value: ProcessorSpec.read("mlp", value))
 
 
+class UnsetName(str):
+    """A processor's default name, which can be told from the same name given by somebody."""
+
+
 @dataclass(frozen=True)
 class AttnConfig:
     """Which processors and adapters are active. It is frozen, and takes the same plain values as YAML.
@@ -164,16 +168,20 @@ class AttnConfig:
     `AttnConfig(mlp={"type": "chunked", "chunk_size": 512})` computes what the stock model does, in less memory.
     """
 
-    attention: Any = setting("dense", "The attention processor: a name, or `type` and its options.")
-    mlp: Any = setting("plain", "The MLP processor: a name, or `type` and its options.")
+    attention: Any = setting(UnsetName("dense"), "The attention processor: a name, or `type` and its options.")
+    mlp: Any = setting(UnsetName("plain"), "The MLP processor: a name, or `type` and its options.")
     overrides: Sequence[Any] = setting((), "Other processors for ranges of blocks; the last match wins.")
     adapters: Sequence[str] | None = setting(None, "The active adapters. In a run, null is the one under `lora`.")
     routing: Any = setting(None, "The routing processor, which lets rows skip blocks in training. Default: none.")
 
     def __post_init__(self) -> None:
+        unset = [kind for kind in BlockSpecs._fields if isinstance(getattr(self, kind), UnsetName)]
+        if len(unset) == 2 and self.adapters is not None and not self.overrides and self.routing is None:
+            vars(self)["only_adapters"] = True  # no field, so that `replace` gives a whole config
         for kind in BlockSpecs._fields:
             with under(kind):
-                object.__setattr__(self, kind, ProcessorSpec.read(kind, getattr(self, kind) or {}))
+                given = {} if kind in unset else getattr(self, kind) or {}
+                object.__setattr__(self, kind, ProcessorSpec.read(kind, given))
         with under("overrides"):
             object.__setattr__(self, "overrides", convert(tuple[BlockOverride, ...], self.overrides or ()))
         normalise(self, "adapters", lambda value: tuple(dict.fromkeys(convert(list[str], value))))
@@ -231,3 +239,8 @@ class AttnConfig:
                         f"{self.routing.type} takes rows out of the frames in block {index}, where the {spec.kind} "
                         f"processor {spec.type} needs them whole. Give the two different blocks, or remove one.",
                     )
+
+
+def names_only_adapters(config: AttnConfig) -> bool:
+    """Whether it was given `adapters` and nothing else."""
+    return "only_adapters" in vars(config)

@@ -9,6 +9,7 @@ import torch
 from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3TransformerBlock
 
 from h3core.custom_modules.attn_config import ProcessorSpec
+from h3core.custom_modules.memory.recompute import run_recomputed
 from h3core.custom_modules.memory.replay import KeptAttention
 from h3core.custom_modules.modulation import Modulation, Runs
 from h3core.custom_modules.parallel.sequence import SequenceGroup
@@ -31,6 +32,7 @@ class BlockCall:
         self.runs: Runs | torch.Tensor = rows.runs
         self.attention, self.mlp, self.group, self.visit = attention, mlp, group, visit
         self.kept_attention: KeptAttention | None = None
+        self.recomputes_within = False  # of the block's `forward`, so that its hooks run only once
 
 
 class ConfigurableBlock(MiniMaxH3TransformerBlock):
@@ -70,6 +72,11 @@ class ConfigurableBlock(MiniMaxH3TransformerBlock):
         return self.processors[self.processor_keys[spec]]
 
     def forward(self, hidden_states: torch.Tensor, temb: torch.Tensor, call: BlockCall) -> torch.Tensor:
+        if call.recomputes_within:
+            return run_recomputed(self._compute, hidden_states, temb, call)
+        return self._compute(hidden_states, temb, call)
+
+    def _compute(self, hidden_states: torch.Tensor, temb: torch.Tensor, call: BlockCall) -> torch.Tensor:
         table = torch.stack(self.adaln_proj(temb), dim=1)  # (times x modalities, 6, hidden)
         adaln = Modulation(self.norm1, table[:, :3], call.runs)
         hidden_states = adaln.leave(hidden_states, self._attend(adaln.enter(hidden_states), call))

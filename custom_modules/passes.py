@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -26,12 +26,14 @@ class ForwardPass:
         video_time: the target video's time, from 0 for noise to 1 for clean. A float32 scalar on the device.
         audio_time: the same for the target's sound.
         step: the sampler's step, or None outside sampling.
+        inputs: what the transformer's `carrying` gave this pass, by name.
     """
 
     kind: PassKind
     video_time: torch.Tensor
     audio_time: torch.Tensor
     step: SamplingStep | None = None
+    inputs: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def noise_level(self) -> torch.Tensor:

@@ -71,7 +71,7 @@ class Route:
         self.indices = passing.to(device, non_blocking=True)
         cos, sin = (part.index_select(0, self.indices) for part in sequence.rotary_emb)
         table_rows = sequence.table_rows.index_select(0, self.indices)
-        self.row_set = RowSet.share(RoutedLayout(layout, len(chosen)), (cos, sin), table_rows, group)
+        self.row_set = RowSet.share(RoutedLayout(layout, chosen), (cos, sin), table_rows, group)
         if group:  # the passing rows lie unevenly on the processes, and are shared out anew
             self.even = group.lengths(len(passing))
             ends = torch.tensor(group.lengths(layout.num_rows)).cumsum(0)

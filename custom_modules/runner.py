@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -43,13 +43,13 @@ class Stretch(NamedTuple):
     is_routed: bool
 
 
-def describe_pass(sequence: PackedSequence) -> ForwardPass:
+def describe_pass(sequence: PackedSequence, inputs: Mapping[str, Any]) -> ForwardPass:
     step, runs = current_step(), sequence.layout.runs
     kind: PassKind = "gradient" if torch.is_grad_enabled() else "no_gradient"
     video = runs[-1]
     audio = next((run for run in reversed(runs) if run.tag == MINIMAX_H3_AUDIO_TAG), video)
     times = sequence.timestep[video.time_index], sequence.timestep[audio.time_index]
-    return ForwardPass("sampling" if step else kind, *times, step)
+    return ForwardPass("sampling" if step else kind, *times, step, inputs)
 
 
 class BlockRunner:
@@ -57,7 +57,7 @@ class BlockRunner:
 
     def __init__(self, model: ConfigurableH3Transformer, sequence: PackedSequence) -> None:
         self.model, self.sequence, self.group = model, sequence, model.sequence_group
-        self.forward_pass = describe_pass(sequence)
+        self.forward_pass = describe_pass(sequence, model.side_inputs)
         self.all_rows = RowSet.share(sequence.layout, sequence.rotary_emb, sequence.table_rows, self.group)
         self.offload: Offload | None = None  # of the block before
 
@@ -106,9 +106,25 @@ class BlockRunner:
                 rows = self.run_compiled(block, plan, rows, call, row_set.table_rows)
             else:
                 rows = self.run_eagerly(block, plan, rows, call)
+        if self.forward_pass.kind == "gradient" and not visit.was_asked_for:
+            self.warn_of_hooks(block)
         if earlier:  # its copies had this block's time to finish
             earlier.settle()
         return rows
+
+    def warn_of_hooks(self, block: ConfigurableBlock) -> None:
+        """Warn once, whatever this plan recomputes: another card's plan may recompute more."""
+        if self.model.warned_of_hooks:
+            return
+        hooked = next((name for name, part in block.named_modules() if name and stock.has_users_hooks(part)), None)
+        if hooked:
+            self.model.warned_of_hooks = True
+            logger.warning(
+                "The hook on transformer_blocks.%d.%s may run again in the backward pass. If it reads a value that "
+                "changes between passes, the gradients will be wrong. Pass such a value with transformer.carrying.",
+                block.index,
+                hooked,
+            )
 
     def needs_backward(self, block: ConfigurableBlock, rows: torch.Tensor) -> bool:
         """False without gradient, and for the blocks before the first trained one."""
@@ -130,7 +146,7 @@ class BlockRunner:
         return saving_elsewhere(self.model.streamer, block.index, self.offload, staying)
 
     def compiles(self, block: ConfigurableBlock, plan: BlockPlan, rows: torch.Tensor, call: BlockCall) -> bool:
-        if self.model.block_compiler is None or self.model.block_compiler.has_failed:
+        if self.model.block_compiler is None or self.model.block_compiler.has_failed or stock.has_users_hooks(block):
             return False
         if plan.keep == "attention":
             specs, verdicts = self.model.attn_config.for_block(block.index), self.model.compilable
@@ -162,7 +178,8 @@ class BlockRunner:
             return output
         if plan.keep == "attention":
             call.kept_attention = KeptAttention(call.visit, self.offload.keep if self.offload else keep_on_device)
-        output = run_recomputed(block, rows, temb, call)
+        call.recomputes_within = stock.has_users_hooks(block)
+        output = block(rows, temb, call) if call.recomputes_within else run_recomputed(block, rows, temb, call)
         if call.kept_attention is not None and not rows.is_meta:
             self.note_kernel(block, call.kept_attention)
         return output

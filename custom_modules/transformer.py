@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, get_args
@@ -17,7 +17,7 @@ from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3Transf
 from diffusers.utils import apply_lora_scale
 
 from h3core import stock
-from h3core.custom_modules.attn_config import AttnConfig, BlockSpecs, ProcessorSpec
+from h3core.custom_modules.attn_config import AttnConfig, BlockSpecs, ProcessorSpec, names_only_adapters
 from h3core.custom_modules.block import ConfigurableBlock
 from h3core.custom_modules.lora.switching import AdapterState, Strength, adapter_layers, set_strength
 from h3core.custom_modules.memory.compiling import Compiler
@@ -26,11 +26,11 @@ from h3core.custom_modules.memory.recompute import BlockPlan, Keep
 from h3core.custom_modules.memory.streaming import Streamer
 from h3core.custom_modules.modulation import MODALITIES
 from h3core.custom_modules.parallel.sequence import SequenceGroup
-from h3core.custom_modules.passes import Reports
+from h3core.custom_modules.passes import CURRENT_VISIT, Reports
 from h3core.custom_modules.rows import PackedSequence
 from h3core.custom_modules.runner import BlockRunner
 from h3core.errors import ConfigError, suggest
-from h3core.packing import PackedLayout
+from h3core.packing import PackedLayout, may_be_stale
 
 Part = Literal["route", "block", "rejoin", "head"]  # of a forward pass, after the embedding
 
@@ -65,6 +65,8 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
         self.sequence_group: SequenceGroup | None = None
         self.block_compiler: Compiler | None = None
         self.route_seed: int | None = None  # within `routed_by`
+        self.side_inputs: Mapping[str, Any] = {}  # of the open `carrying` scopes
+        self.warned_of_hooks = False
         self.collectors: list[Reports] = []  # of the open `collect` scopes
         self.checked_kernels: set[ProcessorSpec] = set()  # that `keep: attention` has met
         self.compilable: dict[BlockSpecs, bool] = {}  # under `keep: attention`, once tried
@@ -94,7 +96,12 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
                 yield block, attn_config.routing
 
     def set_attn_config(self, attn_config: AttnConfig) -> None:
-        """Switch processors and adapters for good. `adapters=None` leaves the active adapters as they are."""
+        """Switch processors and adapters for good. `adapters=None` leaves the active adapters as they are.
+
+        An `AttnConfig` that was given `adapters` and nothing else leaves the processors as they are.
+        """
+        if names_only_adapters(attn_config):
+            attn_config = replace(self.attn_config, adapters=attn_config.adapters)
         self.install(attn_config)
         if attn_config.adapters is not None:
             known = getattr(self, "peft_config", {})
@@ -136,6 +143,28 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
             yield
         finally:
             self.route_seed = earlier
+
+    @contextmanager
+    def carrying(self, **inputs: Any) -> Iterator[None]:
+        """Give the passes that start in this scope further inputs, such as a control signal.
+
+        A hook reads them with `carried`, and a processor from `current_pass.inputs`. A recomputation gets those of its
+        own pass, whatever has run since.
+        """
+        earlier, self.side_inputs = self.side_inputs, {**self.side_inputs, **inputs}
+        try:
+            yield
+        finally:
+            self.side_inputs = earlier
+
+    @torch.compiler.disable  # a compiled graph would keep one pass's answer for good
+    def carried(self, name: str) -> Any:
+        """Return the input that `carrying` gave the running pass under this name, or None."""
+        visit = CURRENT_VISIT.get()
+        if visit is None:
+            return self.side_inputs.get(name)
+        visit.was_asked_for = True
+        return visit.forward_pass.inputs.get(name)
 
     @contextmanager
     def collect(self) -> Iterator[Reports]:
@@ -193,9 +222,12 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
     ) -> MiniMaxH3TransformerOutput | tuple[torch.Tensor, torch.Tensor]:
         """Predict the video's and the sound's velocities from the stock arguments.
 
-        Without `layout` it is read off the tensors, which waits for the device.
+        Without `layout`, or if the tensors have changed since `pack` made it, it is read off them again. That waits
+        for the device.
         """
-        layout = layout or PackedLayout.from_tensors(token_tags, timestep_indices, position_ids)
+        described = token_tags, timestep_indices, position_ids
+        if layout is None or (not position_ids.is_meta and may_be_stale(layout, *described)):
+            layout = PackedLayout.from_tensors(*described)
         if layout.num_rows != len(position_ids):
             raise ValueError(f"The layout has {layout.num_rows} rows, but position_ids has {len(position_ids)}.")
         with without_autocast(position_ids.device):

@@ -23,7 +23,7 @@ class Noised:
     time: float
     name: str = "loss"  # of its error in the logs
     weight: float = 1.0  # of its error in the loss
-    mask: torch.Tensor | None = None  # of each element in its error
+    mask: torch.Tensor | None = None  # of each element in its error: (rows, channels), or what broadcasts to it
     guidance: float = 1.0  # the scale that the prediction is taken to have built in
     blank: torch.Tensor | None = None  # the blank prompt's prediction; None takes it to equal the prompted one
     blank_weight: float = 1.0  # of its difference from the prompted one: 1 / p where only a share p of samples has it
@@ -43,7 +43,12 @@ class Noised:
         squares = self.residual(prediction).square()
         if self.mask is None:
             return squares.mean()
-        return (squares * (self.mask / self.mask.sum()).to(squares.device, non_blocking=True)).sum()
+        mask = self.mask.reshape(self.mask.shape[-2:]) if self.mask.shape[:-2].numel() == 1 else self.mask
+        if mask.ndim != 2 or any(size not in (1, full) for size, full in zip(mask.shape, squares.shape, strict=True)):
+            shapes = f"{tuple(self.mask.shape)}, but the stream is {tuple(squares.shape)}"
+            raise ValueError(f"The mask of {self.name} has the shape {shapes}. Give that, or (rows, 1).")
+        total = mask.sum() * (squares.numel() // mask.numel())
+        return (squares * (mask / total).to(squares.device, non_blocking=True)).sum()
 
 
 def add_noise(clean: torch.Tensor, sigma: torch.Tensor, generator: torch.Generator) -> Noised:

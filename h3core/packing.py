@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -19,6 +20,7 @@ from diffusers.modular_pipelines.minimax_h3.modular_pipeline import (
     MINIMAX_H3_VIDEO_TAG,
 )
 
+from h3core import stock
 from h3core.errors import ProcessorError
 
 __all__ = ["Condition", "PackedLayout", "Run", "Text", "audio_to_rows", "pack", "video_to_rows"]
@@ -87,21 +89,46 @@ class PackedLayout:
         """Read the layout off the stock arguments. This waits for the device they are on."""
         pairs, lengths = torch.unique_consecutive(timestep_indices * 3 + token_tags, return_counts=True)
         runs = tuple(Run(n, pair % 3, pair // 3) for n, pair in zip(lengths.tolist(), pairs.tolist(), strict=True))
-        video_rows = runs[-1].length if runs[-1].tag == MINIMAX_H3_VIDEO_TAG else 0
+        # The target video is all that follows the target's sound, whatever times its rows have.
+        last = list(itertools.takewhile(lambda run: run.tag == MINIMAX_H3_VIDEO_TAG, reversed(runs)))
+        follows_sound = len(last) < len(runs) and runs[-len(last) - 1].tag == MINIMAX_H3_AUDIO_TAG
+        video_rows = sum(run.length for run in (last if follows_sound else last[:1]))
         frames = len(torch.unique_consecutive(position_ids[len(position_ids) - video_rows :, 0]))
         return cls(runs, frames, video_rows // max(frames, 1))
 
 
-class RoutedLayout(PackedLayout):
-    """The layout within routed blocks, where `passing` of the target video's rows are left, and so no whole frames."""
+def remember_sources(layout: PackedLayout, *tensors: torch.Tensor) -> None:
+    """Note the tensors that a layout describes, so that a change to them shows without reading their values."""
+    vars(layout)["sources"] = [(tensor, stock.changes_in_place(tensor)) for tensor in tensors]
 
-    def __init__(self, whole: PackedLayout, passing: int) -> None:
-        *others, video = whole.runs
-        object.__setattr__(self, "runs", (*others, video._replace(length=passing)))
+
+def may_be_stale(layout: PackedLayout, *tensors: torch.Tensor) -> bool:
+    """Whether these tensors were replaced or changed since `remember_sources`. A layout made by hand is trusted."""
+    return any(
+        tensor is not source or changes is None or stock.changes_in_place(tensor) != changes
+        for tensor, (source, changes) in zip(tensors, vars(layout).get("sources", ()), strict=False)
+    )
+
+
+class RoutedLayout(PackedLayout):
+    """The layout within routed blocks, where only some of the target video's rows are left, and so no whole frames."""
+
+    def __init__(self, whole: PackedLayout, passing: torch.Tensor) -> None:
+        runs, start = [], -whole.video_start  # counted within the target video, as `passing` is
+        for run in whole.runs:
+            if start < 0:
+                runs.append(run)
+            elif run.length == whole.video_rows:  # as usual, and then no value need be read
+                runs.append(run._replace(length=len(passing)))
+            elif count := int(((passing >= start) & (passing < start + run.length)).sum()):
+                runs.append(run._replace(length=count))
+            start += run.length
+        vars(self).update(runs=tuple(runs), passing=len(passing))
 
     @property
     def video_rows(self) -> int:
-        return self.runs[-1].length
+        rows: int = self.passing
+        return rows
 
     def __getattr__(self, name: str) -> Any:
         if name in ("latent_frames", "rows_per_frame"):
@@ -212,4 +239,6 @@ def pack(
     layout = PackedLayout.from_tensors(inputs["token_tags"], inputs["timestep_indices"], inputs["position_ids"])
     inputs["hidden_states"], inputs["audio_hidden_states"] = video_rows[None], audio_rows[None]
     inputs["encoder_hidden_states"] = text.embeds[None]
-    return {name: tensor.to(device, non_blocking=True) for name, tensor in inputs.items()} | {"layout": layout}
+    inputs = {name: tensor.to(device, non_blocking=True) for name, tensor in inputs.items()}
+    remember_sources(layout, inputs["token_tags"], inputs["timestep_indices"], inputs["position_ids"])
+    return inputs | {"layout": layout}

@@ -20,10 +20,12 @@ __all__ = [
     "TorchDispatchMode",
     "active_adapters",
     "apply_rotary",
+    "changes_in_place",
     "compiling_backward_at_once",
     "empty_host_cache",
     "flash_attention",
     "has_hooks",
+    "has_users_hooks",
     "int8_product",
     "mark_dynamic",
     "never_split",
@@ -66,6 +68,17 @@ def has_hooks(module: torch.nn.Module) -> bool:
     """Whether a hook or a patched `forward` may read the module's input or output."""
     before = module._forward_pre_hooks or torch.nn.modules.module._global_forward_pre_hooks
     return bool(before) or output_is_watched(module)
+
+
+def has_users_hooks(module: torch.nn.Module) -> bool:
+    """Whether somebody other than torch has put a forward hook on this very module."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return not all((getattr(hook, "__module__", None) or "").startswith("torch.") for hook in hooks)
+
+
+def changes_in_place(tensor: torch.Tensor) -> int | None:
+    """Count how often a tensor was changed in place. None under `inference_mode`, where torch does not count."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def flash_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

@@ -66,3 +66,12 @@ def test_hooks_are_seen():
         with register(print):
             assert stock.output_is_watched(layer)
     assert not stock.has_hooks(layer)
+    assert not stock.has_users_hooks(layer)
+    with layer.register_forward_hook(print):
+        assert stock.has_users_hooks(layer)
+
+
+def test_changes_in_place_are_counted():
+    tensor = torch.zeros(2)
+    tensor[:1].add_(1)
+    assert stock.changes_in_place(tensor) == 1

@@ -115,7 +115,14 @@ class AudioVideoTrainer(BasicTrainer):
         return listed[-1] if listed else self.cfg.guidance_loss_scale
 
     def validate_beside(self, trainers: Sequence[BasicTrainer]) -> None:
-        """Warn of overshoot: where the base holds the blank prompt in place, guidance multiplies all that is new."""
+        """Warn of guidance that has no effect, or that overshoots since the base keeps the blank prompt in place."""
+        if {GuidanceLoss, BaseTarget} <= set(map(type, self.all_objectives())):
+            self.logger.warning(
+                "trainers.%d is trained toward the base, so its guidance loss only costs time. Remove guidance_loss "
+                "from its objectives, or set guidance_loss_scale to 1.",
+                self.index,
+            )
+            return
         if any(isinstance(part, BaseTarget) for trainer in trainers for part in trainer.all_objectives()):
             holder = "a class dataset"
         elif any(trainer.cfg.preserved_share and not trainer.cfg.generates_clips for trainer in trainers):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -29,7 +30,7 @@ from h3core.trainers.contract import batches
 from h3core.trainers.contract.companions import Companions
 from h3core.trainers.contract.needs import StepNeeds
 from h3core.trainers.contract.passes import FlowPasses
-from h3core.trainers.contract.plans import SizedPlan, plan_for_rows
+from h3core.trainers.contract.plans import SizedPlan, StepPlans
 from h3core.trainers.contract.validation import ValidationHooks
 from h3core.trainers.frozen_base import FrozenBase
 from h3core.trainers.health import Health
@@ -75,7 +76,7 @@ class BasicTrainer(FlowPasses, ValidationHooks):
     ) -> None:
         super().__init__(accelerator, logger, transformer, config, weight_dtype, index)
         self._batches: Iterator[Any] | None = None
-        self._plans: Sequence[SizedPlan] = ()
+        self._plans = StepPlans(self.name, (), math.inf, math.inf)
         self._companions = Companions()
         if config.preserved_share and (self.takes_groups or not self.uses_cache):
             problem = f"needs single cached samples, which {config.trainer_name} does not take. Remove it."
@@ -121,7 +122,7 @@ class BasicTrainer(FlowPasses, ValidationHooks):
     def step_needs(self) -> StepNeeds:
         """Declare what one `forward_step` call needs, apart from its objectives. It runs before any weights load.
 
-        A declaration holds for the class that makes it. A subclass that makes none is planned cautiously.
+        Subclasses inherit it. If a step makes more passes, the run warns and goes on with safe memory settings.
         """
         return StepNeeds(gradient_passes=1)
 
@@ -156,8 +157,8 @@ class BasicTrainer(FlowPasses, ValidationHooks):
 
     @property
     def declares_step_needs(self) -> bool:
-        """Whether this very class has declared its `step_needs`: an inherited declaration may be out of date."""
-        return "step_needs" in vars(type(self))
+        """Whether a subclass has defined `step_needs`. If none has, the run takes its safest memory settings."""
+        return type(self).step_needs is not BasicTrainer.step_needs
 
     def total_step_needs(self) -> StepNeeds:
         """The needs of the step and of all its objectives."""
@@ -232,14 +233,14 @@ class BasicTrainer(FlowPasses, ValidationHooks):
 
     # What the run calls, in this order
 
-    def _scan_files(self, training: bool) -> None:
-        """Read the dataset, if it is needed, and the validation prompts' files."""
+    def _scan_files(self, training: bool, triggers: Sequence[str] = ()) -> None:
+        """Read the dataset, if it is needed, and the validation prompts' files. No preserved prompt has `triggers`."""
         geometry, cache = self.shared_modules.geometry, self.shared_modules.cache
         if self.uses_cache and (training or self.validates_with_data):
             self.survey = self.usable_data(self.cfg, survey(self.cfg, geometry, cache, self.uses_columns))
             self.survey.require_usable(self.cfg)
         if training:
-            self.held_prompts = held_prompts(self.cfg, self.survey.train)
+            self.held_prompts = held_prompts(self.cfg, self.survey.train, triggers)
             if self.total_step_needs().keyframes:
                 self.survey = replace(self.survey, train=keyframed_items(self.survey.train, self.cfg))
         geometry = self.cfg.reference_geometry(geometry)
@@ -247,7 +248,11 @@ class BasicTrainer(FlowPasses, ValidationHooks):
 
     def _meet_weights(self, base: FrozenBase | None, plans: Sequence[SizedPlan]) -> None:
         """Move to the device, now that the transformer is loaded."""
-        self.base, self._plans = base, plans
+        self.base = base
+        parts = [self.step_needs(), *map(needs_of, self.all_objectives())]
+        most = sum(math.ceil(part.no_grad_passes) for part in parts) + bool(self.cfg.preserved_share)
+        declared = (max(1, self.total_step_needs().gradient_passes), most)
+        self._plans = StepPlans(self.name, plans, *(declared if self.declares_step_needs else (math.inf, math.inf)))
         with own_randomness(self.accelerator.device, derive_seed(self.cfg.seed, "shared")):
             self.to(self.accelerator.device)
             self.init_shared_modules(self.shared_modules)
@@ -333,14 +338,15 @@ class BasicTrainer(FlowPasses, ValidationHooks):
     def _forward_and_backward(self, batch: Any, place: int, weight: float) -> Outcome:
         self._current, self.ext_logs = place, {}
         self.size_watcher.before(batches.size_of(batch))
-        if self._plans:
-            # Processes that share the weights must recompute alike, whatever their samples.
-            rows = None if self.processes.in_lockstep else batches.most_media_rows(batch, self.shared_modules.geometry)
-            self.transformer.block_plans = plan_for_rows(self._plans, rows)
+        # Processes that share the weights must recompute alike, whatever their samples.
+        rows = None if self.processes.in_lockstep else batches.most_media_rows(batch, self.shared_modules.geometry)
         seed = derive_seed(self.cfg.seed, self.global_step, place)
         seed_globally(seed, self.accelerator.device)
         samples = batches.samples_in(batch)
-        with self.transformer.routed_by(samples[0].seed if samples else seed):
+        with (
+            self._plans.following(self.transformer, rows),
+            self.transformer.routed_by(samples[0].seed if samples else seed),
+        ):
             loss = self.forward_step(batch, self.shared_modules)
         (loss * weight).backward()
         metrics = {name: as_metric(name, value) for name, value in {**self.ext_logs, "loss": loss}.items()}

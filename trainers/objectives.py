@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, overload
 
 import torch
 
-from h3core.config.schema import convert, find_object, parsed, to_plain, typed_options, under
+from h3core.config.schema import convert, find_object, parsed, setting, to_plain, typed_options, under
 from h3core.data.dataset import Sample
 from h3core.data.scan.captions import BLANK
 from h3core.errors import ConfigError
@@ -18,6 +18,7 @@ from h3core.flow import Noised
 from h3core.trainers.contract.needs import StepNeeds
 
 Prediction = tuple[torch.Tensor, torch.Tensor]  # the video's and the audio's velocity, each (1, rows, channels)
+ANCHOR_LOSS = "audio_anchor"
 
 
 class NoisedSample(NamedTuple):
@@ -55,6 +56,7 @@ class Consult(Protocol):
 
 
 #: Returns the sample with other targets or weights. Its attribute `needs`, a `StepNeeds`, says what it consults.
+#: Its attribute `stage` says when it runs: "condition", "guidance" or, by default, "target".
 Objective = Callable[[NoisedSample, Consult], NoisedSample]
 
 
@@ -73,10 +75,12 @@ class GuidanceLoss:
     scaled up so that the expected gradient stays the same.
     """
 
-    scale: float = 4.0
+    scale: float = setting(4.0, "The guidance to keep built in.", least=1)
     from_base: bool = False
-    min_level: float = 0.0
+    min_level: float = setting(0.0, "The lowest base noise level that gets the blank prompt's pass.", least=0, most=1)
     share: float = 1.0
+
+    stage = "guidance"
 
     def __post_init__(self) -> None:
         if self.scale <= 0:
@@ -104,6 +108,7 @@ class GuidanceLoss:
 class BaseTarget:
     """Train toward the frozen base's prediction instead of the data's velocity, as prior preservation does."""
 
+    stage = "target"
     needs = StepNeeds(no_grad_passes=1, base=True)
 
     def __call__(self, noised: NoisedSample, consult: Consult) -> NoisedSample:
@@ -121,6 +126,7 @@ class TeacherMatching:
 
     max_level: float = 0.75
 
+    stage = "target"
     needs = StepNeeds(no_grad_passes=1, base=True, keyframes=True)
 
     def __post_init__(self) -> None:
@@ -134,7 +140,10 @@ class TeacherMatching:
         if teacher is None:
             return noised
         video, audio = teacher
-        return noised._replace(video=held_to(noised.video, video), audio=held_to(noised.audio, audio))
+        is_anchored = noised.audio.name == ANCHOR_LOSS  # to the base that sees what the student sees
+        return noised._replace(
+            video=held_to(noised.video, video), audio=noised.audio if is_anchored else held_to(noised.audio, audio)
+        )
 
 
 @dataclass(frozen=True)
@@ -143,6 +152,7 @@ class AudioAnchor:
 
     weight: float = 1.0
 
+    stage = "target"
     needs = StepNeeds(no_grad_passes=1, base=True)
 
     def __post_init__(self) -> None:
@@ -154,7 +164,7 @@ class AudioAnchor:
         if base is None:
             return noised
         _, audio = base
-        return noised._replace(audio=replace(held_to(noised.audio, audio), weight=self.weight, name="audio_anchor"))
+        return noised._replace(audio=replace(held_to(noised.audio, audio), weight=self.weight, name=ANCHOR_LOSS))
 
 
 def held_to(stream: Noised, prediction: torch.Tensor) -> Noised:

@@ -17,7 +17,6 @@ from h3core.errors import ConfigError, DataError, suggest
 from h3core.media.clip import Clip
 from h3core.sampling import Latents, Sampler
 from h3core.trainers.audio_video import AudioVideoTrainer
-from h3core.trainers.contract.needs import StepNeeds
 
 
 class OverfitTrainer(AudioVideoTrainer):
@@ -30,9 +29,6 @@ class OverfitTrainer(AudioVideoTrainer):
         guidance_loss_scale: float = setting(1.0, "The plain flow loss, by default.", least=1)
         file_name: str | None = setting(None, "The sample to learn, where the dataset has several.")
         manifest_path: str | None = setting(None, "A manifest whose caption the sample's must equal.")
-
-    def step_needs(self) -> StepNeeds:
-        return super().step_needs()
 
     def validate_trainer_config(self) -> None:
         for key in ("caption_dropout", "holdout_fraction"):

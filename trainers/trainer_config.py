@@ -40,7 +40,7 @@ class TrainerConfig(PreservationConfig):
     max_train_steps: int = setting(-1, "Finish after taking part in this many steps. -1: no bound.", least=-1)
     loss_weight: float = setting(1.0, "Multiplies this trainer's loss.", above=0)
     objectives: list[ObjectiveSpec] = setting(
-        list, "Further objectives, in order: each a name or import path, or `type` and options.", parse=read_objectives
+        list, "Further objectives: each a name or import path, or `type` and options.", parse=read_objectives
     )
     optimizer: OptimizerConfig | None = setting(None, "Its own optimizer, for its adapters and parameters.")
     dataloader_num_workers: int = setting(0, "Processes that read the cache ahead.", least=0, most=256)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from h3core.config.schema import setting
 from h3core.errors import ConfigError
 from h3core.trainers.audio_video import AudioVideoTrainer
-from h3core.trainers.contract.needs import StepNeeds
 
 
 class VideoOnlyTrainer(AudioVideoTrainer):
@@ -16,9 +15,6 @@ class VideoOnlyTrainer(AudioVideoTrainer):
     @dataclass(kw_only=True)
     class TrainerConfig(AudioVideoTrainer.TrainerConfig):
         audio_loss_weight: float = setting(0.0, "Always 0.")
-
-    def step_needs(self) -> StepNeeds:
-        return super().step_needs()
 
     def validate_trainer_config(self) -> None:
         if self.cfg.audio_loss_weight:

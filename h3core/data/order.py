@@ -13,6 +13,19 @@ from h3core.data.dataset import Draw
 from h3core.files import derive_seed
 
 
+def shuffled_units(groups: Sequence[int], repeats: Sequence[int]) -> list[list[int]]:
+    """List what an epoch shuffles: each group once for every repeat, with the members that have that many."""
+    members, units = defaultdict(list), []
+    for index, group in enumerate(groups):
+        members[group].append(index)
+    for indices in members.values():
+        turns_done = 0
+        for turns in sorted({repeats[index] for index in indices}):
+            units += [[index for index in indices if repeats[index] >= turns]] * (turns - turns_done)
+            turns_done = turns
+    return units
+
+
 class StreamSampler(torch.utils.data.Sampler[list[Draw]]):
     """Yields this process's batches, beginning `position` samples into the stream."""
 
@@ -27,16 +40,7 @@ class StreamSampler(torch.utils.data.Sampler[list[Draw]]):
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
-        members = defaultdict(list)
-        for index, group in enumerate(groups):
-            members[group].append(index)
-        # What is shuffled: each group once for every repeat, with the members that have that many.
-        self.units: list[list[int]] = []
-        for indices in members.values():
-            turns_done = 0
-            for turns in sorted({repeats[index] for index in indices}):
-                self.units += [[index for index in indices if repeats[index] >= turns]] * (turns - turns_done)
-                turns_done = turns
+        self.units = shuffled_units(groups, repeats)
         self.epoch_length = sum(repeats)
         self.seed, self.batch_size, self.position = seed, batch_size, 0
         self.share = batch_size * batches_per_step

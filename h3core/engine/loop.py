@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -11,6 +12,8 @@ from h3core.custom_modules.parallel.collectives import largest
 from h3core.engine.guards import check_adapters_move, drop_step
 from h3core.engine.training import Training
 from h3core.reporting.console import progress
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -33,17 +36,20 @@ def run_loop(training: Training, callback: Callback | None) -> None:
     config, last, saved_at = training.config, training.config.max_train_steps, time.monotonic()
     training.live_report.start_clock(training.step)
     with progress("Training", last, initial=training.step) as bar:
-        for step in range(training.step + 1, last + 1):
+        while training.step < last:
+            step = training.step + 1
             metrics = train_step(training, step)
-            training.step = step
-            training.log(metrics)
-            check_adapters_move(training)
-            bar.set_postfix(loss=f"{metrics['loss']:.4f}", refresh=False)
-            bar.update()
-
-            report = Progress(step, metrics)
-            if callback:
-                callback(report)
+            if not metrics and step < last and all(trainer.is_train_finished() for trainer in training.trainers):
+                logger.info("All trainers have finished after step %d. The result is saved as step %d.", step - 1, last)
+                step = last
+            bar.update(step - training.step)
+            training.step, report = step, Progress(step, metrics)
+            if metrics:
+                training.log(metrics)
+                check_adapters_move(training)
+                bar.set_postfix(loss=f"{metrics['loss']:.4f}", refresh=False)
+                if callback:
+                    callback(report)
             overdue = time.monotonic() - saved_at > 60 * (config.checkpointing_minutes or math.inf)
             stop, overdue = map(bool, largest([report.stop_requested, overdue]))
             # Where processes share passes, a failure within one ends the run, so validation comes after a checkpoint.
@@ -59,9 +65,14 @@ def run_loop(training: Training, callback: Callback | None) -> None:
 
 
 def train_step(training: Training, step: int) -> dict[str, float]:
-    """Let each trainer whose turn it is add its gradients, step the optimizers, and return the step's metrics."""
+    """Let each trainer whose turn it is add its gradients, step the optimizers, and return the step's metrics.
+
+    If all of those trainers have finished, nothing happens, and there are no metrics.
+    """
     started, outcomes, optimization = time.perf_counter(), [], training.optimization
     active = [trainer for trainer in training.trainers if trainer.cfg.is_turn(step) and not trainer.is_train_finished()]
+    if not active:
+        return {}
     for trainer in active:
         # One scope for forward and backward: a recomputation under other adapters gives wrong gradients.
         with training.transformer.activate(trainer.active_in["training"]):

@@ -197,7 +197,7 @@ def test_streaming_holds_one_block_and_fetches_the_next(folder):
         )
 
     for block in model.transformer_blocks:
-        block.register_forward_pre_hook(note)
+        block.adaln_proj.register_forward_pre_hook(note)
     outputs_and_gradients(model, random_inputs())
     assert seen == [([0], [1]), ([1], [2]), ([2], [3]), ([3], []), ([3], [2]), ([2], [1]), ([1], [0]), ([0], [])]
 

@@ -216,3 +216,48 @@ def test_a_compiled_block_whose_processor_reports_is_still_right(caplog, keep, w
     torch.compiler.reset()
     torch.testing.assert_close(result(compiles=True), result(compiles=False))
     assert sum("saves no time" in record.message for record in caplog.records) == warnings
+
+
+@MLPS
+@pytest.mark.parametrize("keep", ["inputs", "attention"])
+@pytest.mark.parametrize("place", ["", "ff", "attn.to_q"])
+def test_each_pass_keeps_its_own_side_input(mlp, keep, place, caplog):
+    """A hook on a block may read an attribute. One within a block reads what the pass carries."""
+
+    def gradients_under(keep):
+        _, model = twins(lora=True)
+        model.set_attn_config(AttnConfig(mlp=mlp))
+        model.set_keep(keep)
+        side, held = torch.ones((), dtype=torch.float64, requires_grad=True), {}
+
+        def inject(module, args):
+            return (args[0] + (side * (model.carried("control") if place else held["control"])).sin(), *args[1:])
+
+        model.transformer_blocks[1].get_submodule(place).register_forward_pre_hook(inject)
+        loss = 0
+        for held["control"] in (0.3, -2.0):
+            with model.carrying(control=held["control"]):
+                loss += model(**INPUTS).sample.square().mean()
+        return gradients(model, loss) | {"side": side.grad}
+
+    torch.testing.assert_close(gradients_under(keep), gradients_under("all"))
+    assert "may run again" not in caplog.text
+
+
+def test_a_hook_within_a_block_is_warned_of_once_even_where_nothing_is_recomputed(caplog):
+    _, model = twins(lora=True)
+    for block in model.transformer_blocks:
+        block.attn.to_q.register_forward_pre_hook(lambda *_: None)
+    model(**INPUTS)
+    assert caplog.text.count("may run again") == 1
+    assert "transformer_blocks.0.attn.to_q" in caplog.text
+
+
+def test_naming_only_adapters_leaves_the_processors_active():
+    _, model = twins(lora=True)
+    model.set_attn_config(own := AttnConfig(attention="frames", mlp=CHUNKED))
+    with model.activate(AttnConfig(adapters=[])):
+        assert (model.attn_config.for_block(0), model.attn_config.adapters) == (own.for_block(0), ())
+    for stock_processors in (AttnConfig(), AttnConfig(attention="dense", adapters=[])):
+        with model.activate(stock_processors):
+            assert model.attn_config.for_block(0) == AttnConfig().for_block(0)

@@ -38,6 +38,27 @@ def masked(stock, layout, chosen, blocks):
     return stock
 
 
+def with_clean_first_frame(inputs, in_place):
+    """Give the target's first frame a time of its own, and leave the layout in that `pack` made."""
+    layout, indices = inputs["layout"], inputs["timestep_indices"]
+    indices = indices if in_place else indices.clone()
+    indices[layout.video_start : layout.video_start + layout.rows_per_frame] = len(inputs["timestep"])
+    return inputs | {"timestep_indices": indices, "timestep": torch.cat([inputs["timestep"], torch.ones(1)])}
+
+
+@pytest.mark.parametrize(("in_place", "routing"), [(True, None), (False, None), (False, ROUTING)])
+def test_times_that_are_edited_after_packing_count(folder, in_place, routing):
+    model, inputs = ours(folder, MIXED), with_clean_first_frame(random_inputs(), in_place)
+    with model.activate(AttnConfig(routing=routing)), model.collect() as reports:
+        found = outputs_and_gradients(model, inputs)
+    stock = stock_like(model, folder)
+    if routing:
+        (chosen,) = reports["chosen"]
+        assert len(chosen) == inputs["layout"].video_rows // 2
+        masked(stock, inputs["layout"], chosen, (1, 2))
+    torch.testing.assert_close(found, outputs_and_gradients(stock, stock_only(inputs)), atol=1e-5, rtol=1e-4)
+
+
 def routes(model, **inputs):
     with model.collect() as reports:
         model(**random_inputs(**inputs))
@@ -81,7 +102,7 @@ def test_skipping_rows_and_untrained_blocks_cost_nothing(folder):
     model, sizes = ours(folder, [BlockPlan("attention", offload=True)] * 4), []
     model.transformer_blocks[:2].requires_grad_(False)
     for block in model.transformer_blocks:
-        block.register_forward_pre_hook(lambda block, args: sizes.append((block.index, args[0].shape[1])))
+        block.attn.to_q.register_forward_pre_hook(lambda _, args, at=block.index: sizes.append((at, args[0].shape[1])))
     copied = []
     with model.activate(AttnConfig(routing=ROUTING)), Meter(ignore=lambda t: t.dtype != torch.uint8) as on_host:
         model.on_part = lambda *_: copied.append(on_host.live > 0)

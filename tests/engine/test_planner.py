@@ -111,7 +111,7 @@ def test_a_trainers_declared_needs_are_planned_and_unknown_ones_cautiously(make_
         trainer = {"trainer_name": f"tests.trainers.plugins:{name}", "resolution": 192, "max_train_samples": 1}
         return make_config(trainer, transformer_path=deep)
 
-    declared, unknown = planned(config("DeclaredThreePasses")), planned(config("ThreePasses"))
+    declared, unknown = planned(config("DeclaredThreePasses")), planned(config("UndeclaredThreePasses"))
     real = peak_of_real_tensors(config("DeclaredThreePasses"))
     assert declared.device_bytes == pytest.approx(real, rel=0.1)
     assert "may be higher" not in str(declared)

@@ -24,7 +24,7 @@ def snippets(page, language="yaml"):
 def test_the_example_attn_config_and_prompts_read():
     config = AttnConfig.from_dict(yaml.safe_load(snippets("processors.md")[0])["attn_config"])
     assert [config.for_block(index)[0].type for index in (9, 10, 39, 40)] == ["dense", "frames", "frames", "dense"]
-    assert read_prompts(yaml.safe_load(snippets("tasks.md")[0])["validation_prompts"])[2].edit == "fox.mp4"
+    assert read_prompts(yaml.safe_load(snippets("tasks.md")[0])["validation"]["prompts"])[2].edit == "fox.mp4"
 
 
 def test_the_guides_trainer_trains_and_its_configs_read(make_config, tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from examples.from_scratch import PlainFlowTrainer
-from h3core.trainers import AudioVideoTrainer, StepNeeds, setting
+from h3core.trainers import AudioVideoTrainer, BasicTrainer, StepNeeds, setting
 
 SEEN = []
 
@@ -41,6 +41,10 @@ class ThreePasses(AudioVideoTrainer):
     def compute_loss(self, noised, video, audio):
         more = sum(self.predict(noised)[0].square().mean() for _ in range(2))
         return super().compute_loss(noised, video, audio) + more
+
+
+class UndeclaredThreePasses(ThreePasses):
+    step_needs = BasicTrainer.step_needs
 
 
 class DeclaredThreePasses(ThreePasses):

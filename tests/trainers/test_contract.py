@@ -62,7 +62,7 @@ def test_listed_objectives_combine_on_any_trainer_and_the_health_report_too(make
 def test_a_listed_objective_replaces_the_default_of_its_kind(make_config):
     trainer = {"objectives": ["audio_anchor", {"type": "guidance_loss", "scale": 2}]}
     (built,) = make_blueprint(load_config(make_config(trainer, lora=None))).trainers
-    assert built.all_objectives() == [AudioAnchor(1.0), GuidanceLoss(2.0)]
+    assert built.all_objectives() == [GuidanceLoss(2.0), AudioAnchor(1.0)]
     assert built.uses_base
 
 
@@ -73,6 +73,8 @@ def test_a_listed_objective_replaces_the_default_of_its_kind(make_config):
         ({"objectives": [{"type": "audio_anchor", "wieght": 1}]}, r"objectives\.0\.wieght.*'weight'"),
         ({"objectives": [{"type": "tests.trainers.plugins:Weigh", "factor": 0}]}, r"factor: must be above 0"),
         ({"objectives": [{"type": "tests.trainers.plugins:mute", "all": True}]}, "takes no options"),
+        ({"objectives": [{"type": "guidance_loss", "scale": 0.5}]}, r"objectives\.0\.scale: must be at least 1"),
+        ({"objectives": [{"type": "guidance_loss", "min_level": 15}]}, r"min_level: must be at most 1"),
         ({"objectives": ["guidance_loss"], "guidance_loss_scale": 2}, "guidance_loss_scale: has no effect"),
         ({"trainer_name": "examples.from_scratch:PlainFlowTrainer", "objectives": ["base_target"]}, "would be ignored"),
         ({"training_step_offset": 1}, "must be below training_step_interval"),

@@ -10,11 +10,13 @@ from typing import Any, overload
 
 import torch
 
+from h3core.custom_modules.parallel.collectives import largest
 from h3core.data.dataset import Sample
 from h3core.errors import TrainingError
 from h3core.files import derive_seed
 from h3core.packing import Text, condition_rows
 from h3core.trainers.contract.context import TrainerState
+from h3core.trainers.contract.stages import FIX, apply_in_stages, in_stages
 from h3core.trainers.noise import NoiseConfig, noise_sample, pack_noised
 from h3core.trainers.objectives import GuidanceLoss, NoisedSample, Objective, Prediction, preserved
 from h3core.trainers.preservation.config import USUAL_WEIGHT
@@ -25,6 +27,7 @@ class FlowPasses(TrainerState):
     """What a `forward_step` is usually made of."""
 
     _objectives_applied = False
+    _objectives_repeated = False
 
     def add_noise(self, sample: Sample, level: float | None = None) -> NoisedSample:
         """Noise a sample's picture and sound as one inference step would find them.
@@ -34,7 +37,7 @@ class FlowPasses(TrainerState):
         return noise_sample(sample, self.shared_modules, NoiseConfig(), level)
 
     def objectives(self) -> list[Objective]:
-        """The objectives that this class brings. Those under the config's `objectives` follow them."""
+        """The objectives that this class brings. Within a stage, those under the config's `objectives` follow them."""
         return []
 
     @cached_property
@@ -43,10 +46,10 @@ class FlowPasses(TrainerState):
         return [spec.create() for spec in self.cfg.objectives]
 
     def all_objectives(self) -> list[Objective]:
-        """The class's objectives and then the config's, of which each replaces the class's own of its type."""
+        """The class's objectives and the config's, by stage. A listed one replaces the class's own of its type."""
         replaced = tuple(spec.target for spec in self.cfg.objectives if isinstance(spec.target, type))
         own = [objective for objective in self.objectives() if type(objective) not in replaced]
-        return [*own, *self.listed_objectives]
+        return in_stages([*own, *self.listed_objectives])
 
     def apply_objectives(self, noised: NoisedSample) -> NoisedSample:
         """Let each objective change the sample's targets and weights. Call it before the pass with gradient.
@@ -57,11 +60,18 @@ class FlowPasses(TrainerState):
         base = self.consult(noised, base=True, wanted=noised.sample.preserved) if self.cfg.preserved_share else None
         changed = noised
         if base is None or self.processes.in_lockstep:  # sharded processes must all make the same passes
-            for objective in self.all_objectives():
-                changed = objective(changed, self.consult)
+            objectives = self.all_objectives()
+            changed = apply_in_stages(objectives, self.listed_objectives, noised, self.consult, self._must_repeat)
         if base is None:
             return changed
         return preserved(noised, base, self.cfg.preservation_weight or USUAL_WEIGHT)
+
+    def _must_repeat(self, inputs_changed: bool) -> bool:
+        if inputs_changed and not self._objectives_repeated:
+            self._objectives_repeated = True
+            problem = "the model's inputs are changed after other objectives have predicted from them"
+            self.logger.warning("In trainer '%s', %s, so all objectives run twice. %s", self.name, problem, FIX)
+        return bool(largest([inputs_changed])[0]) if self.processes.in_lockstep else inputs_changed
 
     @property
     def built_in_guidance(self) -> float:

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import random
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from h3core.data.dataset import Sample
 from h3core.data.items import Item
 from h3core.data.scan.captions import BLANK, trigger_pattern
+from h3core.errors import ConfigError
 from h3core.files import derive_seed
 from h3core.trainers.preservation.builtin import BUILTIN_PROMPTS
 from h3core.trainers.preservation.config import PreservationConfig
 from h3core.trainers.shared import SharedModules
 
+logger = logging.getLogger(__name__)
+
+GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread over [0, 1) most evenly
+CHECKED_GROUPS = 256
 MOST_CLASS_CAPTIONS = 16  # where each costs a generated clip
 # The guidance gap is a prediction's distance from the blank prompt's, so that is held too: in every third sample.
 BLANK_INTERVAL = 3
@@ -30,8 +37,18 @@ def spread(values: Sequence[T], most: int) -> list[T]:
     return [values[index * len(values) // count] for index in range(count)]
 
 
-def held_prompts(config: PreservationConfig, items: Sequence[Item]) -> list[str]:
-    """The user's own prompts, the items' captions with the class word, and the built-in list, as the config asks."""
+def triggers_beside(config: Any, trainers: Sequence[Any]) -> list[str]:
+    """Collect the trigger words of the trainers that train the same weights as this one."""
+    own = set(config.attn_config.adapters or ())
+    sharing = (other for other in trainers if not own or own & set(other.attn_config.adapters or ()))
+    return [other.trigger_word for other in sharing if other.trigger_word]
+
+
+def held_prompts(config: PreservationConfig, items: Sequence[Item], triggers: Sequence[str] = ()) -> list[str]:
+    """Collect the user's own prompts, the captions with the class word and the built-in list, as the config asks.
+
+    Those with the trainer's trigger word or one of `triggers` are left out: they would train it back to the base.
+    """
     if not config.preserved_share:
         return []
     prompts = list(config.preservation_prompts)
@@ -41,8 +58,18 @@ def held_prompts(config: PreservationConfig, items: Sequence[Item]) -> list[str]
         if config.generates_clips:
             captions = spread(captions, MOST_CLASS_CAPTIONS)
         prompts += [word.join(pattern.split(caption)) for caption in captions]
+    patterns = [trigger_pattern(word) for word in dict.fromkeys([config.trigger_word, *triggers]) if word]
+    clashing = [prompt for prompt in prompts if any(pattern.search(prompt) for pattern in patterns)]
+    if clashing:
+        problem = "have a trigger word of this run, and are not preserved"
+        logger.warning("%d prompt(s) %s, such as %.200r.", len(clashing), problem, clashing[0])
+        prompts = [prompt for prompt in prompts if prompt not in clashing]
     if config.uses_builtin_prompts:
-        prompts += BUILTIN_PROMPTS
+        in_any_case = [re.compile(pattern.pattern, re.IGNORECASE) for pattern in patterns]
+        prompts += [prompt for prompt in BUILTIN_PROMPTS if not any(word.search(prompt) for word in in_any_case)]
+    if not prompts and (items or not config.preservation_class_word):
+        fix = "Give preservation_prompts without it, or choose a rarer word."
+        raise ConfigError("trigger_word", f"every prompt to preserve has a trigger word in it. {fix}")
     return list(dict.fromkeys(prompts))
 
 
@@ -53,22 +80,41 @@ def usual_shape(items: Sequence[Item]) -> tuple[int, int, int]:
     return shapes.most_common(1)[0][0]
 
 
+def starves(share: float, group_size: int) -> bool:
+    """Whether evenly spaced swaps keep hitting the same member of each group, so that it gets under half its turns."""
+    for member in range(group_size):
+        positions = range(member, CHECKED_GROUPS * group_size, group_size)
+        trained = sum(math.floor((position + 1) * share) == math.floor(position * share) for position in positions)
+        if trained < (1 - share) * CHECKED_GROUPS / 2:
+            return True
+    return False
+
+
 class Preservation:
     """Swaps a share of a trainer's samples for ones under other prompts, which `apply_objectives` holds to the base.
 
     `clips` has the cache entry of each prompt's generated clip. Without them a sample keeps its own latents.
+    `groups` are the runs of items that stay together when an epoch is shuffled.
     """
 
     def __init__(
-        self, config: PreservationConfig, prompts: Sequence[str], clips: Sequence[str], shared: SharedModules
+        self,
+        config: PreservationConfig,
+        prompts: Sequence[str],
+        clips: Sequence[str],
+        shared: SharedModules,
+        groups: Sequence[Sequence[int]] = (),
     ) -> None:
         self.share, self.seed = config.preserved_share, config.seed
         self.prompts, self.clips, self.shared = prompts, clips, shared
+        self.epoch_length = sum(map(len, groups))
+        self.shifts = starves(self.share, math.gcd(*map(len, groups)))
 
     def swap(self, sample: Sample, position: int) -> Sample:
         """The sample to train at `position` in the trainer's stream. The held ones are evenly spaced."""
-        held_before = math.floor(position * self.share)
-        if math.floor((position + 1) * self.share) == held_before:
+        shift = position // self.epoch_length * GOLDEN_RATIO % 1 if self.shifts else 0
+        held_before = math.floor(position * self.share + shift)
+        if math.floor((position + 1) * self.share + shift) == held_before:
             return sample
         epoch, place = divmod(held_before, len(self.prompts))
         order = random.Random(derive_seed(self.seed, "preservation", epoch))

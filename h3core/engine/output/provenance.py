@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import logging
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,19 +20,21 @@ from h3core.engine.output.folder import is_same_setting
 from h3core.engine.stages.loading import Assembly
 from h3core.errors import ConfigError
 from h3core.files import digest
+from h3core.trainers.trainer_config import TrainerConfig
 from h3core.weights.source import DiffusersSource
 
 logger = logging.getLogger(__name__)
 
 STRETCH = 2**16  # bytes
 MOST_NAMED = 3
-# The keys that leave the trained weights as they are, by how their names start. All others count, a subclass's too.
+# Our keys that leave the trained weights as they are, by how their names start. All keys of a subclass count.
 NEUTRAL_KEYS = (
     *("output_dir", "cache_dir", "checkpoint", "resume_from", "report_to", "tracker_", "wandb", "push_to_hub", "hub_"),
     *("gradient_checkpointing", "parallel", "max_dropped_steps", "budget_gib", "host_budget", "pinned_budget", "keep"),
     *("offload_", "stream_blocks", "compile", "validation_", "health_", "dataloader_", "debug", "strict"),
     *("likeness_", "comfyui_", "check_base"),
 )
+TRAINER_KEYS = {field.name for field in dataclasses.fields(TrainerConfig)}
 
 
 def fingerprint(source: DiffusersSource) -> str:
@@ -66,9 +70,14 @@ def describe_items(items: list[Item]) -> dict[str, dict[str, str]]:
     return described
 
 
+def is_neutral(prefix: str, key: str) -> bool:
+    is_ours = key in TRAINER_KEYS if re.fullmatch(r"trainers\.\d+\.", prefix) else prefix in ("", "memory.")
+    return is_ours and key.startswith(NEUTRAL_KEYS)
+
+
 def flat_settings(values: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
-        if str(key).startswith(NEUTRAL_KEYS) and prefix.count(".") <= 2:
+        if is_neutral(prefix, str(key)):
             continue
         if key == "trainers":
             value = dict(enumerate(value))
@@ -107,8 +116,9 @@ def compare_provenance(config: RunConfig, now: Mapping[str, Any], checkpoint: Ch
     changes = []
     for key in dict.fromkeys([*now["settings"], *before["settings"]]):
         old, new = before["settings"].get(key), now["settings"].get(key)
-        is_new_and_off = key not in before["settings"] and new == []  # a list that an earlier version did not have
-        if not is_new_and_off and not is_same_setting(
+        # An earlier version may lack a list that is now empty, and did not record any key with a neutral name.
+        may_be_unrecorded = new == [] or any(part.startswith(NEUTRAL_KEYS) for part in key.split(".")[:3])
+        if not (may_be_unrecorded and key not in before["settings"]) and not is_same_setting(
             old, checkpoint.state["identity"]["output_dir"], new, config.output_dir
         ):
             changes.append(f"{key} was {old!r:.80}, and is {new!r:.80}")

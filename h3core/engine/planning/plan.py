@@ -68,8 +68,14 @@ class Plan:
     def placement(self) -> Placement:
         by_trainer = defaultdict(list)
         for workload, blocks in self.by_size():
-            by_trainer[workload.name].append(SizedPlan(workload.size.media_rows(self.geometry), blocks))
+            rows = workload.size.media_rows(self.geometry)
+            by_trainer[workload.name].append(SizedPlan(rows, blocks, list(map(self.safest, blocks))))
         return Placement(self.blocks, dict(by_trainer), optimizer_on_host=self.demand.on_host > 0)
+
+    def safest(self, block: BlockPlan) -> BlockPlan:
+        """Leave as little of a block's activations on the device as the config allows."""
+        keep = "inputs" if self.config.keep == "auto" else self.config.keep
+        return BlockPlan(keep, keep != "all" and self.config.offload_activations is not False, block.stream)
 
     @property
     def device_bytes(self) -> int:

@@ -122,7 +122,7 @@ class Tracer:
         return self._known[key]
 
     def _trace(self, attn_config: AttnConfig, forward: Forward, keeps: tuple[Keep, ...]) -> StepCosts:
-        plain = AttnConfig(adapters=attn_config.adapters)
+        plain = replace(AttnConfig(), adapters=attn_config.adapters)
         if attn_config != plain and attn_config not in self.untraceable:
             try:
                 return trace(self.model, attn_config, forward, keeps)

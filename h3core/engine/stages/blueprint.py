@@ -19,7 +19,7 @@ from h3core.custom_modules.tuning import Tuning
 from h3core.data.cache import Cache
 from h3core.device import SizeWatcher, own_randomness
 from h3core.engine.base_model import open_base, peek_transformer
-from h3core.engine.config import RunConfig, trainer_class
+from h3core.engine.config import TRAINERS, RunConfig, trainer_class
 from h3core.engine.launch import start_accelerator
 from h3core.engine.optim.ownership import Assignment, assign_weights
 from h3core.engine.planning.time.cards import Speed
@@ -200,9 +200,10 @@ def build_trainers(blueprint: Blueprint) -> tuple[BasicTrainer, ...]:
 
 
 def check_learns(trainer: BasicTrainer, stand_in: ConfigurableH3Transformer, run: RunConfig) -> None:
-    """Refuse a trainer with no adapter and no other weight. One of unknown needs may pick its adapters itself."""
+    """Refuse a trainer with no adapter and no other weight. A user's class that declares no needs may pick its own."""
     attn_config = trainer.cfg.attn_config
-    if run.lora is None or attn_config.adapters or not trainer.declares_step_needs:
+    is_known = trainer.cfg.trainer_name in TRAINERS or "step_needs" in vars(type(trainer))
+    if run.lora is None or attn_config.adapters or not is_known:
         return
     modules = [trainer, *(found.processor for found in stand_in.installed_processors(attn_config))]
     if not any(weight.requires_grad for module in modules for weight in module.parameters()):

@@ -13,6 +13,7 @@ from h3core.config.schema import under
 from h3core.custom_modules.parallel.collectives import largest, run_on_all_ranks
 from h3core.data.dataset import LatentDataset
 from h3core.data.items import decode_frames
+from h3core.data.order import shuffled_units
 from h3core.data.scan.captions import BLANK
 from h3core.engine.stages.blueprint import Blueprint
 from h3core.engine.stages.class_clips import generate_class_clips
@@ -59,7 +60,9 @@ def companions_of(
     preservation = likeness = None
     if trainer.cfg.preserved_share:
         clips = generate_class_clips(blueprint, trainer, base)
-        preservation = Preservation(trainer.cfg, trainer.held_prompts, clips, blueprint.shared)
+        items = trainer.survey.train
+        groups = shuffled_units([item.group for item in items], [item.repeats for item in items])
+        preservation = Preservation(trainer.cfg, trainer.held_prompts, clips, blueprint.shared, groups)
     embedder = embedders.get(trainer.cfg.likeness_model or "")
     if embedder:
         if not any(item.has_video for item in trainer.survey.train):

@@ -11,6 +11,7 @@ from h3core.data.items import Item
 from h3core.data.scan.captions import BLANK
 from h3core.engine.stages.blueprint import Blueprint
 from h3core.trainers.leak import leak_prompts
+from h3core.trainers.preservation.samples import triggers_beside
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def scan_data(blueprint: Blueprint) -> ScannedData:
     optional: list[Prompt] = []
     for trainer in blueprint.trainers:
         with under(f"trainers.{trainer.index}"):
-            trainer._scan_files(blueprint.trains)
+            trainer._scan_files(blueprint.trains, triggers_beside(trainer.cfg, blueprint.config.trainers))
         own = [*trainer.survey.train, *trainer.survey.held_out]
         items += own + [request.edit.item for request in trainer.requests if request.edit]
         prompts += map(Prompt, trainer.prompts_to_encode())
