@@ -130,6 +130,7 @@ def test_trainers_take_turns_with_their_own_optimizers_and_state_and_resume_bit_
     assert not [path for path in folder.rglob("*critic*") if "validation" not in path.parts]
     assert "critic" not in (folder / "README.md").read_text()
     assert list(load_file(folder / "extra_weights.safetensors")) == ["trainers.student.head"]
+    assert "extra_weights.safetensors" in (folder / "README.md").read_text(encoding="utf-8")
     assert sample(folder)[0].read_bytes() == (folder / "validation/student/step-6/sample-00.mp4").read_bytes()
 
 

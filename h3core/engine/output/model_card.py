@@ -51,6 +51,11 @@ def write_model_card(config: RunConfig, folder: Path, about: Mapping[str, Any]) 
     ]
     if config.lora:
         parts.append(f"In ComfyUI, put `{COMFYUI_FILE}` in `models/loras` and load it at strength 1.\n")
+    if (folder / EXTRA_FILE).exists():
+        parts.append(
+            f"The run also trained the weights in `{EXTRA_FILE}`, which belong to its own trainers or processors. "
+            "diffusers and ComfyUI do not load them, so only `h3core sample` plays the whole result.\n"
+        )
     if base != MINI:
         parts.append(LICENCE)
     write_text(path, "\n".join(parts))
