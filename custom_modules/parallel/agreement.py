@@ -64,6 +64,12 @@ def divide(
     return [shares[index % len(shares)][index // len(shares)] for index in range(len(items))] if shares else []
 
 
+def in_rounds(processes: Processes, items: Sequence[Item]) -> Iterator[Sequence[Item]]:
+    """Cut the items into rounds of one for each replica, so that `divide` returns only a few results at a time."""
+    for start in range(0, len(items), processes.replicas):
+        yield items[start : start + processes.replicas]
+
+
 @contextmanager
 def agreeing(processes: Processes, transformer: torch.nn.Module) -> Iterator[None]:
     """A scope that all processes leave together: normally, or each with an exception.

@@ -5,17 +5,15 @@ from __future__ import annotations
 import argparse
 import os
 import shlex
-from importlib.resources import files
 from pathlib import Path
 
 from h3core.cli.tailoring.trigger import use_trigger
-from h3core.config.recipe import Recipe
+from h3core.config.recipe import Recipe, recipe_files
 from h3core.errors import ConfigError, suggest
 
 
 def recipes() -> dict[str, str]:
-    found = (file for file in files("h3core.configs").iterdir() if file.name.endswith(".yaml"))
-    return dict(sorted((file.name.removesuffix(".yaml"), file.read_text(encoding="utf-8")) for file in found))
+    return {name: path.read_text(encoding="utf-8") for name, path in recipe_files().items()}
 
 
 def run(args: argparse.Namespace) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from h3core.config.interpolation import Missing, Place, is_prompt, map_values, resolved_at, to_omegaconf
+from h3core.config.interpolation import IS_MISSING, Missing, Place, is_prompt, map_values, resolved_at, to_omegaconf
 from h3core.config.layers import Layer, merged
 from h3core.config.overrides import set_value, split_override
 from h3core.config.schema import Typed, convert_at, parsed, to_plain, under
@@ -164,18 +164,18 @@ class Draft:
             raise ConfigError(f"trainers.{name}", problem)
         return [names.index(name)]
 
-    def interpolate(self, defaults: dict[str, Any]) -> None:
+    def interpolate(self, defaults: Callable[[], dict[str, Any]]) -> None:
         """Resolve `${...}` if the values say `interpolate: true`, and warn of it if they do not say."""
         wanted = convert_at("interpolate", bool | None, self.values.pop("interpolate", None))
         view = None
         if wanted:
-            values = merged(defaults, to_plain(map_values(self.values, as_interpolated)))
+            values = merged(defaults(), to_plain(map_values(self.values, as_interpolated)))
             view = to_omegaconf(values | self.trainers_by_every_name(values["trainers"] if self.trainers else []))
 
         def resolve(value: Any, place: Place) -> Any:
             if isinstance(value, Missing):
                 key = ".".join(map(str, self.as_written(place)))
-                raise ConfigError(key, "is ???, which marks a missing value. Give it one.")
+                raise ConfigError(key, IS_MISSING)
             if is_prompt(place):
                 return value
             text = as_interpolated(value)

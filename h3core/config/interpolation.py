@@ -13,6 +13,7 @@ from h3core.errors import ConfigError
 
 Place = tuple[Any, ...]  # the keys and positions that lead to a value
 MAX_DEPTH = 32
+IS_MISSING = "is ???, which marks a missing value. Give it one."
 
 
 class Missing(str):
@@ -77,7 +78,7 @@ def resolved_at(config: Any, within: Place, place: Place = ()) -> Any:
         for part in within:
             config = config[part]
     except MissingMandatoryValue:
-        raise ConfigError(".".join(map(str, place)), "is ???, which marks a missing value. Give it one.") from None
+        raise ConfigError(".".join(map(str, place)), IS_MISSING) from None
     except OmegaConfBaseException as error:
         raise ConfigError(".".join(map(str, place)), f"cannot be resolved: {first_line(error)}") from None
     return from_omegaconf(config, place) if isinstance(config, DictConfig | ListConfig) else config

@@ -5,9 +5,16 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
+from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import yaml
+
+
+def recipe_files() -> dict[str, Path]:
+    """Find the recipes that come with h3core, by name and in alphabetical order."""
+    return dict(sorted((path.stem, path) for path in Path(str(files("h3core.configs"))).glob("*.yaml")))
 
 
 def quote(value: str) -> str:

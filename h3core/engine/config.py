@@ -169,7 +169,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfi
     draft = read_sources(source, overrides, config_class)
     if isinstance(source, RunConfig) and not overrides:
         draft.values["interpolate"] = False  # any warning was given when it was first read
-    draft.interpolate(default_values())
+    draft.interpolate(default_values)
     with draft.naming_keys_as_written():
         config = build(RunConfig, draft.values)
         resolve(config)
@@ -205,7 +205,7 @@ def given_values(source: ConfigSource, overrides: Sequence[str] = ()) -> dict[st
     given = [off_defaults(one) if isinstance(one, RunConfig) else one for one in sources]
     draft = read_sources(given, overrides, config_class, moved=False)
     if to_plain(draft.values.get("interpolate")) is True:
-        draft.interpolate(default_values())
+        draft.interpolate(default_values)
     return draft.values
 
 

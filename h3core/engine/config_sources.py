@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from omegaconf import DictConfig, ListConfig
 from h3core.config.compose import SECTIONS, Draft, Sections, compose
 from h3core.config.interpolation import Place, from_omegaconf, map_values
 from h3core.config.layers import Layer, Layers
+from h3core.config.recipe import recipe_files
 from h3core.config.schema import convert, to_plain
 from h3core.config.text import read_yaml
 from h3core.data.config import DataConfig
@@ -27,7 +27,7 @@ def read_sources(
 
     `config_class` gives the config dataclass of a `trainer_name`. With `moved`, a run's own config follows its folder.
     """
-    recipes = {path.stem: path for path in Path(str(files("h3core.configs"))).glob("*.yaml")}
+    recipes = recipe_files()
 
     def sections_for(name: Any) -> Sections:
         return sections_of(config_class(name if isinstance(name, str) and "${" not in name else "audio_video"))

@@ -16,7 +16,7 @@ from h3core.errors import TrainingError
 from h3core.files import derive_seed
 from h3core.packing import Text, condition_rows
 from h3core.trainers.contract.context import TrainerState
-from h3core.trainers.contract.stages import FIX, apply_in_stages, in_stages
+from h3core.trainers.contract.stages import FIX, LATE_CHANGE, apply_in_stages, in_stages
 from h3core.trainers.noise import NoiseConfig, noise_sample, pack_noised
 from h3core.trainers.objectives import GuidanceLoss, NoisedSample, Objective, Prediction, preserved
 from h3core.trainers.preservation.config import USUAL_WEIGHT
@@ -69,8 +69,7 @@ class FlowPasses(TrainerState):
     def _must_repeat(self, inputs_changed: bool) -> bool:
         if inputs_changed and not self._objectives_repeated:
             self._objectives_repeated = True
-            problem = "the model's inputs are changed after other objectives have predicted from them"
-            self.logger.warning("In trainer '%s', %s, so all objectives run twice. %s", self.name, problem, FIX)
+            self.logger.warning("In trainer '%s', %s, so all objectives run twice. %s", self.name, LATE_CHANGE, FIX)
         return bool(largest([inputs_changed])[0]) if self.processes.in_lockstep else inputs_changed
 
     @property

@@ -15,6 +15,7 @@ from h3core.trainers.objectives import Consult, NoisedSample, Objective, Predict
 # `condition` changes what the model is shown. `guidance` says how a prediction is compared with the data. `target`
 # replaces the data or weighs it, and so must come last: a model's prediction has guidance built in already.
 STAGES = ("condition", "guidance", "target")
+LATE_CHANGE = "the model's inputs are changed after other objectives have predicted from them"
 FIX = 'Give the objective that changes them the attribute stage = "condition".'
 
 
@@ -72,7 +73,7 @@ def apply_in_stages(
     random.setstate(python_state)
     second = apply_later(lambda _, **options: consult(first, **options))
     if not same_inputs(first, second):
-        raise TrainingError(f"the model's inputs are changed after other objectives have predicted from them. {FIX}")
+        raise TrainingError(f"{LATE_CHANGE}. {FIX}")
     return second
 
 

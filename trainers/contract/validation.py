@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from h3core.custom_modules import ConfigurableH3Transformer
-from h3core.custom_modules.parallel.agreement import divide
+from h3core.custom_modules.parallel.agreement import divide, in_rounds
 from h3core.data.scan.captions import trigger_pattern
 from h3core.device import own_randomness, seed_globally
 from h3core.files import derive_seed
@@ -157,8 +157,7 @@ class ValidationHooks(TrainerState):
 
         passes, logs = sum(map(passes_for, self.processes.share_of(requests))), dict[str, float]()
         with counting_passes(self.transformer, f"Validating {self.name}", passes):
-            for start in range(0, len(requests), self.processes.replicas):
-                turn = range(len(requests))[start : start + self.processes.replicas]
+            for turn in in_rounds(self.processes, range(len(requests))):
                 for result in divide(self.processes, turn, sample, everywhere=False):
                     clips.extend(result.clips)
                     titles += result.titles

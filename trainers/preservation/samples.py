@@ -80,11 +80,17 @@ def usual_shape(items: Sequence[Item]) -> tuple[int, int, int]:
     return shapes.most_common(1)[0][0]
 
 
+def swap_number(position: int, share: float, shift: float = 0) -> int | None:
+    """Count the swaps before this position, if its own sample is swapped. They are evenly spaced."""
+    before = math.floor(position * share + shift)
+    return before if math.floor((position + 1) * share + shift) > before else None
+
+
 def starves(share: float, group_size: int) -> bool:
     """Whether evenly spaced swaps keep hitting the same member of each group, so that it gets under half its turns."""
     for member in range(group_size):
         positions = range(member, CHECKED_GROUPS * group_size, group_size)
-        trained = sum(math.floor((position + 1) * share) == math.floor(position * share) for position in positions)
+        trained = sum(swap_number(position, share) is None for position in positions)
         if trained < (1 - share) * CHECKED_GROUPS / 2:
             return True
     return False
@@ -113,8 +119,8 @@ class Preservation:
     def swap(self, sample: Sample, position: int) -> Sample:
         """The sample to train at `position` in the trainer's stream. The held ones are evenly spaced."""
         shift = position // self.epoch_length * GOLDEN_RATIO % 1 if self.shifts else 0
-        held_before = math.floor(position * self.share + shift)
-        if math.floor((position + 1) * self.share + shift) == held_before:
+        held_before = swap_number(position, self.share, shift)
+        if held_before is None:
             return sample
         epoch, place = divmod(held_before, len(self.prompts))
         order = random.Random(derive_seed(self.seed, "preservation", epoch))

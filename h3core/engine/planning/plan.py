@@ -14,7 +14,7 @@ from h3core.device import GIB
 from h3core.engine.planning.budgets import Budgets
 from h3core.engine.planning.config import MemoryConfig
 from h3core.engine.planning.generation import Generation
-from h3core.engine.planning.search import Demand, pageable_share
+from h3core.engine.planning.search import Demand, leanest_block, pageable_share
 from h3core.engine.planning.time.cards import Rates
 from h3core.engine.planning.time.estimate import RunTime
 from h3core.engine.planning.time.step import PAGEABLE_BYTES
@@ -68,14 +68,9 @@ class Plan:
     def placement(self) -> Placement:
         by_trainer = defaultdict(list)
         for workload, blocks in self.by_size():
-            rows = workload.size.media_rows(self.geometry)
-            by_trainer[workload.name].append(SizedPlan(rows, blocks, list(map(self.safest, blocks))))
+            safe = [leanest_block(self.config, block.stream) for block in blocks]
+            by_trainer[workload.name].append(SizedPlan(workload.size.media_rows(self.geometry), blocks, safe))
         return Placement(self.blocks, dict(by_trainer), optimizer_on_host=self.demand.on_host > 0)
-
-    def safest(self, block: BlockPlan) -> BlockPlan:
-        """Leave as little of a block's activations on the device as the config allows."""
-        keep = "inputs" if self.config.keep == "auto" else self.config.keep
-        return BlockPlan(keep, keep != "all" and self.config.offload_activations is not False, block.stream)
 
     @property
     def device_bytes(self) -> int:

@@ -143,8 +143,8 @@ class Search:
         ]
 
     def fits_the_device(self, streamed: int) -> bool:
-        keep = "inputs" if self.config.keep == "auto" else self.config.keep
-        leanest = self.uniform(keep, streamed, offload=keep != "all" and self.config.offload_activations is not False)
+        block = leanest_block(self.config)
+        leanest = self.uniform(block.keep, streamed, block.offload)
         return self.demand.device([leanest] * len(self.demand.steps)) <= self.budgets.device
 
     def choice_with(self, streamed: int) -> list[Plans]:
@@ -172,6 +172,12 @@ class Search:
         if not fitting:
             return starts[0]
         return simplest_of(sorted(fitting, key=partial(offloaded, costs)), seconds, streams=streamed > 0)
+
+
+def leanest_block(config: MemoryConfig, stream: bool = False) -> BlockPlan:
+    """Leave as little of a block's activations on the device as the config allows."""
+    keep = "inputs" if config.keep == "auto" else config.keep
+    return BlockPlan(keep, keep != "all" and config.offload_activations is not False, stream)
 
 
 def simplest_of(candidates: Sequence[T], seconds: Callable[[T], float], streams: bool) -> T:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from h3core.custom_modules.parallel.agreement import divide
+from h3core.custom_modules.parallel.agreement import divide, in_rounds
 from h3core.custom_modules.parallel.collectives import largest, run_on_all_ranks
 from h3core.device import own_randomness, release_memory
 from h3core.engine.stages.blueprint import Blueprint
@@ -84,8 +84,7 @@ def generate_class_clips(blueprint: Blueprint, trainer: BasicTrainer, base: str)
     passes = len(processes.share_of(missing)) * (inference_steps(trainer) - 1)
     logger.info("The base generates %d clip(s) for trainer '%s' to preserve, once.", len(missing), trainer.name)
     with counting_passes(trainer.transformer, "Generating clips", passes):
-        for start in range(0, len(missing), processes.replicas):  # in rounds, so that finished work is kept
-            turn = missing[start : start + processes.replicas]
+        for turn in in_rounds(processes, missing):  # so that finished work is kept
             clips = divide(processes, turn, lambda index: generate(trainer, trainer.held_prompts[index]))
             for index, clip in zip(turn, clips, strict=True):
                 if not (clip.video.isfinite().all() and clip.audio.isfinite().all()):
