@@ -21,8 +21,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.quality import Figures, draw, generate, share, tabulate
 from h3core import load_config, train
 from h3core.engine.config import given_values
+from h3core.evaluation.best_step import by_step
 from h3core.mini import draw_scene, world
-from h3core.reporting.best_step import by_step
 from h3core.reporting.metrics import MetricsFile
 from h3core.reporting.pictures import frame_grid
 from h3core.weights.lora_file import LORA_FILE

@@ -23,7 +23,8 @@ class ForwardPass:
     Attributes:
         kind: `gradient`, `no_gradient`, `sampling` within a `Sampler`, or `recomputation` when the backward pass
             repeats part of a pass with gradient. A recomputation must compute exactly what that pass did.
-        video_time: the target video's time, from 0 for noise to 1 for clean. A float32 scalar on the device.
+        video_time: the target video's time, from 0 for noise to 1 for clean. A float32 scalar on the device. If its
+            rows have different times, it is that of the noisiest.
         audio_time: the same for the target's sound.
         step: the sampler's step, or None outside sampling.
         inputs: what the transformer's `carrying` gave this pass, by name.

@@ -10,7 +10,7 @@ from h3core.custom_modules.memory.pointwise import Rotary
 from h3core.custom_modules.modulation import Runs, runs_between, table_runs
 from h3core.custom_modules.parallel.sequence import SequenceGroup
 from h3core.errors import ProcessorError
-from h3core.packing import PackedLayout, RoutedLayout
+from h3core.layout import PackedLayout, RoutedLayout
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -25,7 +25,7 @@ from h3core.custom_modules.processors.mlp import ChunkedMLP
 from h3core.custom_modules.rows import PackedSequence, Route, RowSet, check_chosen
 from h3core.device import own_randomness
 from h3core.files import derive_seed
-from h3core.sampling import current_step
+from h3core.sampling import CURRENT_STEP
 
 if TYPE_CHECKING:
     from h3core.custom_modules.transformer import ConfigurableH3Transformer
@@ -44,12 +44,14 @@ class Stretch(NamedTuple):
 
 
 def describe_pass(sequence: PackedSequence, inputs: Mapping[str, Any]) -> ForwardPass:
-    step, runs = current_step(), sequence.layout.runs
+    step, layout = CURRENT_STEP.get(), sequence.layout
     kind: PassKind = "gradient" if torch.is_grad_enabled() else "no_gradient"
-    video = runs[-1]
-    audio = next((run for run in reversed(runs) if run.tag == MINIMAX_H3_AUDIO_TAG), video)
-    times = sequence.timestep[video.time_index], sequence.timestep[audio.time_index]
-    return ForwardPass("sampling" if step else kind, *times, step, inputs)
+    ends = itertools.accumulate(run.length for run in layout.runs)
+    video = {run.time_index for run, end in zip(layout.runs, ends, strict=True) if end > layout.video_start}
+    audio = {run.time_index for run in layout.runs if run.tag == MINIMAX_H3_AUDIO_TAG} or video
+    # Rows that are given, and conditions, are never noisier than the rows that are generated.
+    times = (reduce(torch.minimum, (sequence.timestep[index] for index in indices)) for indices in (video, audio))
+    return ForwardPass("sampling" if step else kind, next(times), next(times), step, inputs)
 
 
 class BlockRunner:

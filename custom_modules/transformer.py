@@ -30,7 +30,7 @@ from h3core.custom_modules.passes import CURRENT_VISIT, Reports
 from h3core.custom_modules.rows import PackedSequence
 from h3core.custom_modules.runner import BlockRunner
 from h3core.errors import ConfigError, suggest
-from h3core.packing import PackedLayout, may_be_stale
+from h3core.layout import PackedLayout, current_layout
 
 Part = Literal["route", "block", "rejoin", "head"]  # of a forward pass, after the embedding
 
@@ -225,9 +225,7 @@ class ConfigurableH3Transformer(MiniMaxH3Transformer3DModel):
         Without `layout`, or if the tensors have changed since `pack` made it, it is read off them again. That waits
         for the device.
         """
-        described = token_tags, timestep_indices, position_ids
-        if layout is None or (not position_ids.is_meta and may_be_stale(layout, *described)):
-            layout = PackedLayout.from_tensors(*described)
+        layout = current_layout(layout, token_tags, timestep_indices, position_ids)
         if layout.num_rows != len(position_ids):
             raise ValueError(f"The layout has {layout.num_rows} rows, but position_ids has {len(position_ids)}.")
         with without_autocast(position_ids.device):

@@ -6,7 +6,7 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from h3core import moved
+from h3core.compat import moved
 
 if TYPE_CHECKING:
     from h3core.data.dataset import Sample

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -16,7 +16,7 @@ def shift_sigma(level: torch.Tensor, shift: float) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Noised:
-    """One stream of a training sample, as float32 rows."""
+    """The noised picture or sound of a training example, as float32 rows, with what they are trained toward."""
 
     rows: torch.Tensor
     target: torch.Tensor
@@ -27,9 +27,15 @@ class Noised:
     guidance: float = 1.0  # the scale that the prediction is taken to have built in
     blank: torch.Tensor | None = None  # the blank prompt's prediction; None takes it to equal the prompted one
     blank_weight: float = 1.0  # of its difference from the prompted one: 1 / p where only a share p of samples has it
+    row_times: torch.Tensor | None = None  # (rows,): a time for each row, in place of `time`
+    is_final: bool = False  # `toward` then leaves the target as it is
+
+    def toward(self, prediction: torch.Tensor) -> Noised:
+        """Make a model's (1, rows, channels) prediction the target. That has the guidance built in already."""
+        return self if self.is_final else replace(self, target=prediction[0].float(), guidance=1.0, blank=None)
 
     def residual(self, prediction: torch.Tensor) -> torch.Tensor:
-        """A (1, rows, channels) prediction with its guidance taken out, less the target: (rows, channels)."""
+        """Take the guidance out of a (1, rows, channels) prediction, and subtract the target: (rows, channels)."""
         prediction = prediction[0].float()
         if self.guidance != 1:
             blank = prediction.detach() if self.blank is None else self.blank[0].float()
@@ -48,10 +54,11 @@ class Noised:
             shapes = f"{tuple(self.mask.shape)}, but the stream is {tuple(squares.shape)}"
             raise ValueError(f"The mask of {self.name} has the shape {shapes}. Give that, or (rows, 1).")
         total = mask.sum() * (squares.numel() // mask.numel())
+        total = total + (total == 0)  # a mask of zeros gives no loss
         return (squares * (mask / total).to(squares.device, non_blocking=True)).sum()
 
 
 def add_noise(clean: torch.Tensor, sigma: torch.Tensor, generator: torch.Generator) -> Noised:
-    """Noise is drawn on the host, so that a seed gives the same run on any device."""
+    """Noise clean rows. The noise is drawn on the host, so that a seed gives the same run on any device."""
     noise = torch.randn(clean.shape, generator=generator).to(clean.device)
     return Noised(rows=(1 - sigma) * clean + sigma * noise, target=clean - noise, time=float(1 - sigma))

@@ -1,17 +1,14 @@
-"""Latents to the transformer's packed rows, through the stock pipeline's own builders."""
+"""Turn latents into the transformer's inputs. `pack` is the only function that knows the order of H3's rows."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 from diffusers.modular_pipelines.minimax_h3.before_denoise import (
     MiniMaxH3PrepareLayoutStep,
     MiniMaxH3Ref2VAPrepareLayoutStep,
-    MiniMaxH3SetTimestepsStep,
     patchify_video_latents,
 )
 from diffusers.modular_pipelines.minimax_h3.modular_pipeline import (
@@ -20,12 +17,12 @@ from diffusers.modular_pipelines.minimax_h3.modular_pipeline import (
     MINIMAX_H3_VIDEO_TAG,
 )
 
-from h3core import stock
-from h3core.errors import ProcessorError
+from h3core.layout import PackedLayout, Run, Segment, describing, runs_of
 
-__all__ = ["Condition", "PackedLayout", "Run", "Text", "audio_to_rows", "pack", "video_to_rows"]
+__all__ = ["Condition", "PackedLayout", "Run", "Segment", "Text", "audio_to_rows", "pack", "video_to_rows"]
 
 CONDITION_TIME = 0.999
+Modality = Literal["video", "audio"]
 
 
 class Text(NamedTuple):
@@ -49,103 +46,6 @@ class Condition(NamedTuple):
     def has_audio(self) -> bool:
         """Whether it brings sound rows."""
         return self.audio is not None
-
-
-class Run(NamedTuple):
-    """Neighbouring rows of one modality (0 video, 1 text, 2 audio) at one time."""
-
-    length: int
-    tag: int
-    time_index: int
-
-
-@dataclass(frozen=True)
-class PackedLayout:
-    """A packed sequence in plain integers. It ends with the target video: `latent_frames` x `rows_per_frame` rows."""
-
-    runs: tuple[Run, ...]
-    latent_frames: int
-    rows_per_frame: int
-
-    @property
-    def video_rows(self) -> int:
-        """The number of the target video's rows."""
-        return self.latent_frames * self.rows_per_frame
-
-    @property
-    def num_rows(self) -> int:
-        """The number of all rows."""
-        return sum(run.length for run in self.runs)
-
-    @property
-    def video_start(self) -> int:
-        """The first row of the target video. Text, conditions and audio come before it."""
-        return self.num_rows - self.video_rows
-
-    @classmethod
-    def from_tensors(
-        cls, token_tags: torch.Tensor, timestep_indices: torch.Tensor, position_ids: torch.Tensor
-    ) -> PackedLayout:
-        """Read the layout off the stock arguments. This waits for the device they are on."""
-        pairs, lengths = torch.unique_consecutive(timestep_indices * 3 + token_tags, return_counts=True)
-        runs = tuple(Run(n, pair % 3, pair // 3) for n, pair in zip(lengths.tolist(), pairs.tolist(), strict=True))
-        # The target video is all that follows the target's sound, whatever times its rows have.
-        last = list(itertools.takewhile(lambda run: run.tag == MINIMAX_H3_VIDEO_TAG, reversed(runs)))
-        follows_sound = len(last) < len(runs) and runs[-len(last) - 1].tag == MINIMAX_H3_AUDIO_TAG
-        video_rows = sum(run.length for run in (last if follows_sound else last[:1]))
-        frames = len(torch.unique_consecutive(position_ids[len(position_ids) - video_rows :, 0]))
-        return cls(runs, frames, video_rows // max(frames, 1))
-
-
-def remember_sources(layout: PackedLayout, *tensors: torch.Tensor) -> None:
-    """Note the tensors that a layout describes, so that a change to them shows without reading their values."""
-    vars(layout)["sources"] = [(tensor, stock.changes_in_place(tensor)) for tensor in tensors]
-
-
-def may_be_stale(layout: PackedLayout, *tensors: torch.Tensor) -> bool:
-    """Whether these tensors were replaced or changed since `remember_sources`. A layout made by hand is trusted."""
-    return any(
-        tensor is not source or changes is None or stock.changes_in_place(tensor) != changes
-        for tensor, (source, changes) in zip(tensors, vars(layout).get("sources", ()), strict=False)
-    )
-
-
-class RoutedLayout(PackedLayout):
-    """The layout within routed blocks, where only some of the target video's rows are left, and so no whole frames."""
-
-    def __init__(self, whole: PackedLayout, passing: torch.Tensor) -> None:
-        runs, start = [], -whole.video_start  # counted within the target video, as `passing` is
-        for run in whole.runs:
-            if start < 0:
-                runs.append(run)
-            elif run.length == whole.video_rows:  # as usual, and then no value need be read
-                runs.append(run._replace(length=len(passing)))
-            elif count := int(((passing >= start) & (passing < start + run.length)).sum()):
-                runs.append(run._replace(length=count))
-            start += run.length
-        vars(self).update(runs=tuple(runs), passing=len(passing))
-
-    @property
-    def video_rows(self) -> int:
-        rows: int = self.passing
-        return rows
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("latent_frames", "rows_per_frame"):
-            raise ProcessorError(
-                f"A processor read layout.{name} in a block that rows are routed past, where no frame is whole. "
-                "Use it outside attn_config.routing.blocks only, or remove the routing."
-            )
-        raise AttributeError(name)
-
-    def __repr__(self) -> str:
-        return f"RoutedLayout(runs={self.runs})"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, RoutedLayout) and self.runs == other.runs
-
-    def __hash__(self) -> int:
-        return hash(self.runs)
 
 
 def video_to_rows(latents: torch.Tensor, patch_size: tuple[int, int, int]) -> torch.Tensor:
@@ -187,18 +87,15 @@ def arrange(
     audio_latents: int,
     patch_size: tuple[int, int, int],
     conditions: Sequence[Condition] = (),
-) -> tuple[dict[str, torch.Tensor], int, int]:
-    """The transformer's arguments that say where each row is, and how many video and audio rows are conditions.
-
-    `latent_shape` is the target's (frames, height, width).
-    """
+) -> dict[str, torch.Tensor]:
+    """Build the arguments that say where each row is, with the stock pipeline's own code."""
     target = (*latent_shape, audio_latents, patch_size)
     target += (MINIMAX_H3_AUDIO_CHANNELS, MINIMAX_H3_AUDIO_TAG, MINIMAX_H3_VIDEO_TAG)
     kinds = tuple(condition.kind for condition in conditions)
     if set(kinds) <= {"first", "last"}:
-        *tensors, video, audio = MiniMaxH3PrepareLayoutStep.build_packed_sequence(text_tags.cpu(), *target, kinds)
+        *tensors, _, _ = MiniMaxH3PrepareLayoutStep.build_packed_sequence(text_tags.cpu(), *target, kinds)
     else:
-        *tensors, video, audio = MiniMaxH3Ref2VAPrepareLayoutStep.build_ref2va_packed_sequence(
+        *tensors, _, _ = MiniMaxH3Ref2VAPrepareLayoutStep.build_ref2va_packed_sequence(
             text_tags.cpu(),
             conditions,
             [c.video[None] for c in conditions if c.video is not None],
@@ -206,7 +103,37 @@ def arrange(
             *target,
         )
     names = ("position_ids", "token_tags", "video_indices", "audio_indices", "text_indices")
-    return dict(zip(names, tensors, strict=True)), video, audio
+    return dict(zip(names, tensors, strict=True))
+
+
+def segments_of(
+    modality: Modality, indices: torch.Tensor, conditions: Sequence[Condition], patch_size: tuple[int, int, int]
+) -> Iterator[Segment]:
+    """List one modality's segments: each condition's, and then the target's. `indices` are its rows' places."""
+    start, (frames, height, width) = 0, patch_size
+    for kind, video, audio in conditions:
+        if modality == "video":
+            length = 0 if video is None else video.shape[1:].numel() // (frames * height * width)
+        else:
+            length = 0 if audio is None else MINIMAX_H3_AUDIO_CHANNELS * audio.shape[-1]
+        if length:
+            first = int(indices[start])
+            yield Segment(kind, modality, range(first, first + length), range(start, start + length))
+        start += length
+    yield Segment("target", modality, range(int(indices[start]), int(indices[-1]) + 1), range(start, len(indices)))
+
+
+def times_of(target: Segment, time: float, condition_time: float, row_times: torch.Tensor | None) -> torch.Tensor:
+    """Give each row of the target's modality its time."""
+    first, count = target.in_modality.start, target.in_modality.stop
+    times = torch.full((count,), time, dtype=torch.float32)
+    times[:first] = condition_time
+    if row_times is not None:
+        if row_times.shape not in ((count - first,), (count,)):
+            problem = f"The {target.modality}'s row_times have the shape {tuple(row_times.shape)}."
+            raise ValueError(f"{problem} Give ({count - first},), or ({count},) with the conditions' rows first.")
+        times[count - len(row_times) :] = row_times.detach().cpu()
+    return times
 
 
 def pack(
@@ -220,25 +147,31 @@ def pack(
     audio_time: float,
     device: torch.device,
     conditions: Sequence[Condition] = (),
+    video_row_times: torch.Tensor | None = None,
+    audio_row_times: torch.Tensor | None = None,
 ) -> dict[str, Any]:
-    """The keyword arguments of one forward call: the stock ones, and `layout`. The conditions' rows come first."""
+    """Build the keyword arguments of one forward call: the stock ones, and `layout`, which says where each part lies.
+
+    In `video_rows` and `audio_rows` the conditions come first. `latent_shape` is the target's (frames, height, width).
+    Row times give each of the target's rows a time of its own. The text always has `video_time`.
+    """
     audio_latents = len(audio_rows) // MINIMAX_H3_AUDIO_CHANNELS
     audio_latents -= sum(c.audio.shape[-1] for c in conditions if c.audio is not None)
-    inputs, given_video, given_audio = arrange(text.tags, latent_shape, audio_latents, patch_size, conditions)
-    inputs["timestep"], inputs["timestep_indices"] = MiniMaxH3SetTimestepsStep.build_row_timesteps(
-        inputs["video_indices"],
-        inputs["audio_indices"],
-        num_condition_video_rows=given_video,
-        num_condition_audio_rows=given_audio,
-        num_text_tokens=len(text.tags),
-        video_timestep=video_time,
-        audio_timestep=audio_time,
-        condition_video_timestep=max(video_time, CONDITION_TIME),
-        condition_audio_timestep=1.0,
-    )
-    layout = PackedLayout.from_tensors(inputs["token_tags"], inputs["timestep_indices"], inputs["position_ids"])
+    inputs = arrange(text.tags, latent_shape, audio_latents, patch_size, conditions)
+    video = list(segments_of("video", inputs["video_indices"], conditions, patch_size))
+    audio = list(segments_of("audio", inputs["audio_indices"], conditions, patch_size))
+
+    times = torch.full(inputs["token_tags"].shape, video_time, dtype=torch.float32)
+    times[inputs["video_indices"]] = times_of(video[-1], video_time, max(video_time, CONDITION_TIME), video_row_times)
+    times[inputs["audio_indices"]] = times_of(audio[-1], audio_time, 1.0, audio_row_times)
+    inputs["timestep"], inputs["timestep_indices"] = times.unique(return_inverse=True)
+
+    prompt, frames = range(len(text.tags)), latent_shape[0] // patch_size[0]
+    segments = sorted([Segment("prompt", "text", prompt, prompt), *video, *audio], key=lambda s: s.in_sequence.start)
+    runs = runs_of(inputs["token_tags"], inputs["timestep_indices"])
+    layout = PackedLayout(runs, frames, len(video[-1].in_sequence) // frames, tuple(segments))
     inputs["hidden_states"], inputs["audio_hidden_states"] = video_rows[None], audio_rows[None]
     inputs["encoder_hidden_states"] = text.embeds[None]
     inputs = {name: tensor.to(device, non_blocking=True) for name, tensor in inputs.items()}
-    remember_sources(layout, inputs["token_tags"], inputs["timestep_indices"], inputs["position_ids"])
-    return inputs | {"layout": layout}
+    described = inputs["token_tags"], inputs["timestep_indices"], inputs["position_ids"]
+    return inputs | {"layout": describing(layout, *described)}

@@ -1,4 +1,4 @@
-"""Sample through the stock pipeline's blocks, from cached prompts, at any length and with true guidance."""
+"""Sample as the stock pipeline does, but from cached prompts, at any length and with true guidance."""
 
 from __future__ import annotations
 
@@ -6,30 +6,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
-from diffusers.modular_pipelines import InputParam
-from diffusers.modular_pipelines.minimax_h3 import before_denoise, decoders, denoise
+from diffusers.modular_pipelines.minimax_h3 import decoders
 
 from h3core.blocks import assemble
+from h3core.flow import Noised
 from h3core.geometry import Geometry
 from h3core.media.clip import Clip
-from h3core.packing import (
-    Condition,
-    Text,
-    arrange,
-    audio_to_rows,
-    condition_rows,
-    pack,
-    rows_to_audio,
-    rows_to_video,
-    video_to_rows,
-)
+from h3core.packing import Condition, Text, audio_to_rows, condition_rows, rows_to_audio, rows_to_video, video_to_rows
+from h3core.sequence import Example, Prediction, Sample
 
 __all__ = ["Latents", "Sampler", "SamplingStep", "decode_latents"]
 
 MIN_DECODABLE_FRAMES = 7  # latent frames
+Phase = Literal["denoising", "inversion"]
 
 
 @dataclass(frozen=True)
@@ -53,7 +45,7 @@ class SamplingStep:
         iteration: which of an inversion step's `passes` this is, from 0. The last is the nearest to denoising's.
     """
 
-    phase: Literal["denoising", "inversion"]
+    phase: Phase
     index: int
     count: int
     blank: bool = False
@@ -63,136 +55,26 @@ class SamplingStep:
 #: Called after each step with the latents that it reached, on the CPU. Latents that it returns replace those.
 StepCallback = Callable[[SamplingStep, Latents], Latents | None]
 
+Predict = Callable[[Example, Text | None], Prediction]
+T = TypeVar("T")
+
 CURRENT_STEP: ContextVar[SamplingStep | None] = ContextVar("sampling_step", default=None)
-
-
-def current_step() -> SamplingStep | None:
-    return CURRENT_STEP.get()
+#: Samplers of this transformer predict through this function. So validation sees a trainer's own conditioning.
+OWN_PREDICT: ContextVar[tuple[Any, Predict] | None] = ContextVar("own_predict", default=None)
 
 
 @contextmanager
-def at_step(step: SamplingStep) -> Iterator[None]:
-    token = CURRENT_STEP.set(step)
+def set_to(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        CURRENT_STEP.reset(token)
-
-
-def call_back(callback: StepCallback, step: SamplingStep, latents: Latents) -> Latents:
-    changed = callback(step, latents)
-    if changed is None:
-        return latents
-    shapes = (latents.video.shape, latents.audio.shape)
-    if not isinstance(changed, Latents) or (changed.video.shape, changed.audio.shape) != shapes:
-        raise ValueError("A sampler's callback must return None, or Latents of the shapes that it was given.")
-    return changed
-
-
-class LayoutStep(before_denoise.MiniMaxH3PrepareLayoutStep):
-    """Lays out any task, and also a still, which the stock step would round up to five frames."""
-
-    @property
-    def inputs(self) -> list[InputParam]:
-        return [*super().inputs, InputParam("conditions")]
-
-    def __call__(self, components: Any, state: Any) -> Any:
-        geometry, frames = components.geometry, state.get("num_frames")
-        shape = (geometry.latent_frames(frames), *(state.get(s) // geometry.spatial_ratio for s in ("height", "width")))
-        audio = geometry.audio_latents(frames)
-        tags, conditions = state.get("text_token_tags"), state.get("conditions")
-        tensors, *given = arrange(tags, shape, audio, geometry.patch_size, conditions)
-        for name, tensor in tensors.items():
-            state.set(name, tensor.to(components.device), "denoiser_input_fields")
-        names = ["num_latent_frames", "latent_height", "latent_width", "num_audio_latents"]
-        names += ["num_condition_video_rows", "num_condition_audio_rows"]
-        for name, value in zip(names, (*shape, audio, *given), strict=True):
-            state.set(name, value)
-        return components, state
-
-
-class TimestepsStep(before_denoise.MiniMaxH3SetTimestepsStep):
-    """Keeps the last steps only, for latents that an inversion has taken part of the way to noise."""
-
-    @property
-    def inputs(self) -> list[InputParam]:
-        return [*super().inputs, InputParam("strength")]
-
-    def __call__(self, components: Any, state: Any) -> Any:
-        components, state = super().__call__(components, state)
-        state.set("schedule_length", len(state.get("timesteps")))
-        count = steps_for(state.get("strength"), state.get("schedule_length"))
-        for name in ("timesteps", "audio_timesteps", "row_timestep_plan"):
-            state.set(name, state.get(name)[-count:])
-        return components, state
+        variable.reset(token)
 
 
 def steps_for(strength: float, steps: int) -> int:
-    """How many of a schedule's last steps an edit of this strength takes."""
+    """Count how many of a schedule's last steps an edit of this strength takes."""
     return max(1, round(strength * steps))
-
-
-def denoising_step(state: Any, i: int) -> SamplingStep:
-    """The loop's step `i`, which in an edit starts part of the way through the schedule."""
-    return SamplingStep("denoising", state.schedule_length - len(state.timesteps) + i, state.schedule_length)
-
-
-class GuidedDenoiser(denoise.MiniMaxH3LoopDenoiser):
-    """Above a scale of 1, a second pass with the blank prompt. It has its own layout: text shifts every position."""
-
-    @property
-    def inputs(self) -> list[InputParam]:
-        names = ("blank", "guidance_scale", "audio_timesteps", "num_latent_frames", "latent_height", "latent_width")
-        return [*super().inputs, *(InputParam(name) for name in (*names, "conditions", "schedule_length"))]
-
-    def __call__(self, components: Any, block_state: Any, i: int, t: torch.Tensor) -> Any:
-        step = denoising_step(block_state, i)
-        with at_step(step):
-            components, state = super().__call__(components, block_state, i, t)
-        if state.guidance_scale != 1:
-            inputs = pack(
-                state.blank,
-                state.latents,
-                state.audio_latents,
-                latent_shape=(state.num_latent_frames, state.latent_height, state.latent_width),
-                patch_size=components.patch_size,
-                video_time=float(t),
-                audio_time=float(state.audio_timesteps[i]),
-                device=state.latents.device,
-                conditions=state.conditions,
-            )
-            with at_step(replace(step, blank=True)):
-                video, audio = components.transformer(**inputs, return_dict=False)
-            state.noise_pred = video.lerp(state.noise_pred, state.guidance_scale)
-            state.audio_noise_pred = audio.lerp(state.audio_noise_pred, state.guidance_scale)
-        return components, state
-
-
-class UpdateStep(denoise.MiniMaxH3LoopSchedulerStep):
-    """The stock update of the latents, and then the callback."""
-
-    @property
-    def inputs(self) -> list[InputParam]:
-        return [*super().inputs, InputParam("callback")]
-
-    def __call__(self, components: Any, block_state: Any, i: int, t: torch.Tensor) -> Any:
-        components, state = super().__call__(components, block_state, i, t)
-        if state.callback is not None:
-            video = state.latents[state.num_condition_video_rows :]
-            audio = state.audio_latents[state.num_condition_audio_rows :]
-            shape = (state.num_latent_frames, state.latent_height, state.latent_width)
-            reached = Latents(
-                rows_to_video(video.cpu(), shape, components.patch_size), rows_to_audio(audio.to("cpu", copy=True))
-            )
-            reached = call_back(state.callback, denoising_step(state, i), reached)
-            video.copy_(video_to_rows(reached.video, components.patch_size))
-            audio.copy_(audio_to_rows(reached.audio))
-        return components, state
-
-
-class GuidedLoop(denoise.MiniMaxH3DenoiseLoopWrapper):
-    block_classes = (GuidedDenoiser, UpdateStep)
-    block_names = ("denoiser", "update")
 
 
 class Sampler:
@@ -209,17 +91,10 @@ class Sampler:
         geometry: Geometry,
         decode: Callable[[Latents], Clip],
     ) -> None:
-        draw, finish = before_denoise.MiniMaxH3PrepareLatentsStep, [GuidedLoop, decoders.MiniMaxH3AfterDenoiseStep]
-        # The stock step for references also serves keyframes, which are references without sound to it.
-        given = [before_denoise.MiniMaxH3PrepareConditionLatentsStep, draw]
-        given += [before_denoise.MiniMaxH3Ref2VAPrepareLatentsStep]
-        parts = {"transformer": transformer, "scheduler": scheduler, "audio_scheduler": audio_scheduler}
-        self.plain, self.conditioned = (
-            assemble(geometry, [LayoutStep, *start, TimestepsStep, *finish], **parts) for start in ([draw], given)
-        )
         self.transformer, self.schedulers = transformer, (scheduler, audio_scheduler)
         self.geometry, self.decode = geometry, decode
 
+    @torch.no_grad()
     def denoise(
         self,
         text: Text,
@@ -241,28 +116,30 @@ class Sampler:
         A `guidance_scale` above 1 needs the `blank` prompt. `callback(step, latents)` runs after each step, and
         any latents that it returns replace those reached.
         """
-        given = {
-            "condition_latents": [c.video[None] for c in conditions if c.video is not None],
-            "audio_condition_latents": [audio_to_rows(c.audio) for c in conditions if c.audio is not None],
-        }
-        state = (self.conditioned if conditions else self.plain)(
-            prompt_embeds=text.embeds[None].to(self.plain.device),
-            text_token_tags=text.tags,
-            generator=torch.Generator().manual_seed(seed),
-            height=height,
-            width=width,
-            num_frames=num_frames,
-            num_inference_steps=num_inference_steps,
-            guidance_scale=guidance_scale,
-            blank=blank,
-            conditions=conditions,
-            strength=strength,
-            callback=callback,
-            latents=start and start.video[None].clone(),
-            audio_latents=start and start.audio.clone(),
-            **(given if conditions else {}),
-        )
-        return Latents(state.get("latents")[0].cpu(), state.get("audio_latents").cpu())
+        geometry, generator = self.geometry, torch.Generator().manual_seed(seed)
+        given = condition_rows(conditions, geometry.patch_size, generator)  # the stock pipeline draws these first
+        if start is None:
+            sides = (side // geometry.spatial_ratio for side in (height, width))
+            video_shape = (geometry.video_channels, geometry.latent_frames(num_frames), *sides)
+            audio_shape = (2 * geometry.audio_latents(num_frames), geometry.audio_channels)
+            video, audio = (torch.randn(shape, generator=generator) for shape in (video_shape, audio_shape))
+            start = Latents(video, rows_to_audio(audio))
+        example = self._example(start, text, seed, conditions, given)
+        for step in self._steps("denoising", num_inference_steps, strength):
+            example = self._at(example, step)
+            velocities = self._predict(example, step)
+            if guidance_scale != 1:
+                if blank is None:
+                    raise ValueError("A guidance_scale above 1 needs the `blank` prompt.")
+                unprompted = self._predict(example, replace(step, blank=True), blank)
+                velocities = [a.lerp(b, guidance_scale) for a, b in zip(unprompted, velocities, strict=True)]
+            streams = example.video, example.audio
+            rows = [
+                scheduler.step(velocity, scheduler.timesteps[step.index], stream.rows).prev_sample
+                for scheduler, velocity, stream in zip(self.schedulers, velocities, streams, strict=True)
+            ]
+            example = self._after_callback(with_rows(example, *rows), step, callback)
+        return self._latents(example)
 
     @torch.no_grad()
     def invert(
@@ -281,36 +158,69 @@ class Sampler:
 
         Each step used the velocity at its noisier end, which `passes` iterations find. `callback` is as in `denoise`.
         """
-        patch, shape = self.geometry.patch_size, tuple(clean.video.shape[1:])
-        given = condition_rows(conditions, patch, torch.Generator().manual_seed(seed))
+        given = condition_rows(conditions, self.geometry.patch_size, torch.Generator().manual_seed(seed))
+        example = self._example(clean, text, seed, conditions, given)
+        for step in reversed(self._steps("inversion", num_inference_steps, strength)):
+            example, rows = self._at(example, step), (example.video.rows, example.audio.rows)
+            sizes = [scheduler.sigmas[step.index] - scheduler.sigmas[step.index + 1] for scheduler in self.schedulers]
+            for iteration in range(passes):
+                velocities = self._predict(example, replace(step, iteration=iteration))
+                example = with_rows(example, *(x - h * v for x, h, v in zip(rows, sizes, velocities, strict=True)))
+            example = self._after_callback(example, step, callback)
+        return self._latents(example)
+
+    def _steps(self, phase: Phase, num_inference_steps: int, strength: float) -> list[SamplingStep]:
         for scheduler in self.schedulers:
             scheduler.set_timesteps(num_inference_steps)
-        sigmas = torch.stack([scheduler.sigmas.cpu() for scheduler in self.schedulers], dim=1)  # (steps + 1, 2)
-        count, latents = len(sigmas) - 1, clean
-        for index in reversed(range(count)[-steps_for(strength, count) :]):
-            step, high, low = SamplingStep("inversion", index, count), sigmas[index], sigmas[index + 1]
-            video_time, audio_time = (1 - high).tolist()
-            guess = rows = [video_to_rows(latents.video, patch), audio_to_rows(latents.audio)]
-            for iteration in range(passes):
-                inputs = pack(
-                    text,
-                    *(torch.cat([*first, rest]) for first, rest in zip(given, guess, strict=True)),
-                    latent_shape=shape,
-                    patch_size=patch,
-                    video_time=video_time,
-                    audio_time=audio_time,
-                    device=self.plain.device,
-                    conditions=conditions,
-                )
-                with at_step(replace(step, iteration=iteration)):
-                    velocities = self.transformer(**inputs, return_dict=False)
-                streams = zip(rows, high - low, velocities, strict=True)
-                guess = [x - size * velocity[0, -len(x) :].float().cpu() for x, size, velocity in streams]
-            video, audio = guess
-            latents = Latents(rows_to_video(video, shape, patch), rows_to_audio(audio))
-            if callback is not None:
-                latents = call_back(callback, step, latents)
-        return latents
+        count = len(self.schedulers[0].timesteps)
+        return [SamplingStep(phase, index, count) for index in range(count)[-steps_for(strength, count) :]]
+
+    def _example(self, start: Latents, text: Text, seed: int, conditions: Sequence[Condition], given: Any) -> Example:
+        """Make an example of the rows of `start`. Nothing clean is known, so its sample and targets are zeros."""
+        unknown = torch.zeros(start.video.shape), torch.zeros(start.audio.shape)
+        sample = Sample("", "", *unknown, text, False, seed, has_video=False, conditions=tuple(conditions))
+        video, audio = (Noised(rows, torch.zeros_like(rows), 0.0, weight=0.0) for rows in self._rows(start))
+        return Example(sample, video, audio, 1.0, given)
+
+    def _at(self, example: Example, step: SamplingStep) -> Example:
+        video_time, audio_time = (float(scheduler.timesteps[step.index]) for scheduler in self.schedulers)
+        video, audio = replace(example.video, time=video_time), replace(example.audio, time=audio_time)
+        return example._replace(video=video, audio=audio, level=1 - step.index / step.count)
+
+    def _predict(self, example: Example, step: SamplingStep, text: Text | None = None) -> list[torch.Tensor]:
+        """Predict the video's and the audio's velocities as (rows, channels), on the host."""
+        own = OWN_PREDICT.get()
+        with set_to(CURRENT_STEP, step):
+            if own and own[0] is self.transformer:
+                velocities = own[1](example, text)
+            else:
+                velocities = predict_plainly(self.transformer, self.geometry, example, text)
+        return [velocity[0].float().cpu() for velocity in velocities]
+
+    def _after_callback(self, example: Example, step: SamplingStep, callback: StepCallback | None) -> Example:
+        changed = callback(step, self._latents(example)) if callback else None
+        if changed is None:
+            return example
+        shapes = (example.sample.video.shape, example.sample.audio.shape)
+        if not isinstance(changed, Latents) or (changed.video.shape, changed.audio.shape) != shapes:
+            raise ValueError("A sampler's callback must return None, or Latents of the shapes that it was given.")
+        return with_rows(example, *self._rows(changed))
+
+    def _rows(self, latents: Latents) -> tuple[torch.Tensor, torch.Tensor]:
+        video, audio = latents.video.float().cpu(), latents.audio.float().cpu()
+        return video_to_rows(video, self.geometry.patch_size), audio_to_rows(audio)
+
+    def _latents(self, example: Example) -> Latents:
+        video = rows_to_video(example.video.rows, example.sample.video.shape[1:], self.geometry.patch_size)
+        return Latents(video, rows_to_audio(example.audio.rows).clone(memory_format=torch.contiguous_format))
+
+
+def predict_plainly(transformer: Any, geometry: Geometry, example: Example, text: Text | None = None) -> Prediction:
+    return example.predict(transformer, example.pack(geometry.patch_size, transformer.proj_in.weight.device, text))
+
+
+def with_rows(example: Example, video: torch.Tensor, audio: torch.Tensor) -> Example:
+    return example._replace(video=replace(example.video, rows=video), audio=replace(example.audio, rows=audio))
 
 
 def decode_latents(latents: Latents, vae: Any, audio_vae: Any, geometry: Geometry) -> Clip:

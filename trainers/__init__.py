@@ -1,4 +1,4 @@
-"""What a user subclasses or composes: the trainers' contract, the concrete trainers, and their objectives."""
+"""What a user subclasses or composes: the base class, the concrete trainers, and the components."""
 
 if __name__ != "h3core.trainers":  # a second name would load every class twice
     raise ImportError("Import this package as h3core.trainers, not as trainers.")
@@ -6,22 +6,19 @@ if __name__ != "h3core.trainers":  # a second name would load every class twice
 from typing import TYPE_CHECKING, Any
 
 import h3core
+from h3core.compat.names import NoisedSample
 from h3core.config.schema import REQUIRED, setting
 from h3core.data.groups import Group
 from h3core.trainers.audio_video import AudioVideoTrainer
 from h3core.trainers.basic import BasicTrainer
-from h3core.trainers.contract.context import TrainerContext
-from h3core.trainers.contract.needs import StepNeeds
-from h3core.trainers.objectives import (
-    AudioAnchor,
-    BaseTarget,
-    Consult,
-    GuidanceLoss,
-    NoisedSample,
-    Objective,
-    Prediction,
-    TeacherMatching,
-)
+from h3core.trainers.components import Component, Consult, Example, Prediction, StepNeeds
+from h3core.trainers.components.audio_anchor import AudioAnchor
+from h3core.trainers.components.base import Objective
+from h3core.trainers.components.class_dataset import BaseTarget
+from h3core.trainers.components.guidance import GuidanceLoss
+from h3core.trainers.components.preservation.component import Preservation
+from h3core.trainers.components.teacher import TeacherMatching
+from h3core.trainers.context import TrainerContext
 from h3core.trainers.overfit import OverfitTrainer
 from h3core.trainers.shared import SharedModules
 from h3core.trainers.video_only import VideoOnlyTrainer
@@ -35,13 +32,16 @@ __all__ = [
     "AudioVideoTrainer",
     "BaseTarget",
     "BasicTrainer",
+    "Component",
     "Consult",
+    "Example",
     "Group",
     "GuidanceLoss",
     "NoisedSample",
     "Objective",
     "OverfitTrainer",
     "Prediction",
+    "Preservation",
     "Progress",
     "RunConfig",
     "SharedModules",

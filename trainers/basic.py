@@ -2,52 +2,47 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
-import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Self, overload
 
 import torch
 from accelerate import Accelerator
+from PIL import Image
 from torch.utils.data import DataLoader
 
-from h3core.custom_modules import ConfigurableH3Transformer
+from h3core.compat.trainer import ReleasedTrainer
+from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
+from h3core.custom_modules.parallel.collectives import largest
+from h3core.custom_modules.parallel.processes import Processes
 from h3core.data.dataset import LatentDataset, Sample
-from h3core.data.groups import GroupDataset
-from h3core.data.order import StreamSampler
-from h3core.data.scan.prompts import inspect_prompts
-from h3core.data.scan.selection import in_whole_groups, keyframed_items
-from h3core.data.scan.survey import Survey, survey
-from h3core.device import own_randomness, peak_memory_gib, seed_globally
-from h3core.errors import ConfigError, TrainingError
-from h3core.files import derive_seed, write_json
-from h3core.trainers.contract import batches
-from h3core.trainers.contract.companions import Companions
-from h3core.trainers.contract.needs import StepNeeds
-from h3core.trainers.contract.passes import FlowPasses
-from h3core.trainers.contract.plans import SizedPlan, StepPlans
-from h3core.trainers.contract.validation import ValidationHooks
+from h3core.data.scan.prompts import Request
+from h3core.data.scan.selection import in_whole_groups
+from h3core.data.scan.survey import Survey
+from h3core.device import SizeWatcher, own_randomness
+from h3core.errors import TrainingError
+from h3core.files import write_json
+from h3core.media.clip import Clip
+from h3core.packing import Text
+from h3core.reporting.gallery import Gallery
+from h3core.reporting.pictures import frame_grid
+from h3core.trainers import trainer_config
+from h3core.trainers.components import Component, Example, Prediction, StepNeeds, stages
+from h3core.trainers.components.base import Objective, needs_of, protection_of
+from h3core.trainers.components.keyframes import showing_keyframes
+from h3core.trainers.context import FromRunner, Outcome, OwnConfig, Runner, TrainerContext
 from h3core.trainers.frozen_base import FrozenBase
-from h3core.trainers.health import Health
-from h3core.trainers.objectives import needs_of
-from h3core.trainers.preservation.samples import held_prompts
+from h3core.trainers.noise import NoiseConfig, noise_sample
 from h3core.trainers.shared import SharedModules
+from h3core.weights.shards import write_tensors
 
 
-class Outcome(NamedTuple):
-    """The result of one `forward_step` call and its backward pass."""
-
-    trainer: str
-    sample: str
-    figures: dict[str, Any]  # the metrics: `loss`, and the trainer's `ext_logs`
-
-
-class BasicTrainer(FlowPasses, ValidationHooks):
+class BasicTrainer(ReleasedTrainer):
     """One source of gradients for the shared transformer. Its own parameters are trained and saved with it.
 
     A subclass defines `init_shared_modules`, `init_train_dataloader` and `forward_step`, and for validation
@@ -64,6 +59,41 @@ class BasicTrainer(FlowPasses, ValidationHooks):
     takes_groups: ClassVar[bool] = False
     #: True to give a group's samples one seed, and so the same noise level and, at equal sizes, the same noise.
     shares_noise: ClassVar[bool] = False
+    #: True if validation samples from the dataset, with or without prompts.
+    validates_with_data = False
+
+    @dataclass(kw_only=True)
+    class TrainerConfig(trainer_config.TrainerConfig):
+        """The trainer's config keys. Subclass it, under the same name, to add some; `cfg` then has that type."""
+
+    if TYPE_CHECKING:
+        cfg = OwnConfig()
+
+    transformer: ConfigurableH3Transformer
+    processes: Processes
+    shared_modules: SharedModules
+    output_dir: Path
+    batches_per_step: int
+    active_in: dict[str, AttnConfig]
+    gallery: Gallery
+    size_watcher: SizeWatcher
+    survey = FromRunner[Survey]()
+    requests = FromRunner[list[Request]]()
+    base = FromRunner[FrozenBase | None]()
+    train_dataloader, test_dataset = FromRunner[Any](), FromRunner[Any]()
+    global_step, steps_taken, samples_seen = FromRunner[int](), FromRunner[int](), FromRunner[int]()
+    ext_logs = FromRunner[dict[str, Any]]()
+
+    @classmethod
+    def in_context(cls, context: TrainerContext, *arguments: Any) -> Self:
+        """Build a trainer as a run does. `arguments` are the constructor's.
+
+        The context is in place before `__init__` runs, so a subclass's constructor need not pass it on.
+        """
+        trainer = cls.__new__(cls)
+        vars(trainer).update(vars(context))
+        cls.__init__(trainer, *arguments)
+        return trainer
 
     def __init__(
         self,
@@ -74,13 +104,13 @@ class BasicTrainer(FlowPasses, ValidationHooks):
         weight_dtype: torch.dtype,
         index: int,
     ) -> None:
-        super().__init__(accelerator, logger, transformer, config, weight_dtype, index)
-        self._batches: Iterator[Any] | None = None
-        self._plans = StepPlans(self.name, (), math.inf, math.inf)
-        self._companions = Companions()
-        if config.preserved_share and (self.takes_groups or not self.uses_cache):
-            problem = f"needs single cached samples, which {config.trainer_name} does not take. Remove it."
-            raise ConfigError(config.preservation_keys()[0], problem)
+        super().__init__()
+        vars(self)["transformer"] = transformer  # not a submodule: `parameters()` are the trainer's own
+        self._runner: Runner = vars(self).pop("runner", None) or self._work_alone(accelerator)
+        self.accelerator, self.logger, self.weight_dtype, self.index = accelerator, logger, weight_dtype, index
+        self.cfg = config
+        self.name: str = config.name or config.trainer_name.rpartition(":")[2]
+        self._warned_of_late_change = False
         self.validate_trainer_config()
         self.configure()
         for number, objective in enumerate(self.listed_objectives):
@@ -108,7 +138,25 @@ class BasicTrainer(FlowPasses, ValidationHooks):
         Numbers and tensors put in `ext_logs` are averaged and logged.
         """
 
-    # Hooks
+    @abstractmethod
+    def construct_pipeline(self, shared_modules: SharedModules, transformer: ConfigurableH3Transformer) -> Any:
+        """Build whatever `pipeline_forward` samples with, usually `shared_modules.sampler(transformer)`.
+
+        It runs once for each validation.
+        """
+
+    @abstractmethod
+    def pipeline_forward(self, pipeline: Any, **kwargs: Any) -> Clip:
+        """Sample one clip, given prompt, seed, guidance_scale, height, width, num_frames and num_inference_steps."""
+
+    @abstractmethod
+    def batched_validation_forward(self, pipeline: Any, **kwargs: Any) -> tuple[list[str], list[Clip]]:
+        """Sample for one of `validation_requests`, and return titles and clips.
+
+        It gets what `pipeline_forward` does, but with a list of `guidance_scales`.
+        """
+
+    # What a subclass may add
 
     def validate_trainer_config(self) -> None:
         """Raise `ConfigError(key, problem)` for settings that do not fit together. It runs first."""
@@ -120,11 +168,18 @@ class BasicTrainer(FlowPasses, ValidationHooks):
         """Warn of, or refuse, settings that clash with the run's other trainers. It runs once all are built."""
 
     def step_needs(self) -> StepNeeds:
-        """Declare what one `forward_step` call needs, apart from its objectives. It runs before any weights load.
+        """Declare what one `forward_step` call needs, apart from its components. It runs before any weights load.
 
         Subclasses inherit it. If a step makes more passes, the run warns and goes on with safe memory settings.
         """
         return StepNeeds(gradient_passes=1)
+
+    def objectives(self) -> list[Objective]:
+        """Return the components that this class brings. It is asked for each sample.
+
+        Build a component that has state in `configure`, and return the same one each time.
+        """
+        return []
 
     @classmethod
     def select_data(cls, config: Any, survey: Survey) -> Survey:
@@ -143,17 +198,195 @@ class BasicTrainer(FlowPasses, ValidationHooks):
         return 0 <= self.cfg.max_train_steps <= self.steps_taken
 
     def evaluate(self) -> dict[str, float]:
-        """Measure the model after each validation's sampling. By default, as `health_samples` says."""
+        """Measure the model after each validation's sampling. By default this is the health report."""
         if self.cfg.health_samples == 0 or self.test_dataset is None:  # `sample` has no data to measure
             return {}
-        return self.health.measure()
+        return self._runner.measure_health()
 
     def save_model(self, folder: Path) -> None:
         """Write this trainer's part of each export, which is its `AttnConfig`. Extend it to add files."""
         path = folder / "attn_configs" / f"{self.name}.json"
         write_json(path, {"format_version": 1, **self.cfg.attn_config.to_dict()})
 
-    # What follows from the declarations
+    # The parts of a step
+
+    def load_dataset(self, held_out: bool = False) -> LatentDataset:
+        """Open the cached training samples, or the held-out ones."""
+        items, dropout = (self.survey.held_out, 0.0) if held_out else (self.survey.train, self.cfg.caption_dropout)
+        return LatentDataset(items, self.shared_modules.cache_keys, dropout, self.uses_blank)
+
+    def make_dataloader(self, dataset: LatentDataset) -> DataLoader[Any]:
+        """Make endless batches of samples or groups for this process, in an order that a resumed run continues."""
+        loader: DataLoader[Any] = self._runner.make_dataloader(dataset)
+        return loader
+
+    def add_noise(self, sample: Sample, level: float | None = None) -> Example:
+        """Noise a sample's picture and sound as one inference step would find them.
+
+        `level` is the base noise level in [0, 1]. The noise, and the level unless given, follow from `sample.seed`.
+        """
+        return noise_sample(sample, self.shared_modules, NoiseConfig(), level)
+
+    def apply_objectives(self, noised: Example) -> Example:
+        """Let the components change the example, stage by stage. Call it before the pass with gradient."""
+        self._runner.applied_components, components = True, self.all_components()
+        is_swapped = False
+        for component in stages.of_stage(components, "sample"):
+            noised, is_swapped = component(noised, self.consult), noised.sample.swapped
+        if is_swapped and not self.processes.in_lockstep:  # sharded processes must all make the same passes
+            return noised
+        changed = stages.apply_in_stages(components, self.listed_objectives, noised, self.consult, self._must_repeat)
+        return noised if is_swapped else changed
+
+    def _must_repeat(self, inputs_changed: bool) -> bool:
+        if inputs_changed and not self._warned_of_late_change:
+            self._warned_of_late_change = True
+            message = "In trainer '%s', %s, so all objectives run twice. %s"
+            self.logger.warning(message, self.name, stages.LATE_CHANGE, stages.FIX)
+        return bool(largest([inputs_changed])[0]) if self.processes.in_lockstep else inputs_changed
+
+    def pack(self, noised: Example, text: Text | None = None) -> dict[str, Any]:
+        """Build the transformer's keyword arguments, with the sample's caption or with `text`."""
+        return noised.pack(self.shared_modules.geometry.patch_size, self.transformer.proj_in.weight.device, text)
+
+    def predict(self, noised: Example, text: Text | None = None) -> Prediction:
+        """Run the transformer, and return the target's video and audio velocities, each (1, rows, channels).
+
+        Validation samples through this method too, so it sees any conditioning that you add here or in `pack`.
+        """
+        inputs = self.pack(noised, text)
+        video, audio = noised.predict(self.transformer, inputs)
+        if self.cfg.debug and text is None and torch.is_grad_enabled():
+            tensors = {name: value for name, value in inputs.items() if name != "layout"}
+            tensors |= {"video_prediction": video, "audio_prediction": audio}
+            self.save_debug_info(tensors | {"video_target": noised.video.target, "audio_target": noised.audio.target})
+        return video, audio
+
+    @overload
+    def consult(
+        self, noised: Example, *, blank: bool = False, base: bool = False, keyframes: bool = False
+    ) -> Prediction: ...
+
+    @overload
+    def consult(
+        self, noised: Example, *, blank: bool = False, base: bool = False, keyframes: bool = False, wanted: bool
+    ) -> Prediction | None: ...
+
+    def consult(
+        self,
+        noised: Example,
+        *,
+        blank: bool = False,
+        base: bool = False,
+        keyframes: bool = False,
+        wanted: bool = True,
+    ) -> Prediction | None:
+        """Predict without gradient, for the `blank` prompt or with the frozen `base`. Return None unless `wanted`.
+
+        With `keyframes` the model is also shown the clip's first and last frames.
+        Pass a condition as `wanted` instead of skipping the call: sharded processes must all make the same passes.
+        """
+        if not (wanted or self.processes.in_lockstep):
+            return None
+        if blank and noised.sample.blank is None:
+            raise ValueError("The blank prompt was not encoded. Declare StepNeeds(blank=True), or `uses_blank`.")
+        if keyframes:
+            noised = showing_keyframes(noised, self.shared_modules.geometry.patch_size, blank)
+        with torch.no_grad(), self.frozen_base() if base else nullcontext():
+            prediction = self.predict(noised, noised.sample.blank if blank else None)
+        return prediction if wanted else None
+
+    def frozen_base(self) -> AbstractContextManager[None]:
+        """Open a scope in which the transformer is the untrained one. Leave it before the pass with gradient."""
+        if self.base is None:
+            raise TrainingError(
+                "a full fine-tune keeps no frozen base unless asked: declare StepNeeds(base=True), or `uses_base`"
+            )
+        return self.base()
+
+    def save_debug_info(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """With `debug` on, write tensors of the current sample under the run's `debug/`."""
+        if self.cfg.debug and self.processes.leads_sequence:
+            file = f"step-{self.global_step}-sample-{self._runner.place}.safetensors"
+            write_tensors(self.output_dir / "debug" / self.name / file, {k: v.clone() for k, v in tensors.items()})
+
+    def next_train_step(self, step: int) -> list[Outcome]:
+        """Run forward and backward on this process's share of a step. The run has activated the `AttnConfig`."""
+        return self._runner.train_step(step)
+
+    # Validation, which runs at step 0, on the trainer's interval, at the end, and in `h3core sample`
+
+    def get_HW(self) -> tuple[int, int]:
+        """The configured training height and width."""
+        return self.cfg.resolution
+
+    def validation_shape(self) -> tuple[int, int, int]:
+        """The frames, height and width of validation's samples."""
+        height, width = self.cfg.validation_resolution or self.get_HW()
+        return self.cfg.validation_num_frames or self.cfg.num_frames, height, width
+
+    def validation_requests(self) -> list[dict[str, Any]]:
+        """The keyword arguments of each `batched_validation_forward` call; `conditions` and `edit` only if given."""
+        requests = []
+        for request in self.requests:
+            arguments: dict[str, Any] = {"prompt": request.text}
+            if request.conditions:
+                arguments["conditions"] = request.conditions
+            if request.edit:
+                arguments["edit"] = request.edit
+            requests += [arguments | settings for settings in self.sampling_settings()]
+        return requests
+
+    def sampling_settings(self) -> list[dict[str, Any]]:
+        """The keyword arguments that all prompts share, once for each seed."""
+        num_frames, height, width = self.validation_shape()
+        shared = {
+            "num_frames": num_frames,
+            "height": height,
+            "width": width,
+            "num_inference_steps": self.cfg.validation_num_inference_steps,
+            "guidance_scales": self.cfg.validation_guidance_scales,
+        }
+        return [{"seed": seed, **shared} for seed in self.cfg.validation_seeds]
+
+    def do_validation(self, step: int, *, final: bool = False) -> bool:
+        """Validate if it is due at `step`, and say whether it was. The run has activated the `AttnConfig`."""
+        due = final or step % self.cfg.validation_interval == 0
+        if due:
+            self.global_step = step
+            with torch.no_grad(), own_randomness(self.accelerator.device, self.cfg.seed):
+                self.log_validation(step)
+        return due
+
+    def log_validation(self, step: int) -> None:
+        """Sample every request, `evaluate`, and write and log the clips, their grid and any `ext_logs`."""
+        self._runner.validate(step)
+
+    def make_image_into_grid(self, titles: Sequence[str], samples: Sequence[Clip]) -> Image.Image:
+        """Draw the picture that is logged for a validation, and for the training clips at step 0."""
+        return frame_grid(titles, samples)
+
+    # What the run works out from the declarations above
+
+    @cached_property
+    def listed_objectives(self) -> list[Objective]:
+        """The components under the config's `objectives`, each built once."""
+        return [spec.create() for spec in self.cfg.objectives]
+
+    @cached_property
+    def keyed_components(self) -> list[Component]:
+        """The components that the config's other keys turn on for any trainer, each built once."""
+        return self.cfg.components_from_keys()
+
+    def all_objectives(self) -> list[Objective]:
+        """Sort the class's components and the listed ones by stage. A listed one replaces an own one of its class."""
+        replaced = tuple(spec.target for spec in self.cfg.objectives if isinstance(spec.target, type))
+        own = [objective for objective in self.objectives() if type(objective) not in replaced]
+        return stages.in_stages([*own, *self.listed_objectives])
+
+    def all_components(self) -> list[Objective]:
+        """List all components in the order in which they are applied."""
+        return stages.in_stages([*self.keyed_components, *self.all_objectives()])
 
     @property
     def declares_step_needs(self) -> bool:
@@ -161,12 +394,12 @@ class BasicTrainer(FlowPasses, ValidationHooks):
         return type(self).step_needs is not BasicTrainer.step_needs
 
     def total_step_needs(self) -> StepNeeds:
-        """The needs of the step and of all its objectives."""
-        needs = sum(map(needs_of, self.all_objectives()), StepNeeds())
-        share = self.cfg.preserved_share
-        if share:  # in those samples the base's pass takes the place of the objectives'
-            needs = replace(needs, no_grad_passes=(1 - share) * needs.no_grad_passes + share, base=True)
-        return self.step_needs() + needs
+        """Add up the needs of the step and of all its components."""
+        components = self.all_components()
+        first = sum(map(needs_of, stages.of_stage(components, "sample")), StepNeeds())
+        later = sum(map(needs_of, stages.of_stage(components, *stages.STAGES[1:], None)), StepNeeds())
+        later = replace(later, no_grad_passes=(1 - first.swapped_share) * later.no_grad_passes)
+        return self.step_needs() + (later + first)
 
     @property
     def uses_blank(self) -> bool:
@@ -181,12 +414,30 @@ class BasicTrainer(FlowPasses, ValidationHooks):
         """Whether `frozen_base` is called."""
         return self.total_step_needs().base
 
-    @cached_property
-    def health(self) -> Health:
-        """The health report's samples and baseline."""
-        return Health(self, self._companions.leak_prompts, self._companions.protection)
+    @property
+    def validates(self) -> bool:
+        """Whether validation samples anything."""
+        return self.validates_with_data or bool(self.cfg.validation_prompts)
 
-    # Data
+    @property
+    def validates_guided(self) -> bool:
+        """Whether validation uses true guidance, and so the blank prompt."""
+        return max(self.cfg.validation_guidance_scales) > 1
+
+    @property
+    def built_in_guidance(self) -> float:
+        """The guidance scale that predictions are trained to have built in. The health report takes it out."""
+        return protection_of(self.all_components()).guidance_scale
+
+    @property
+    def is_regularisation(self) -> bool:
+        """Whether the trainer's data shows what the model should keep, and not the concept."""
+        return protection_of(self.all_components()).has_class_dataset
+
+    @property
+    def log_name(self) -> str:
+        """The name that the trainer's metrics are logged under."""
+        return f"regularisation/{self.name}" if self.is_regularisation else self.name
 
     @classmethod
     def usable_data(cls, config: Any, found: Survey) -> Survey:
@@ -196,173 +447,3 @@ class BasicTrainer(FlowPasses, ValidationHooks):
         skipped = list(found.skipped)
         train, held_out = (in_whole_groups(items, size, skipped) for items in (found.train, found.held_out))
         return Survey(train, held_out, skipped)
-
-    def load_dataset(self, held_out: bool = False) -> LatentDataset:
-        """The cached training samples, or the held-out ones."""
-        if held_out:
-            return LatentDataset(self.survey.held_out, self.shared_modules.cache_keys, blank=self.uses_blank)
-        keys = self.shared_modules.cache_keys
-        return LatentDataset(self.survey.train, keys, self.cfg.caption_dropout, self.uses_blank)
-
-    def make_dataloader(self, dataset: LatentDataset) -> DataLoader[Any]:
-        """Endless batches of samples or groups for this process, in an order that a resumed run continues."""
-        drawn: LatentDataset | GroupDataset = dataset
-        groups, repeats = (dataset.table.data.column(name).to_pylist() for name in ("group", "repeats"))
-        if self.takes_groups:
-            drawn = GroupDataset(dataset, self.shares_noise)
-            groups, repeats = range(len(drawn)), drawn.repeats
-        sampler = StreamSampler(
-            groups,
-            repeats,
-            seed=self.cfg.seed or 0,
-            batch_size=self.cfg.train_batch_size,
-            batches_per_step=self.batches_per_step,
-            rank=self.processes.data_rank,
-            world_size=self.processes.data_size,
-        )
-        workers = self.cfg.dataloader_num_workers
-        return DataLoader(
-            drawn,
-            batch_sampler=sampler,
-            collate_fn=list,
-            num_workers=workers,
-            multiprocessing_context="spawn" if workers else None,
-            worker_init_fn=batches.ignore_ctrl_c,
-            generator=torch.Generator(),
-        )
-
-    # What the run calls, in this order
-
-    def _scan_files(self, training: bool, triggers: Sequence[str] = ()) -> None:
-        """Read the dataset, if it is needed, and the validation prompts' files. No preserved prompt has `triggers`."""
-        geometry, cache = self.shared_modules.geometry, self.shared_modules.cache
-        if self.uses_cache and (training or self.validates_with_data):
-            self.survey = self.usable_data(self.cfg, survey(self.cfg, geometry, cache, self.uses_columns))
-            self.survey.require_usable(self.cfg)
-        if training:
-            self.held_prompts = held_prompts(self.cfg, self.survey.train, triggers)
-            if self.total_step_needs().keyframes:
-                self.survey = replace(self.survey, train=keyframed_items(self.survey.train, self.cfg))
-        geometry = self.cfg.reference_geometry(geometry)
-        self.requests = inspect_prompts(self.cfg.validation_prompts, self.validation_shape(), geometry, cache)
-
-    def _meet_weights(self, base: FrozenBase | None, plans: Sequence[SizedPlan]) -> None:
-        """Move to the device, now that the transformer is loaded."""
-        self.base = base
-        parts = [self.step_needs(), *map(needs_of, self.all_objectives())]
-        most = sum(math.ceil(part.no_grad_passes) for part in parts) + bool(self.cfg.preserved_share)
-        declared = (max(1, self.total_step_needs().gradient_passes), most)
-        self._plans = StepPlans(self.name, plans, *(declared if self.declares_step_needs else (math.inf, math.inf)))
-        with own_randomness(self.accelerator.device, derive_seed(self.cfg.seed, "shared")):
-            self.to(self.accelerator.device)
-            self.init_shared_modules(self.shared_modules)
-
-    def _open_data(self, steps_taken: int, samples_seen: int, companions: Companions | None = None) -> None:
-        """Make the loader, which will go on from this place."""
-        companions = companions or Companions()
-        self._companions, self._likeness = companions, companions.likeness
-        dataloader = self.init_train_dataloader(self.shared_modules)
-        if dataloader is not None:
-            self.train_dataloader = dataloader
-        if self.test_dataset is None and self.cfg.health_samples != 0:
-            if not self.uses_cache:
-                raise ConfigError(
-                    "health_samples", "the health report measures cached samples, and this trainer has none."
-                )
-            self.test_dataset = self.load_dataset(held_out=True)
-        self.steps_taken, self.samples_seen = steps_taken, samples_seen
-
-    def next_train_step(self, step: int) -> list[Outcome]:
-        """Run forward and backward on this process's share of a step. The run has activated the `AttnConfig`."""
-        self.global_step = step
-        outcomes, batch = [], None
-        try:
-            parts = self._next_batches()
-            for place, batch in enumerate(parts, self.processes.data_rank * len(parts)):
-                batch = self._or_preserved(batch, self.samples_seen + place)
-                outcomes.append(self._forward_and_backward(batch, place, self.cfg.loss_weight / len(parts)))
-        except Exception as error:
-            raise TrainingError(self._failure(batch, error)) from error
-        if (self.steps_taken == 0 or self.cfg.objectives or self.cfg.preserved_share) and not self._objectives_applied:
-            self._report_unused_objectives()
-        sampler = batches.stream_sampler_of(self.train_dataloader)
-        self.steps_taken += 1
-        self.samples_seen += (sampler.share if sampler else len(parts)) * self.processes.data_size
-        return outcomes
-
-    def _or_preserved(self, batch: Any, position: int) -> Any:
-        preservation = self._companions.preservation
-        if preservation is None:
-            return batch
-        if not isinstance(batch, Sample):
-            raise TrainingError("preservation needs batches of cached samples. Remove the preservation_ keys")
-        return preservation.swap(batch, position)
-
-    def _report_unused_objectives(self) -> None:
-        problem = f"would be ignored: the forward_step of {self.cfg.trainer_name} does not call apply_objectives."
-        if self.cfg.objectives:
-            raise ConfigError(f"trainers.{self.index}.objectives", problem)
-        if self.cfg.preserved_share:
-            raise ConfigError(f"trainers.{self.index}.{self.cfg.preservation_keys()[0]}", problem)
-        names = [getattr(objective, "__name__", type(objective).__name__) for objective in self.objectives()]
-        if names:
-            self.logger.warning(
-                "Trainer '%s' does not call apply_objectives. Unless it applies %s itself, turn that off, as "
-                "guidance_loss_scale: 1 does for the guidance loss.",
-                self.name,
-                " and ".join(names),
-            )
-
-    def _close_data(self) -> None:
-        """Let the loader's workers go."""
-        self._batches = None
-
-    def _next_batches(self) -> list[Any]:
-        if self._batches is None:
-            self._batches = self._endless_batches()
-        return [part for _ in range(self.batches_per_step) for part in batches.split_batch(next(self._batches))]
-
-    def _endless_batches(self) -> Iterator[Any]:
-        sampler = batches.stream_sampler_of(self.train_dataloader)
-        if sampler:
-            sampler.position = self.samples_seen
-            with own_randomness(self.accelerator.device):  # a DataLoader draws a seed here
-                return batches.start_iterating(self.train_dataloader)
-        endless = batches.epochs(
-            self.train_dataloader,
-            self.accelerator.device,
-            lambda epoch: derive_seed(self.cfg.seed, epoch, self.processes.data_rank),
-        )
-        return itertools.islice(endless, self.steps_taken * self.batches_per_step, None)
-
-    def _forward_and_backward(self, batch: Any, place: int, weight: float) -> Outcome:
-        self._current, self.ext_logs = place, {}
-        self.size_watcher.before(batches.size_of(batch))
-        # Processes that share the weights must recompute alike, whatever their samples.
-        rows = None if self.processes.in_lockstep else batches.most_media_rows(batch, self.shared_modules.geometry)
-        seed = derive_seed(self.cfg.seed, self.global_step, place)
-        seed_globally(seed, self.accelerator.device)
-        samples = batches.samples_in(batch)
-        with (
-            self._plans.following(self.transformer, rows),
-            self.transformer.routed_by(samples[0].seed if samples else seed),
-        ):
-            loss = self.forward_step(batch, self.shared_modules)
-        (loss * weight).backward()
-        metrics = {name: as_metric(name, value) for name, value in {**self.ext_logs, "loss": loss}.items()}
-        return Outcome(self.log_name, batches.describe_batch(batch, self.shared_modules.geometry), metrics)
-
-    def _failure(self, batch: Any, error: Exception) -> str:
-        sample = batches.describe_batch(batch, self.shared_modules.geometry)
-        message = f"Step {self.global_step} failed in trainer '{self.name}', on {sample}, "
-        message += f"with a peak of {peak_memory_gib(self.accelerator.device):.1f} GiB: {type(error).__name__}: {error}"
-        if isinstance(error, torch.OutOfMemoryError):
-            message += "\nLower memory.budget_gib, resolution or num_frames, or set attn_config.mlp to chunked."
-        return message
-
-
-def as_metric(name: str, value: Any) -> torch.Tensor | float:
-    try:
-        return value.detach() if torch.is_tensor(value) else float(value)
-    except (TypeError, ValueError):
-        raise TrainingError(f"ext_logs[{name!r}] is {value!r:.80}. Give a number or a tensor.") from None

@@ -1,9 +1,9 @@
-"""Noise a sample at the levels of a trainer's `noise:` section, and pack it for the transformer."""
+"""Noise a sample at the levels of a trainer's `noise:` section."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -11,8 +11,8 @@ from h3core.config.schema import setting
 from h3core.data.dataset import Sample
 from h3core.errors import ConfigError
 from h3core.flow import add_noise, shift_sigma
-from h3core.packing import Text, audio_to_rows, condition_rows, pack, video_to_rows
-from h3core.trainers.objectives import NoisedSample
+from h3core.packing import audio_to_rows, condition_rows, video_to_rows
+from h3core.sequence import Example
 from h3core.trainers.shared import SharedModules
 
 
@@ -44,7 +44,7 @@ class NoiseConfig:
 
 def noise_sample(
     sample: Sample, shared: SharedModules, noise: NoiseConfig, level: float | None = None, audio_weight: float = 1.0
-) -> NoisedSample:
+) -> Example:
     """Noise both streams from one base level, drawn unless given, as one inference step has them."""
     generator, patch_size = torch.Generator().manual_seed(sample.seed), shared.geometry.patch_size
     drawn = noise.level(torch.rand((), generator=generator))  # in any case, so that the noise is the same
@@ -54,28 +54,10 @@ def noise_sample(
     video = add_noise(video_to_rows(sample.video, patch_size), video_sigma, generator)
     audio = add_noise(audio_to_rows(sample.audio), audio_sigma, generator)
     mask = None if sample.mask is None else video_to_rows(sample.mask.expand_as(sample.video), patch_size)
-    return NoisedSample(
+    return Example(
         sample,
         replace(video, name="video_loss", weight=1.0 if sample.has_video else 0.0, mask=mask),
         replace(audio, name="audio_loss", weight=audio_weight if sample.has_audio else 0.0),
         float(base),
         condition_rows(sample.conditions, patch_size, generator),
-    )
-
-
-def pack_noised(
-    noised: NoisedSample, patch_size: tuple[int, int, int], device: torch.device, text: Text | None = None
-) -> dict[str, Any]:
-    """The transformer's keyword arguments, for the sample's caption or for `text`."""
-    given_video, given_audio = noised.condition_rows
-    return pack(
-        text or noised.sample.text,
-        torch.cat([*given_video, noised.video.rows]),
-        torch.cat([*given_audio, noised.audio.rows]),
-        latent_shape=tuple(noised.sample.video.shape[1:]),
-        patch_size=patch_size,
-        video_time=noised.video.time,
-        audio_time=noised.audio.time,
-        device=device,
-        conditions=noised.sample.conditions,
     )

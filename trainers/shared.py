@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +12,9 @@ import torch
 from h3core.data.cache.keys import Keys
 from h3core.data.cache.store import Cache
 from h3core.data.conditions import Source
-from h3core.data.dataset import read_conditions, read_text
+from h3core.data.dataset import Sample, read_conditions, read_text
 from h3core.data.encoders import vaes
+from h3core.data.scan.captions import BLANK
 from h3core.device import release_memory
 from h3core.errors import DataError
 from h3core.geometry import Geometry
@@ -74,6 +76,11 @@ class SharedModules(dict[str, Any]):
         if (entry := self.cache_keys.text(prompt, conditions)) not in self.cache:
             raise DataError(f"The prompt {prompt!r} was not encoded. Add it to the trainer's prompts_to_encode().")
         return read_text(self.cache, entry)
+
+    def with_prompt(self, sample: Sample, prompt: str) -> Sample:
+        """Give a sample's latents another encoded prompt, and take away its conditions and its mask."""
+        text, blank = self.text(prompt), self.text(BLANK)
+        return replace(sample, caption=prompt, text=text, blank=blank, conditions=(), mask=None, unshown=None)
 
     def conditions(self, sources: Sequence[Source]) -> tuple[Condition, ...]:
         """A validation prompt's keyframes or references, encoded."""

@@ -12,9 +12,10 @@ from h3core.custom_modules import AttnConfig
 from h3core.data.scan.prompts import ValidationPrompt, read_prompts
 from h3core.errors import ConfigError
 from h3core.geometry import Geometry, parse_resolution
-from h3core.trainers.objectives import ObjectiveSpec, read_objectives
+from h3core.trainers.components.base import check_other_prompts
+from h3core.trainers.components.keys import ObjectiveSpec
+from h3core.trainers.components.registry import BuiltInKeys, read_objectives
 from h3core.trainers.optimizer_config import OptimizerConfig
-from h3core.trainers.preservation.config import PreservationConfig, check_other_prompts
 
 
 def optional_resolution(value: Any) -> tuple[int, int] | None:
@@ -28,7 +29,7 @@ def check_name(name: str) -> None:
 
 
 @dataclass(kw_only=True)
-class TrainerConfig(PreservationConfig):
+class TrainerConfig(BuiltInKeys):
     trainer_name: str = setting(REQUIRED, "audio_video, video_only, overfit, or package.module:Class.")
     name: str | None = setting(None, "Keys its logs and validation folder. Default: from trainer_name.")
     attn_config: AttnConfig = setting(AttnConfig, "The processors and adapters that are active for this trainer.")
@@ -40,7 +41,7 @@ class TrainerConfig(PreservationConfig):
     max_train_steps: int = setting(-1, "Finish after taking part in this many steps. -1: no bound.", least=-1)
     loss_weight: float = setting(1.0, "Multiplies this trainer's loss.", above=0)
     objectives: list[ObjectiveSpec] = setting(
-        list, "Further objectives: each a name or import path, or `type` and options.", parse=read_objectives
+        list, "Components to add: each a name or an import path, or `type` with options.", parse=read_objectives
     )
     optimizer: OptimizerConfig | None = setting(None, "Its own optimizer, for its adapters and parameters.")
     dataloader_num_workers: int = setting(0, "Processes that read the cache ahead.", least=0, most=256)
@@ -68,6 +69,10 @@ class TrainerConfig(PreservationConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for index, spec in enumerate(self.objectives):
+            for component in spec.as_component():
+                with under(f"objectives.{index}"):
+                    component.check(self)
         with under("health_prompts"):
             check_other_prompts(self.health_prompts, self.trigger_word)
             if self.health_prompts and (self.health_samples == 0 or self.task == "ref2va"):

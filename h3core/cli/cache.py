@@ -12,8 +12,8 @@ from h3core.data.cache.store import Cache
 from h3core.data.conditions import Prompt
 from h3core.data.scan.captions import BLANK
 from h3core.engine.config import RunConfig, load_config
+from h3core.engine.stages.base_clips import known_entries
 from h3core.engine.stages.blueprint import make_blueprint
-from h3core.engine.stages.class_clips import known_entries
 from h3core.engine.stages.data import scan_data
 from h3core.errors import ConfigError
 

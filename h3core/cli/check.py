@@ -19,7 +19,7 @@ from h3core.data.scan.survey import Survey, survey
 from h3core.engine.base_model import open_base, peek_transformer
 from h3core.engine.config import RunConfig, load_config, trainer_class
 from h3core.engine.stages.blueprint import check_trainers_processors, make_blueprint
-from h3core.engine.stages.companions import check_likeness
+from h3core.engine.stages.measuring import check_likeness
 from h3core.errors import ConfigError
 from h3core.geometry import Geometry
 from h3core.weights import side_models

@@ -21,7 +21,7 @@ from omegaconf import DictConfig, ListConfig
 from h3core.config.interpolation import from_omegaconf
 from h3core.errors import ConfigError, suggest
 
-__all__ = ["REQUIRED", "setting"]
+__all__ = ["REQUIRED", "setting", "under"]
 
 T = TypeVar("T")
 REQUIRED: Any = dataclasses.MISSING

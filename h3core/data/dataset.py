@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -16,36 +15,9 @@ from h3core.data.cache.store import Cache
 from h3core.data.items import Item
 from h3core.data.scan.captions import BLANK
 from h3core.packing import Condition, Kind, Text
+from h3core.sequence import Conditioning, Sample
 
 __all__ = ["LatentDataset", "Sample"]
-
-
-class Keyframed(NamedTuple):
-    """A sample's caption as it is encoded beside the clip's first and last frames, and those frames."""
-
-    text: Text
-    conditions: tuple[Condition, ...]
-
-
-@dataclass(frozen=True)
-class Sample:
-    """One clip, still or sound with one caption, as normalised float32 latents on the host."""
-
-    file: str
-    caption: str
-    video: torch.Tensor  # (channels, latent frames, height, width)
-    audio: torch.Tensor  # (2, channels, latents)
-    text: Text
-    has_audio: bool  # if not, `audio` is encoded silence and must get no loss
-    seed: int  # for this draw's noise
-    has_video: bool = True  # if not, `video` is encoded black and must get no loss
-    conditions: tuple[Condition, ...] = ()  # `text` and `blank` were encoded with them
-    blank: Text | None = None  # the blank prompt, if the trainer `uses_blank`
-    mask: torch.Tensor | None = None  # (latent frames or 1, height, width): each latent's weight in the loss
-    #: The manifest's further columns. A CSV file's cells are text, and an empty cell is None.
-    columns: dict[str, Any] = field(default_factory=dict)
-    preserved: bool = False  # it stands under a preservation prompt, and its target is the frozen base's prediction
-    keyframed: Keyframed | None = None  # of a clip, if the step needs `keyframes`
 
 
 class Draw(NamedTuple):
@@ -115,10 +87,10 @@ class LatentDataset(torch.utils.data.Dataset[Sample]):
             dropped, choice = rng.random() < self.caption_dropout, rng.randrange(len(row["captions"]))
             (variant,) = rng.choices(variants, [variant["share"] for variant in variants])
         blank = read_text(cache, variant["blank"]) if variant["blank"] else None
-        keyframed = None
-        if not variants[0]["share"] and not dropped:  # never drawn: it is for a teacher
+        unshown = None
+        if not variants[0]["share"] and not dropped:  # it is never drawn, and is there for a component
             text = read_text(cache, variants[0]["texts"][choice])
-            keyframed = Keyframed(text, read_conditions(cache, variants[0]["conditions"]))
+            unshown = Conditioning(text, read_conditions(cache, variants[0]["conditions"]))
         return Sample(
             file=row["file"],
             caption=BLANK if dropped else row["captions"][choice],
@@ -132,5 +104,5 @@ class LatentDataset(torch.utils.data.Dataset[Sample]):
             blank=blank,
             mask=cache.read(row["mask"])["weights"] if row["mask"] else None,
             columns=json.loads(row["columns"]),
-            keyframed=keyframed,
+            unshown=unshown,
         )

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from h3core.engine.config import RunConfig
 from h3core.engine.output.saved_steps import best_step, files_of_step, saved_steps
-from h3core.reporting.damage import Protection
+from h3core.evaluation.damage import Protection
+from h3core.evaluation.report import REFRESH_SECONDS, State, Status, write_report
 from h3core.reporting.merges import merge_warnings, read_merges
-from h3core.reporting.report import REFRESH_SECONDS, State, Status, write_report
 
 logger = logging.getLogger(__name__)
 

@@ -25,13 +25,13 @@ from h3core.engine.preflight import final_plan, name_device, preflight
 from h3core.engine.sample import sample
 from h3core.engine.stages.base_check import check_encoder_files, check_transformer
 from h3core.engine.stages.blueprint import Blueprint, check_trainers_processors, make_blueprint
-from h3core.engine.stages.companions import load_embedders
 from h3core.engine.stages.data import encode_data, scan_data
 from h3core.engine.stages.loading import assemble, holding_memory, load_model
+from h3core.engine.stages.measuring import load_embedders
 from h3core.engine.stages.start import start_training
 from h3core.engine.stages.tuning import tuned
 from h3core.engine.training import Training
-from h3core.reporting.report import State
+from h3core.evaluation.report import State
 from h3core.reporting.trackers import check_installed, log_in
 
 __all__ = ["TrainResult", "preprocess", "sample", "train"]
@@ -87,8 +87,8 @@ def train(
         assembly = assemble(loaded, encoded)
         finished = has_result(blueprint, checkpoint)  # also, all have read the folder before the first writes to it
         stack.callback(blueprint.gallery.trackers.finish)
-        for trainer in blueprint.trainers:
-            stack.callback(trainer._close_data)
+        for runner in blueprint.runners:
+            stack.callback(runner.close_data)
         training = start_training(assembly, checkpoint, finished, embedders, base_warnings)
         run_to_the_end(training, finished, callback, on_start)
         if accelerator.is_main_process and run.push_to_hub and training.step == run.max_train_steps:

@@ -22,10 +22,10 @@ from h3core.engine.output.model_card import write_model_card
 from h3core.engine.stages.loading import Assembly
 from h3core.engine.step_metrics import StepReporter
 from h3core.errors import H3Error
+from h3core.evaluation.report import State
 from h3core.files import write_json
 from h3core.reporting.merges import MERGE_FILE, write_merges
 from h3core.reporting.metrics import MetricsFile
-from h3core.reporting.report import State
 from h3core.reporting.side_files import SideFiles
 from h3core.trainers.basic import BasicTrainer
 from h3core.weights.commits import chosen_commits

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from h3core.reporting.best_step import by_step, pick_best_step
+from h3core.evaluation.best_step import by_step, pick_best_step
+from h3core.evaluation.damage import Protection, damage, damage_warnings
 from h3core.reporting.charts import BOX, chart
-from h3core.reporting.damage import Protection, damage, damage_warnings
 
 pytestmark = pytest.mark.quick
 

@@ -12,10 +12,10 @@ import torch
 from safetensors.torch import load_file
 
 from h3core import ConfigError, TrainingError, train
+from h3core.evaluation.best_step import BestStep
+from h3core.evaluation.likeness import FrameEmbedder, Likeness
 from h3core.mini import world
 from h3core.reporting import report
-from h3core.reporting.best_step import BestStep
-from h3core.trainers.likeness import FrameEmbedder, Likeness
 from h3core.weights.remote import cached_snapshot
 from tests.support import draw_clip, read_metrics
 

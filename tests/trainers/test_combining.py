@@ -17,8 +17,8 @@ from h3core.engine.stages.data import scan_data
 from h3core.flow import add_noise
 from h3core.packing import audio_to_rows
 from h3core.trainers import AudioVideoTrainer, StepNeeds, setting
+from h3core.trainers.components.varied_prompts import VARIED_PROMPTS
 from h3core.trainers.preservation import samples
-from h3core.trainers.preservation.builtin import BUILTIN_PROMPTS
 from h3core.trainers.preservation.config import PreservationConfig
 from tests.support import assemble, read_metrics, record_calls
 from tests.trainers.support import moved
@@ -115,9 +115,9 @@ def test_no_preserved_prompt_has_a_trigger_word_of_the_run(make_config, caplog):
     }
     blueprint = make_blueprint(load_config(make_config(first, {"trigger_word": "robot"})))
     scan_data(blueprint)
-    expected = [prompt for prompt in BUILTIN_PROMPTS if "Anime" not in prompt and "robot" not in prompt]
+    expected = [prompt for prompt in VARIED_PROMPTS if "Anime" not in prompt and "robot" not in prompt]
     assert blueprint.trainers[0].held_prompts == ["a cat", *expected]
-    assert len(expected) == len(BUILTIN_PROMPTS) - 2
+    assert len(expected) == len(VARIED_PROMPTS) - 2
     assert "are not preserved, such as 'a robot'" in caplog.text
     with pytest.raises(ConfigError, match="every prompt to preserve has a trigger word"):
         samples.held_prompts(PreservationConfig(dataset_name="a", trigger_word="Shot", preservation_share=0.5), [])

@@ -18,12 +18,12 @@ from h3core.data.scan.review import misfits
 from h3core.engine.stages import class_clips
 from h3core.engine.stages.blueprint import make_blueprint
 from h3core.engine.stages.data import scan_data
+from h3core.evaluation.damage import Protection
+from h3core.evaluation.health import Health
+from h3core.evaluation.leak import leak_prompts
 from h3core.files import derive_seed
 from h3core.media.clip import Cut
-from h3core.reporting.damage import Protection
-from h3core.trainers.health import Health
-from h3core.trainers.leak import leak_prompts
-from h3core.trainers.preservation.builtin import BUILTIN_PROMPTS
+from h3core.trainers.components.varied_prompts import VARIED_PROMPTS
 from h3core.trainers.preservation.config import PreservationConfig
 from h3core.trainers.preservation.samples import Preservation, held_prompts
 from tests.support import read_metrics, record_calls, stock_pipeline
@@ -62,10 +62,10 @@ def test_the_three_sources_of_prompts():
         return held_prompts(config, [item("m4ren meets m4rena", "m4ren, m4ren"), item("m4ren, m4ren")])
 
     assert prompts() == prompts(preservation_share=0, preservation_prompts=["a"]) == []
-    assert prompts(preservation_share=0.2) == list(BUILTIN_PROMPTS)
+    assert prompts(preservation_share=0.2) == list(VARIED_PROMPTS)
     assert prompts(preservation_class_word=r"a \1") == [r"a \1 meets m4rena", r"a \1, a \1"]
-    assert prompts(preservation_prompts=["a"], preservation_builtin_prompts=True) == ["a", *BUILTIN_PROMPTS]
-    assert list(misfits(item(*BUILTIN_PROMPTS))) == []
+    assert prompts(preservation_prompts=["a"], preservation_builtin_prompts=True) == ["a", *VARIED_PROMPTS]
+    assert list(misfits(item(*VARIED_PROMPTS))) == []
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_the_leak_is_measured_on_prompts_without_the_concept(make_config):
         return leak_prompts(blueprint.trainers[0], blueprint.trainers)
 
     validated = {"validation_prompts": ["a zorb", "a dog"]}
-    assert prompts(validated) == list(BUILTIN_PROMPTS[::6])  # without a trigger word, any of them may be the concept
+    assert prompts(validated) == list(VARIED_PROMPTS[::6])  # without a trigger word, any of them may be the concept
     assert prompts(validated | HELD | {"trigger_word": "zorb"}) == ["a dog", "circle", "red bounces"]
     assert prompts({}, {"prior_preservation": "base"}) == ["blue", "green and mute", "a red circle bounces"]
 

@@ -1,4 +1,4 @@
-"""Choose among a dataset's items: whole groups, those held out, and those that a teacher is shown."""
+"""Choose among a dataset's items: whole groups, and those that are held out."""
 
 from __future__ import annotations
 
@@ -6,10 +6,7 @@ import logging
 from collections import Counter
 from typing import NamedTuple
 
-from h3core.data.config import DataConfig
 from h3core.data.items import Item
-from h3core.data.scan.shaping import with_teacher_keyframes
-from h3core.data.sources.unused import some_of
 from h3core.errors import ConfigError
 from h3core.files import digest
 
@@ -34,19 +31,6 @@ def in_whole_groups(items: list[Item], size: int, skipped: list[Skipped]) -> lis
         reason = f"its group has only {count} of {size} members, and is left out whole; mend or add the rest"
         skipped.append(Skipped(item.file, where + reason))
     return kept
-
-
-def keyframed_items(items: list[Item], config: DataConfig) -> list[Item]:
-    """The items with the keyframes that a teacher is shown. Those that can have none are named."""
-    if config.task != "t2va":
-        raise ConfigError("task", f"is {config.task}, but a teacher with keyframes is for a student of t2va.")
-    items = [with_teacher_keyframes(item) for item in items]
-    bare = list(dict.fromkeys(item.file for item in items if not item.conditions))
-    if not any(item.conditions for item in items):
-        raise ConfigError("dataset_name", "has no clip whose first and last frames a teacher could be shown.")
-    if bare:
-        logger.warning("No teacher can be shown keyframes of %s. Their data stays their target.", some_of(bare))
-    return items
 
 
 def content_of(item: Item) -> str | None:

@@ -137,14 +137,6 @@ def keyframes(entry: Entry, item: Item, content: str) -> tuple[conditions.Source
     )
 
 
-def with_teacher_keyframes(item: Item) -> Item:
-    """A clip with its first and last frames, which are never drawn as its conditions. Others stay as they are."""
-    if item.picture is None or item.cut.num_frames == 1:
-        return item
-    sources = keyframes(Entry(item.file, Path(item.path)), item, item.video_id)
-    return replace(item, conditions=sources, keyframe_shares=(("both", 0.0), ("none", 1.0)))
-
-
 def sound_items(path: Path, shaping: Shaping) -> list[Item]:
     """Inference always has video rows, so sound alone gets a small black picture that is context only."""
     geometry, (height, width) = shaping.geometry, shaping.resolution

@@ -8,8 +8,8 @@ from pathlib import Path
 from h3core.engine.config import RunConfig
 from h3core.engine.output.checkpoints import numbered
 from h3core.engine.output.export import comfyui_name, exported_step, lora_path
-from h3core.reporting.best_step import BestStep, by_step, pick_best_step
-from h3core.reporting.damage import Protection
+from h3core.evaluation.best_step import BestStep, by_step, pick_best_step
+from h3core.evaluation.damage import Protection, protection_in_run
 from h3core.reporting.metrics import MetricsFile
 from h3core.weights.lora_file import COMFYUI_FILE
 
@@ -46,8 +46,5 @@ def best_step(config: RunConfig, folder: Path, protections: Mapping[str, Protect
 
 def protections_by_config(config: RunConfig) -> dict[str, Protection]:
     """As far as the pick depends on them, for commands that build no trainers."""
-    protection = Protection(
-        preserved_share=max(trainer.preserved_share for trainer in config.trainers),
-        has_class_dataset=any(getattr(trainer, "prior_preservation", None) for trainer in config.trainers),
-    )
+    protection = protection_in_run([], [part for cfg in config.trainers for part in cfg.configured_components()])
     return {prefix + trainer.name: protection for trainer in config.trainers for prefix in ("", "regularisation/")}

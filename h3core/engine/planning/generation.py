@@ -1,13 +1,11 @@
-"""The clips that the base has yet to generate for preservation."""
+"""The clips that the base has yet to generate."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from h3core.engine.stages.base_clips import known_entries
 from h3core.engine.stages.blueprint import Blueprint
-from h3core.engine.stages.class_clips import inference_steps, known_entries
-from h3core.trainers.basic import BasicTrainer
-from h3core.trainers.preservation.samples import MOST_CLASS_CAPTIONS, held_prompts
 
 
 class Generation(NamedTuple):
@@ -19,7 +17,7 @@ class Generation(NamedTuple):
     def __str__(self) -> str:
         count = f"{'' if self.counted else 'up to '}{self.clips:,}"
         return (
-            f"Once, into the cache: the base generates {count} clip(s) for '{self.trainer}' to preserve, "
+            f"Once, into the cache: the base generates {count} clip(s) for '{self.trainer}', "
             f"in {self.passes:,} forward passes"
         )
 
@@ -27,16 +25,9 @@ class Generation(NamedTuple):
 def planned_generations(blueprint: Blueprint) -> tuple[Generation, ...]:
     generations = []
     for trainer in blueprint.trainers:
-        clips = clips_to_generate(blueprint, trainer) if trainer.cfg.generates_clips else 0
-        if clips:
-            passes = clips * (inference_steps(trainer) - 1)
-            generations.append(Generation(trainer.name, clips, passes, counted=bool(trainer.held_prompts)))
+        clips, counted = trainer.total_step_needs().clips, bool(trainer.survey.train)
+        entries = known_entries(blueprint, trainer) if clips and counted else []
+        cached = {clip for clip, entry in zip(clips, entries, strict=False) if entry in blueprint.shared.cache}
+        if steps := [clip.num_inference_steps for clip in clips if clip not in cached]:
+            generations.append(Generation(trainer.name, len(steps), sum(steps) - len(steps), counted))
     return tuple(generations)
-
-
-def clips_to_generate(blueprint: Blueprint, trainer: BasicTrainer) -> int:
-    if not trainer.held_prompts:
-        return len(held_prompts(trainer.cfg, ())) + (MOST_CLASS_CAPTIONS if trainer.cfg.preservation_class_word else 0)
-    return len(trainer.held_prompts) - sum(
-        entry in blueprint.shared.cache for entry in known_entries(blueprint, trainer)
-    )

@@ -19,8 +19,8 @@ from h3core.engine.planning.time.cards import Rates
 from h3core.engine.planning.time.estimate import RunTime
 from h3core.engine.planning.time.step import PAGEABLE_BYTES
 from h3core.engine.planning.workload import Workload
+from h3core.engine.runner.plans import SizedPlan
 from h3core.geometry import Geometry
-from h3core.trainers.contract.plans import SizedPlan
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Plan:
     notes: tuple[str, ...] = ()  # where the peak may be higher
     advice: tuple[str, ...] = ()  # what would fit, if this does not
     time: RunTime | None = None  # where the card is known
-    generations: tuple[Generation, ...] = ()  # of clips for preservation
+    generations: tuple[Generation, ...] = ()  # of the clips that components ask the base for
 
     @property
     def rows(self) -> int:

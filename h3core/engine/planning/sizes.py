@@ -66,13 +66,15 @@ def sample_sizes(trainer: BasicTrainer, known: Known, text_rows: int) -> dict[Sa
         return {by_config(trainer, (frames, *trainer.cfg.resolution), text_rows): 1.0}
     prompts = [(item, Prompt(text, next(iter(item.variants())))) for item in items for text in item.captions]
     longest = heapq.nlargest(LONGEST_CAPTIONS, prompts, key=lambda pair: pair[1].rough_rows(shared.geometry))
-    held = heapq.nlargest(LONGEST_CAPTIONS, trainer.held_prompts, key=lambda prompt: len(prompt.encode()))
+    others = heapq.nlargest(
+        LONGEST_CAPTIONS, trainer.total_step_needs().prompts, key=lambda prompt: len(prompt.encode())
+    )
     if known == "encoded":
         entries = {entry for item, prompt in longest for entry in shared.cache_keys.texts(item, prompt.conditions)}
-        entries.update(map(shared.cache_keys.text, held))
+        entries.update(map(shared.cache_keys.text, others))
         text_rows = max(len(shared.cache.read(entry)["tags"]) for entry in entries)
     else:
-        shown = [*(prompt for _, prompt in longest), *map(Prompt, held)]
+        shown = [*(prompt for _, prompt in longest), *map(Prompt, others)]
         text_rows = max(fewest_rows(prompt, shared.geometry) for prompt in shown)
     draws: dict[SampleSize, int] = {}
     drawn = [(item, item.repeats) for item in trainer.survey.train] + [(item, 0) for item in trainer.survey.held_out]
@@ -107,14 +109,10 @@ def fewest_rows(prompt: Prompt, geometry: Geometry) -> int:
 
 
 def by_config(trainer: BasicTrainer, shape: Shape, text_rows: int) -> SampleSize:
-    """With the most keyframes that the task has, or one square image as the reference."""
+    """Size a sample with the conditions that its step declares, or with one square image as the reference."""
     cfg, geometry, size = trainer.cfg, trainer.shared_modules.geometry, shape[1:]
-    still, shares = Cut(0.0, 1, *size), dict(cfg.keyframe_shares())
-    sources = []
-    if trainer.total_step_needs().keyframes:
-        shares = {"both": 0.0}
-    if shares:
-        sources = [Source("first", "", cut=still, size=size)] * (2 if "both" in shares else 1)
+    still = Cut(0.0, 1, *size)
+    sources = [Source(kind, "", cut=still, size=size) for kind in trainer.total_step_needs().conditions]
     if cfg.task == "ref2va":
         largest = cfg.reference_geometry(geometry).reference_image_size((MAX_SIDE, MAX_SIDE), size)
         sources = [Source("image", "", cut=still, size=largest)]

@@ -15,9 +15,9 @@ from h3core.engine.planning.costs.tracing import Forward, StepCosts, trace
 from h3core.engine.planning.search import activation_peak
 from h3core.engine.planning.sizes import Known, SampleSize, largest_validation, sample_sizes
 from h3core.trainers.basic import BasicTrainer
-from h3core.trainers.contract.needs import StepNeeds
-from h3core.trainers.noise import NoiseConfig, noise_sample, pack_noised
-from h3core.trainers.objectives import needs_of
+from h3core.trainers.components.base import needs_of
+from h3core.trainers.components.needs import StepNeeds
+from h3core.trainers.noise import NoiseConfig, noise_sample
 from h3core.trainers.shared import SharedModules
 
 logger = logging.getLogger(__name__)
@@ -63,8 +63,8 @@ def workloads_of(trainer: BasicTrainer, run: RunConfig, trains: bool, known: Kno
     # A trainer of unknown needs may pass anything, and sharded processes follow one plan whatever their samples.
     if not declared or run.parallel.shard > 1:
         sizes = {next(iter(sizes)): 1.0}
-    only_blank = all(needs_of(objective).blank for objective in trainer.all_objectives())
-    only_blank = only_blank and not trainer.step_needs().no_grad_passes and not cfg.preserved_share
+    only_blank = all(part.blank or not part.no_grad_passes for part in map(needs_of, trainer.all_components()))
+    only_blank = only_blank and not trainer.step_needs().no_grad_passes
     return [
         Workload(
             name=trainer.name,
@@ -140,9 +140,7 @@ class Tracer:
 
         def forward() -> torch.Tensor:
             with torch.set_grad_enabled(with_gradient):
-                inputs = pack_noised(noised, geometry.patch_size, torch.device("meta"))
-                video, audio = self.model(**inputs, return_dict=False)
-                video, audio = video[:, -len(noised.video.rows) :], audio[:, -len(noised.audio.rows) :]
+                video, audio = noised.predict(self.model, noised.pack(geometry.patch_size, torch.device("meta")))
                 return noised.video.error(video) + noised.audio.error(audio)
 
         return forward

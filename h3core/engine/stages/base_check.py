@@ -14,14 +14,15 @@ from h3core.custom_modules import AttnConfig
 from h3core.custom_modules.checks.qkv_order import read_in_order
 from h3core.custom_modules.parallel.collectives import largest
 from h3core.data.dataset import LatentDataset, Sample
+from h3core.data.order import spread
 from h3core.device import own_randomness, release_memory
 from h3core.engine.stages.blueprint import Blueprint
 from h3core.engine.stages.loading import LoadedModel
 from h3core.errors import CheckpointError
+from h3core.evaluation.health import counting_passes
 from h3core.reporting.console import loudly
-from h3core.trainers.health import counting_passes
-from h3core.trainers.noise import NoiseConfig, noise_sample, pack_noised
-from h3core.trainers.preservation.samples import spread
+from h3core.sampling import predict_plainly
+from h3core.trainers.noise import NoiseConfig, noise_sample
 from h3core.weights import kinds
 from h3core.weights.damage import describe_unfinished, describe_zeros
 from h3core.weights.native import Qkv
@@ -153,9 +154,7 @@ def lowest_shares(blueprint: Blueprint, samples: Sequence[Sample]) -> Shares:
 def shares_at(blueprint: Blueprint, sample: Sample, level: float) -> torch.Tensor:
     """The picture's and the sound's. Silence and the black picture beside sound alone count too."""
     noised = noise_sample(sample, blueprint.shared, NoiseConfig(), level)
-    inputs = pack_noised(noised, blueprint.shared.geometry.patch_size, blueprint.device)
-    outputs, shares = blueprint.transformer(**inputs, return_dict=False), []
-    for stream, output in zip((noised.video, noised.audio), outputs, strict=True):
-        prediction = output[:, -len(stream.rows) :]
-        shares.append(stream.error(prediction) / stream.error(torch.zeros_like(prediction)))
+    predicted = predict_plainly(blueprint.transformer, blueprint.shared.geometry, noised)
+    streams = zip((noised.video, noised.audio), predicted, strict=True)
+    shares = [stream.error(prediction) / stream.error(torch.zeros_like(prediction)) for stream, prediction in streams]
     return torch.stack(shares)

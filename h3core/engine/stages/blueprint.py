@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -23,6 +24,7 @@ from h3core.engine.config import TRAINERS, RunConfig, trainer_class
 from h3core.engine.launch import start_accelerator
 from h3core.engine.optim.ownership import Assignment, assign_weights
 from h3core.engine.planning.time.cards import Speed
+from h3core.engine.runner.runner import TrainerRunner
 from h3core.engine.stages.adapter_set import AdapterSet
 from h3core.engine.stages.layout import check_layout
 from h3core.engine.stages.storage import choose_storage
@@ -31,7 +33,7 @@ from h3core.files import derive_seed
 from h3core.reporting.gallery import Gallery
 from h3core.reporting.trackers import Trackers
 from h3core.trainers.basic import BasicTrainer
-from h3core.trainers.contract.context import TrainerContext
+from h3core.trainers.context import Runner, TrainerContext
 from h3core.trainers.shared import SharedModules
 from h3core.weights.pretrained import Pretrained
 
@@ -56,7 +58,11 @@ class Blueprint:
     storage: Storage
     speed: Speed | None  # of the card, where it is known
     tuning: Tuning | None = None  # where it was measured
-    trainers: tuple[BasicTrainer, ...] = ()
+    runners: tuple[TrainerRunner, ...] = ()
+
+    @property
+    def trainers(self) -> tuple[BasicTrainer, ...]:
+        return tuple(runner.trainer for runner in self.runners)
 
     @property
     def device(self) -> torch.device:
@@ -156,7 +162,7 @@ def make_blueprint(
         storage=storage,
         speed=speed,
     )
-    blueprint = replace(blueprint, trainers=build_trainers(blueprint))
+    blueprint = replace(blueprint, runners=build_runners(blueprint))
     stand_in = blueprint.stand_in  # building it finds the patterns and blocks that match nothing
     if trains:
         assignments = blueprint.assignments(stand_in)
@@ -174,9 +180,9 @@ def weight_dtype(config: RunConfig, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if in_bf16 else torch.float32
 
 
-def build_trainers(blueprint: Blueprint) -> tuple[BasicTrainer, ...]:
+def build_runners(blueprint: Blueprint) -> tuple[TrainerRunner, ...]:
     run, adapters, size_watcher = blueprint.config, blueprint.adapters, SizeWatcher(blueprint.device)
-    trainers = []
+    runners = []
     for index, config in enumerate(run.trainers):
         in_validation = config.validation_attn_config or config.attn_config
         context = TrainerContext(
@@ -195,8 +201,17 @@ def build_trainers(blueprint: Blueprint) -> tuple[BasicTrainer, ...]:
         with under(f"trainers.{index}"), own_randomness(blueprint.device, derive_seed(config.seed, "parameters")):
             config.check_against(blueprint.model.geometry)
             arguments = (blueprint.accelerator, own_logger, blueprint.transformer, config, blueprint.dtype, index)
-            trainers.append(trainer_class(config.trainer_name).in_context(context, *arguments))
-    return tuple(trainers)
+            runners.append(
+                TrainerRunner(partial(build_trainer, trainer_class(config.trainer_name), context, arguments))
+            )
+    for runner in runners:
+        with under(f"trainers.{runner.trainer.index}"):
+            runner.setup([other.trainer for other in runners])
+    return tuple(runners)
+
+
+def build_trainer(cls: type[BasicTrainer], context: TrainerContext, arguments: Any, runner: Runner) -> BasicTrainer:
+    return cls.in_context(replace(context, runner=runner), *arguments)
 
 
 def check_learns(trainer: BasicTrainer, stand_in: ConfigurableH3Transformer, run: RunConfig) -> None:

@@ -10,8 +10,7 @@ from h3core.data.encoders.fill import fill_cache
 from h3core.data.items import Item
 from h3core.data.scan.captions import BLANK
 from h3core.engine.stages.blueprint import Blueprint
-from h3core.trainers.leak import leak_prompts
-from h3core.trainers.preservation.samples import triggers_beside
+from h3core.evaluation.leak import leak_prompts
 
 
 @dataclass(frozen=True)
@@ -36,9 +35,10 @@ def scan_data(blueprint: Blueprint) -> ScannedData:
     items: list[Item] = []
     prompts: list[Prompt] = []
     optional: list[Prompt] = []
-    for trainer in blueprint.trainers:
+    for runner in blueprint.runners:
+        trainer = runner.trainer
         with under(f"trainers.{trainer.index}"):
-            trainer._scan_files(blueprint.trains, triggers_beside(trainer.cfg, blueprint.config.trainers))
+            runner.scan_files(blueprint.trains)
         own = [*trainer.survey.train, *trainer.survey.held_out]
         items += own + [request.edit.item for request in trainer.requests if request.edit]
         prompts += map(Prompt, trainer.prompts_to_encode())
@@ -48,8 +48,10 @@ def scan_data(blueprint: Blueprint) -> ScannedData:
         if trainer.uses_blank:
             variants = (variant for item in own for variant in item.variants().items())
             prompts += [Prompt(BLANK, sources) for sources, share in variants if share]
-        if trainer.held_prompts:
-            prompts += map(Prompt, [BLANK, *trainer.held_prompts])
+        if blueprint.trains:
+            prompts += map(Prompt, trainer.total_step_needs().prompts)
+        else:
+            prompts += [Prompt(text) for part in runner.components if part.in_sampling for text in part.needs.prompts]
     for trainer in blueprint.trainers if blueprint.trains else ():
         probes = leak_prompts(trainer, blueprint.trainers)
         if probes:

@@ -120,6 +120,6 @@ def load_model(
 
 def assemble(loaded: LoadedModel, encoded: EncodedData) -> Assembly:
     """Let each trainer load what it shares. It may use both the weights and the cache for that."""
-    for trainer in encoded.scanned.blueprint.trainers:
-        trainer._meet_weights(loaded.base, loaded.placement.by_trainer.get(trainer.name, ()))
+    for runner in encoded.scanned.blueprint.runners:
+        runner.meet_weights(loaded.base, loaded.placement.by_trainer.get(runner.trainer.name, ()))
     return Assembly(loaded.blueprint, loaded.source, loaded.placement)

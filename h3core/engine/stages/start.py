@@ -15,13 +15,14 @@ from h3core.engine.output.checkpoints import Checkpoint
 from h3core.engine.output.extra_state import pack_extra_state, restore_extra_state
 from h3core.engine.output.provenance import compare_provenance, provenance_of
 from h3core.engine.output.resuming import carry_over
-from h3core.engine.stages.class_clips import remember_model
-from h3core.engine.stages.companions import companions_of
+from h3core.engine.stages.base_clips import generate_clips, remember_model
 from h3core.engine.stages.loading import Assembly
+from h3core.engine.stages.measuring import start_measuring
 from h3core.engine.stages.tuning import RUN_FILE, record_in_run
 from h3core.engine.training import VALIDATED, Training, held_out_files
+from h3core.evaluation.likeness import FrameEmbedder
 from h3core.files import read_json
-from h3core.trainers.likeness import FrameEmbedder
+from h3core.trainers.components.base import name_of
 
 logger = logging.getLogger(__name__)
 
@@ -42,16 +43,19 @@ def start_training(
     if checkpoint and not finished:
         compare_provenance(assembly.config, provenance, checkpoint)
     assembly.transformer.train()
-    protections, model_key = {}, remember_model(assembly.blueprint, provenance["base"], assembly.source.qkv)
-    for trainer in assembly.trainers:
-        steps_taken, samples_seen = checkpoint.state["trainers"][trainer.name] if checkpoint else (0, 0)
+    blueprint = assembly.blueprint
+    base = remember_model(blueprint, provenance["base"], assembly.source.qkv)
+    for runner in blueprint.runners:
+        trainer = runner.trainer
         with under(f"trainers.{trainer.index}"):
-            companions = companions_of(assembly.blueprint, trainer, model_key, embedders or {})
-            trainer._open_data(steps_taken, samples_seen, companions)
-        protections[trainer.log_name] = companions.protection
+            for component in runner.components:
+                component.start(generate_clips(blueprint, trainer, component.needs.clips, base))
+            start_measuring(blueprint, runner, embedders or {})
+            runner.open_data(*checkpoint.state["trainers"][trainer.name] if checkpoint else (0, 0))
+    protections = {runner.trainer.log_name: runner.protection for runner in blueprint.runners}
     pack_extra_state(assembly.stateful_modules(), {})  # what cannot be saved shows now, not at the first checkpoint
 
-    optimization = Optimization(assembly.blueprint, assembly.placement.optimizer_on_host)
+    optimization = Optimization(blueprint, assembly.placement.optimizer_on_host)
     training = Training(assembly, optimization, provenance, LiveReport(assembly.config, protections, base_warnings))
     if checkpoint:
         resume(training, checkpoint)
@@ -116,7 +120,8 @@ def summary(training: Training) -> str:
     if processes.count > 1:
         sharing = f"{processes.count // processes.data_size} to a sample"
         lines.append(f"  {processes.count} processes: weights in {processes.shards} shard(s), {sharing}")
-    for trainer in training.trainers:
+    for runner in blueprint.runners:
+        trainer = runner.trainer
         batch = trainer.cfg.train_batch_size * trainer.batches_per_step * processes.data_size
         line = f"  {trainer.log_name}: effective batch {batch}"
         items = trainer.survey.train
@@ -127,7 +132,9 @@ def summary(training: Training) -> str:
             line += f", {span} rows per sample plus its text"
         if trainer.survey.held_out:
             line += f", {len(trainer.survey.held_out):,} held out"
-        if trainer.held_prompts:
-            line += f", {trainer.cfg.preserved_share:.0%} preserving {len(trainer.held_prompts):,} prompts"
+        if runner.swapper:
+            needs = runner.swapper.needs
+            line += f", {needs.swapped_share:.0%} swapped by {name_of(runner.swapper)}"
+            line += f" for {sum(bool(prompt.strip()) for prompt in needs.prompts):,} prompts" if needs.prompts else ""
         lines.append(line)
     return "\n".join(lines)

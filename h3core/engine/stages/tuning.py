@@ -22,7 +22,7 @@ from h3core.engine.stages.blueprint import Blueprint
 from h3core.files import digest, read_json, write_json
 from h3core.reporting.side_files import SideFiles
 from h3core.trainers.basic import BasicTrainer
-from h3core.trainers.noise import NoiseConfig, noise_sample, pack_noised
+from h3core.trainers.noise import NoiseConfig, noise_sample
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ def job_for(blueprint: Blueprint, trainer: BasicTrainer, size: SampleSize) -> Tu
         model=blueprint.stand_in,
         attn_config=replace(trainer.active_in["training"], routing=None),
         device=blueprint.device,
-        layout=pack_noised(noised, shared.geometry.patch_size, torch.device("meta"))["layout"],
+        layout=noised.pack(shared.geometry.patch_size, torch.device("meta"))["layout"],
         int8_products=blueprint.config.memory.int8_products,
         lengths=max(1, min(captions, passes, max(1, len(shapes)) * LONGEST_CAPTION)),
         passes=max(1, passes),

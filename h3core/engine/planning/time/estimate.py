@@ -15,7 +15,7 @@ class Hours(NamedTuple):
     training: float
     validation: float
     encoding: float
-    generation: float = 0.0  # of the clips for preservation
+    generation: float = 0.0  # of clips, by the base
 
 
 @dataclass(frozen=True)

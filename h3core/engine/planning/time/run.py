@@ -15,11 +15,11 @@ from h3core.engine.planning.time.cards import GIGA, Rates, Speed
 from h3core.engine.planning.time.estimate import ASSUMED_FILES, Hours, RunTime
 from h3core.engine.planning.time.step import call_seconds
 from h3core.engine.planning.workload import Workload
+from h3core.engine.runner.samples import passes_for
 from h3core.errors import DataError
+from h3core.evaluation.health import BANDS, health_sample_count
+from h3core.evaluation.leak import LEAK_PROMPTS
 from h3core.trainers.basic import BasicTrainer
-from h3core.trainers.contract.validation import passes_for
-from h3core.trainers.health import BANDS, health_sample_count
-from h3core.trainers.leak import LEAK_PROMPTS
 
 HOUR = 3600
 FLOAT32_SLOWDOWN = 4  # the VAE encodes in float32

@@ -1,9 +1,10 @@
-"""Give each trainer what its training needs besides its data: preservation, the leak's prompts and likeness."""
+"""Give each trainer what its validations measure with: the leak's prompts, likeness and the warnings' limits."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,19 +14,16 @@ from h3core.config.schema import under
 from h3core.custom_modules.parallel.collectives import largest, run_on_all_ranks
 from h3core.data.dataset import LatentDataset
 from h3core.data.items import decode_frames
-from h3core.data.order import shuffled_units
+from h3core.data.order import spread
 from h3core.data.scan.captions import BLANK
+from h3core.engine.runner.runner import TrainerRunner
 from h3core.engine.stages.blueprint import Blueprint
-from h3core.engine.stages.class_clips import generate_class_clips
 from h3core.errors import ConfigError
-from h3core.reporting.damage import Protection
+from h3core.evaluation.damage import protection_in_run
+from h3core.evaluation.leak import leak_prompts
+from h3core.evaluation.likeness import KEY, MOST_REFERENCES, FrameEmbedder, Likeness
 from h3core.sampling import Latents
 from h3core.trainers.basic import BasicTrainer
-from h3core.trainers.contract.companions import Companions
-from h3core.trainers.leak import leak_prompts
-from h3core.trainers.likeness import KEY, MOST_REFERENCES, FrameEmbedder, Likeness
-from h3core.trainers.objectives import AudioAnchor, GuidanceLoss
-from h3core.trainers.preservation.samples import Preservation, spread
 
 logger = logging.getLogger(__name__)
 
@@ -53,27 +51,21 @@ def load_embedders(blueprint: Blueprint) -> dict[str, FrameEmbedder]:
     return embedders
 
 
-def companions_of(
-    blueprint: Blueprint, trainer: BasicTrainer, base: str, embedders: Mapping[str, FrameEmbedder]
-) -> Companions:
-    """`base` is the key that `remember_model` gave. All processes call this together."""
-    preservation = likeness = None
-    if trainer.cfg.preserved_share:
-        clips = generate_class_clips(blueprint, trainer, base)
-        items = trainer.survey.train
-        groups = shuffled_units([item.group for item in items], [item.repeats for item in items])
-        preservation = Preservation(trainer.cfg, trainer.held_prompts, clips, blueprint.shared, groups)
-    embedder = embedders.get(trainer.cfg.likeness_model or "")
-    if embedder:
+def start_measuring(blueprint: Blueprint, runner: TrainerRunner, embedders: Mapping[str, FrameEmbedder]) -> None:
+    """All processes call this together."""
+    trainer, likeness = runner.trainer, None
+    if embedder := embedders.get(trainer.cfg.likeness_model or ""):
         if not any(item.has_video for item in trainer.survey.train):
             raise ConfigError(KEY, "compares pictures, and this trainer's dataset is sound alone. Remove it.")
         likeness = Likeness(embedder, partial(training_frames, trainer))
-    return Companions(
-        preservation=preservation,
-        likeness=likeness,
-        leak_prompts=encoded_leak_prompts(blueprint, trainer),
-        protection=protection_of(blueprint, trainer),
+    in_run = [component for other in blueprint.trainers for component in other.all_components()]
+    protection = replace(
+        protection_in_run(trainer.all_components(), in_run),
+        has_class_dataset=any(other.is_regularisation for other in blueprint.trainers),
+        trains_sound=getattr(trainer.cfg, "audio_loss_weight", 1) > 0
+        and any(item.has_audio for item in trainer.survey.train),
     )
+    runner.start_measuring(protection, encoded_leak_prompts(blueprint, trainer), likeness)
 
 
 def training_frames(trainer: BasicTrainer) -> Iterator[np.ndarray]:
@@ -98,17 +90,3 @@ def encoded_leak_prompts(blueprint: Blueprint, trainer: BasicTrainer) -> list[st
         )
         return []
     return prompts
-
-
-def protection_of(blueprint: Blueprint, trainer: BasicTrainer) -> Protection:
-    guidance = [objective for objective in trainer.all_objectives() if isinstance(objective, GuidanceLoss)]
-    return Protection(
-        guidance_scale=guidance[-1].scale if guidance else 1.0,
-        guidance_from_base=any(objective.from_base for objective in guidance),
-        preserved_share=max(other.cfg.preserved_share for other in blueprint.trainers),
-        generates_clips=any(other.cfg.generates_clips for other in blueprint.trainers),
-        has_class_dataset=any(other.is_regularisation for other in blueprint.trainers),
-        has_audio_anchor=any(isinstance(objective, AudioAnchor) for objective in trainer.all_objectives()),
-        trains_sound=getattr(trainer.cfg, "audio_loss_weight", 1) > 0
-        and any(item.has_audio for item in trainer.survey.train),
-    )

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from h3core.reporting.damage import Protection, damage
+from h3core.evaluation.damage import Protection, damage
 
 LIKENESS_SLACK = 0.1  # of the largest gain over the base
 UNHARMED_SLACK = 0.25  # of that gain, which is given up for a step with no warning

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from h3core.trainers.components.base import Objective, Protection, protection_of
 
 # docs/benchmarks.md has the runs that these limits separate.
 LEAST_GAP = 0.7
@@ -14,34 +16,29 @@ USUAL_GUIDANCE_SCALE = 4
 GAPS = {"guidance_gap": "picture", "audio_guidance_gap": "sound"}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Protection:
-    """What a trainer, and the run around it, already do against damage."""
+def protection_in_run(own: Iterable[Objective], others: Iterable[Objective]) -> Protection:
+    """Combine a trainer's own protection with that of the whole run, since other prompts are kept for all trainers."""
+    run = protection_of(others)
+    shared = {name: getattr(run, name) for name in ("preserves", "generates_clips", "has_class_dataset")}
+    return replace(protection_of(own), **shared)
 
-    guidance_scale: float = 1.0
-    guidance_from_base: bool = False
-    preserved_share: float = 0.0
-    generates_clips: bool = False
-    has_class_dataset: bool = False
-    has_audio_anchor: bool = False
-    trains_sound: bool = True
 
-    @property
-    def holds_other_prompts(self) -> bool:
-        return bool(self.preserved_share) or self.has_class_dataset
+def keeps_other_prompts(protection: Protection) -> bool:
+    return protection.preserves or protection.has_class_dataset
 
-    def limits(self, metric: str) -> tuple[float | None, float | None]:
-        """The lowest and the highest value of a metric that give no warning."""
-        if metric in GAPS:
-            return LEAST_GAP, MOST_HELD_GAP if self.holds_other_prompts else MOST_GAP
-        return None, MOST_LEAK if metric == "prompt_leak" else None
+
+def limits(metric: str, protection: Protection) -> tuple[float | None, float | None]:
+    """Find the lowest and the highest value of a metric that give no warning."""
+    if metric in GAPS:
+        return LEAST_GAP, MOST_HELD_GAP if keeps_other_prompts(protection) else MOST_GAP
+    return None, MOST_LEAK if metric == "prompt_leak" else None
 
 
 def damage(metrics: Mapping[str, float], protection: Protection) -> float:
     """The worst metric's distance from the base's value, where 1 is the distance at which it is warned of."""
     amounts = [metrics.get("prompt_leak", 0.0) / MOST_LEAK]
     for name in GAPS.keys() & metrics.keys():
-        least, most = protection.limits(name)
+        least, most = limits(name, protection)
         assert least is not None
         assert most is not None
         amounts += [(1 - metrics[name]) / (1 - least), (metrics[name] - 1) / (most - 1)]
@@ -58,7 +55,7 @@ def damage_warnings(trainer: str, step: int, metrics: Mapping[str, float], prote
             f"{leak:.0%} as far as those prompts move the base model. {leak_advice(protection)}"
         )
     for name, stream in GAPS.items():
-        gap, (least, most) = metrics.get(name, 1.0), protection.limits(name)
+        gap, (least, most) = metrics.get(name, 1.0), limits(name, protection)
         opening = f"At step {step} the model's {stream} responds to the prompts of trainer '{trainer}'"
         if least is not None and gap < least:
             warnings.append(
@@ -74,9 +71,9 @@ def damage_warnings(trainer: str, step: int, metrics: Mapping[str, float], prote
 
 
 def leak_advice(protection: Protection) -> str:
-    if protection.preserved_share and not protection.generates_clips:
+    if protection.preserves and not protection.generates_clips:
         return advice("set preservation_latents to generated")
-    if protection.preserved_share:
+    if protection.preserves:
         return advice("raise preservation_weight", "add preservation_prompts like those that changed")
     if protection.has_class_dataset:
         return advice("raise the class dataset's loss_weight", "make that dataset more varied")
@@ -84,16 +81,16 @@ def leak_advice(protection: Protection) -> str:
 
 
 def weak_gap_advice(protection: Protection, stream: str) -> str:
-    mends = []
+    fixes = []
     if stream == "sound" and not (protection.trains_sound or protection.has_audio_anchor):
-        mends.append("set audio_anchor_weight to 1")
+        fixes.append("set audio_anchor_weight to 1")
     # A higher scale overshoots where the base holds the model on real clips.
-    safe_scale = 2 if protection.holds_other_prompts and not protection.generates_clips else USUAL_GUIDANCE_SCALE
+    safe_scale = 2 if keeps_other_prompts(protection) and not protection.generates_clips else USUAL_GUIDANCE_SCALE
     if protection.guidance_scale < safe_scale:
-        mends.append(f"raise guidance_loss_scale from {protection.guidance_scale:g} to {safe_scale}")
-    if not protection.preserved_share:
-        mends.append("turn preservation on, with preservation_share: 0.375")
-    return advice(*mends)
+        fixes.append(f"raise guidance_loss_scale from {protection.guidance_scale:g} to {safe_scale}")
+    if not protection.preserves:
+        fixes.append("turn preservation on, with preservation_share: 0.375")
+    return advice(*fixes)
 
 
 def strong_gap_advice(protection: Protection) -> str:
@@ -104,6 +101,6 @@ def strong_gap_advice(protection: Protection) -> str:
     return advice()
 
 
-def advice(*mends: str) -> str:
-    *first, last = (*mends, "lower the learning rate")
+def advice(*fixes: str) -> str:
+    *first, last = (*fixes, "lower the learning rate")
     return f"Take an earlier step, or train again and {', '.join(first)}{' or ' if first else ''}{last}."

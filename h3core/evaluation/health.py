@@ -9,21 +9,21 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from h3core.custom_modules.parallel.agreement import divide
+from h3core.device import own_randomness
 from h3core.errors import CheckpointError
+from h3core.evaluation.damage import Protection, damage_warnings
+from h3core.evaluation.leak import leak_traces, prompt_leak
 from h3core.files import digest, make_output_folder
 from h3core.reporting.console import progress
-from h3core.reporting.damage import Protection, damage_warnings
-from h3core.trainers.leak import leak_traces, prompt_leak
-from h3core.trainers.objectives import NoisedSample, Prediction
+from h3core.trainers.basic import BasicTrainer
+from h3core.trainers.components import Example, Prediction
+from h3core.trainers.components.stages import of_stage
 from h3core.weights.shards import read_tensors, write_tensors
-
-if TYPE_CHECKING:
-    from h3core.trainers.basic import BasicTrainer
 
 BANDS = {"low": 0.2, "mid": 0.5, "high": 0.8}  # base noise levels
 TRAINING_SAMPLES, HELD_OUT_SAMPLES = 4, 16  # the most that are measured by default
@@ -99,6 +99,9 @@ class Health:
             band, level = list(BANDS.items())[turn]
             sample = replace(self.dataset[self.picks[place]], seed=self.picks[place] * len(BANDS) + turn)
             noised = trainer.add_noise(sample, level)
+            with own_randomness(trainer.accelerator.device, index):  # so that each validation draws the same
+                for component in of_stage(trainer.all_components(), "condition"):
+                    noised = component(noised, trainer.consult)
             prompted, blank = self.predictions(noised, base)
             return Reading(band, self.errors(noised, prompted, blank), traces(index, noised, prompted, blank))
 
@@ -117,7 +120,7 @@ class Health:
         readings = divide(self.trainer.processes, self.leak_prompts, read)
         return {name: trace for reading in readings for name, trace in reading.items()}
 
-    def errors(self, noised: NoisedSample, prompted: Prediction, blank: Prediction | None) -> dict[str, float]:
+    def errors(self, noised: Example, prompted: Prediction, blank: Prediction | None) -> dict[str, float]:
         """Each stream's loss with the built-in guidance taken out. Sound is measured even where it is not trained."""
         scale = self.trainer.built_in_guidance if blank else 1.0
         errors = {}
@@ -128,7 +131,7 @@ class Health:
                 errors[stream.name] = replace(stream, guidance=scale, blank=unprompted).error(prediction).item()
         return errors
 
-    def predictions(self, noised: NoisedSample, base: bool) -> tuple[Prediction, Prediction | None]:
+    def predictions(self, noised: Example, base: bool) -> tuple[Prediction, Prediction | None]:
         prompted = self.trainer.consult(noised, base=base)
         return prompted, self.trainer.consult(noised, base=base, blank=True) if noised.sample.blank else None
 
@@ -161,7 +164,7 @@ class Health:
         return {}
 
 
-def traces(index: int, noised: NoisedSample, prompted: Prediction, blank: Prediction | None) -> Tensors:
+def traces(index: int, noised: Example, prompted: Prediction, blank: Prediction | None) -> Tensors:
     """What is compared of one probe: the audio prediction, and each stream's mean squared guidance gap."""
     found = {f"audio/{index}": prompted[1].float().cpu()}
     for name, first, second in zip(STREAMS, prompted, blank or (), strict=False):

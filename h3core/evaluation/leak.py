@@ -5,25 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 
 from h3core.data.dataset import Sample
 from h3core.data.scan.captions import trigger_pattern
 from h3core.files import derive_seed, digest
-from h3core.trainers.preservation.builtin import BUILTIN_PROMPTS
-from h3core.trainers.preservation.samples import spread, under_prompt
-
-if TYPE_CHECKING:
-    from h3core.trainers.basic import BasicTrainer
+from h3core.trainers.basic import BasicTrainer
+from h3core.trainers.components import VARIED_PROMPTS, spread
 
 LEAK_PROMPTS = 4  # that are measured, unless they are the user's own `health_prompts`
 LEVEL = 1.0  # pure noise, where every sampling starts and the training data plays no part
 
 
 def leak_prompts(trainer: BasicTrainer, trainers: Sequence[BasicTrainer]) -> list[str]:
-    """The prompts to measure. Those that the run does not train on come first, since they flatter it least."""
+    """Choose the prompts to measure. Preserved prompts always score well, so others come first."""
     cfg = trainer.cfg
     if cfg.health_samples == 0 or cfg.task == "ref2va" or not trainer.uses_blank or trainer.is_regularisation:
         return []
@@ -31,10 +27,11 @@ def leak_prompts(trainer: BasicTrainer, trainers: Sequence[BasicTrainer]) -> lis
         return list(cfg.health_prompts)
     triggers = [trigger_pattern(other.cfg.trigger_word) for other in trainers if other.cfg.trigger_word]
     validated = [request.text for request in trainer.requests if request.text.strip() and cfg.trigger_word]
-    held = [prompt for other in trainers for prompt in other.held_prompts]
+    swapping = [needs for other in trainers if (needs := other.total_step_needs()).swapped_share]
+    held = [prompt for needs in swapping for prompt in needs.prompts if prompt.strip()]
     held += [item.captions[0] for other in trainers if other.is_regularisation for item in other.survey.train]
     prompts: list[str] = []
-    for source in (validated, held or BUILTIN_PROMPTS):
+    for source in (validated, held or VARIED_PROMPTS):
         others = [text for text in source if text not in prompts and not any(t.search(text) for t in triggers)]
         prompts += spread(list(dict.fromkeys(others)), LEAK_PROMPTS - len(prompts))
     return prompts
@@ -44,7 +41,7 @@ def leak_traces(
     trainer: BasicTrainer, sample: Sample, prompt: str, *, base: bool, with_gap: bool
 ) -> dict[str, torch.Tensor]:
     """The video prediction for a prompt at the sample's size, and if wanted its mean squared guidance gap."""
-    probe = replace(under_prompt(sample, prompt, trainer.shared_modules), seed=derive_seed("leak", prompt))
+    probe = replace(trainer.shared_modules.with_prompt(sample, prompt), seed=derive_seed("leak", prompt))
     noised = trainer.add_noise(probe, LEVEL)
     video = trainer.consult(noised, base=base)[0].float()
     traces = {f"other/{digest(prompt)}": video.cpu()}

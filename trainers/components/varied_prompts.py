@@ -11,7 +11,7 @@ def prompt(description: str, soundscape: str, music: str = "N/A") -> str:
     )
 
 
-BUILTIN_PROMPTS = (
+VARIED_PROMPTS = (
     prompt(
         "Live-action, a close shot of a bearded baker at dawn. He (S1) says: <d>[English] One more minute.</d>",
         "An oven fan hums.",

@@ -14,15 +14,56 @@ from multiprocessing import resource_tracker
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
-from h3core.data.dataset import Sample
-from h3core.data.groups import Group
+from h3core.data.dataset import LatentDataset, Sample
+from h3core.data.groups import Group, GroupDataset
 from h3core.data.order import StreamSampler
 from h3core.device import own_randomness
 from h3core.errors import TrainingError
+from h3core.files import derive_seed
 from h3core.geometry import Geometry
+from h3core.trainers.basic import BasicTrainer
 
 WORKERS: weakref.WeakSet[multiprocessing.process.BaseProcess] = weakref.WeakSet()
+
+
+def make_dataloader(trainer: BasicTrainer, dataset: LatentDataset) -> DataLoader[Any]:
+    drawn: LatentDataset | GroupDataset = dataset
+    groups, repeats = (dataset.table.data.column(name).to_pylist() for name in ("group", "repeats"))
+    if trainer.takes_groups:
+        drawn = GroupDataset(dataset, trainer.shares_noise)
+        groups, repeats = range(len(drawn)), drawn.repeats
+    sampler = StreamSampler(
+        groups,
+        repeats,
+        seed=trainer.cfg.seed or 0,
+        batch_size=trainer.cfg.train_batch_size,
+        batches_per_step=trainer.batches_per_step,
+        rank=trainer.processes.data_rank,
+        world_size=trainer.processes.data_size,
+    )
+    workers = trainer.cfg.dataloader_num_workers
+    return DataLoader(
+        drawn,
+        batch_sampler=sampler,
+        collate_fn=list,
+        num_workers=workers,
+        multiprocessing_context="spawn" if workers else None,
+        worker_init_fn=ignore_ctrl_c,
+        generator=torch.Generator(),
+    )
+
+
+def endless(trainer: BasicTrainer) -> Iterator[Any]:
+    """Go through the trainer's loader without end, from the place that the trainer has reached."""
+    loader, device, rank = trainer.train_dataloader, trainer.accelerator.device, trainer.processes.data_rank
+    if sampler := stream_sampler_of(loader):
+        sampler.position = trainer.samples_seen
+        with own_randomness(device):  # a DataLoader draws a seed here
+            return start_iterating(loader)
+    batches = epochs(loader, device, lambda epoch: derive_seed(trainer.cfg.seed, epoch, rank))
+    return itertools.islice(batches, trainer.steps_taken * trainer.batches_per_step, None)
 
 
 def stream_sampler_of(dataloader: Iterable[Any]) -> StreamSampler | None:

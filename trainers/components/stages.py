@@ -1,20 +1,22 @@
-"""Apply objectives stage by stage, so that they combine correctly in whatever order they are listed."""
+"""Apply components stage by stage, so that they combine correctly in whatever order they are listed."""
 
 from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
 from h3core.errors import TrainingError
-from h3core.trainers.objectives import Consult, NoisedSample, Objective, Prediction
+from h3core.sequence import Example, Prediction
+from h3core.trainers.components.base import Consult, Objective, Stage
 
-# `condition` changes what the model is shown. `guidance` says how a prediction is compared with the data. `target`
-# replaces the data or weighs it, and so must come last: a model's prediction has guidance built in already.
-STAGES = ("condition", "guidance", "target")
+# `sample` sets the targets of swapped samples. `condition` changes what the model is shown. `guidance` says how a
+# prediction is compared with the data. `target` replaces the data or weighs it, and so must come last: a model's
+# prediction has guidance built in already.
+STAGES = get_args(Stage)
 LATE_CHANGE = "the model's inputs are changed after other objectives have predicted from them"
 FIX = 'Give the objective that changes them the attribute stage = "condition".'
 
@@ -29,25 +31,28 @@ def in_stages(objectives: Iterable[Objective]) -> list[Objective]:
     return sorted(objectives, key=lambda objective: STAGES.index(declared_stage(objective) or "target"))
 
 
+def of_stage(objectives: Iterable[Objective], *stages: str | None) -> list[Objective]:
+    return [objective for objective in objectives if declared_stage(objective) in stages]
+
+
 def apply_in_stages(
     objectives: Sequence[Objective],
     listed: Sequence[Objective],
-    noised: NoisedSample,
+    noised: Example,
     consult: Consult,
     must_repeat: Callable[[bool], bool],
-) -> NoisedSample:
-    """Apply objectives that are sorted by stage. `listed` are those of them that the config lists.
+) -> Example:
+    """Apply the stages from `condition` on. `listed` are those of the sorted `objectives` that the config lists.
 
     The guidance and the trainer's own objectives must predict from the inputs that the model is then trained on. If
     an objective with no stage changes those later, all are applied once more. `must_repeat` is told whether this
     process needs that, and says whether any does.
     """
-    for objective in objectives:
-        if declared_stage(objective) == "condition":
-            noised = objective(noised, consult)
-    later = [objective for objective in objectives if declared_stage(objective) != "condition"]
+    for objective in of_stage(objectives, "condition"):
+        noised = objective(noised, consult)
+    later = of_stage(objectives, "guidance", "target", None)
 
-    def apply_later(following: Any) -> NoisedSample:
+    def apply_later(following: Any) -> Example:
         changed = noised
         for objective in later:
             stage = declared_stage(objective)
@@ -57,9 +62,9 @@ def apply_in_stages(
 
     if all(map(declared_stage, later)):
         return apply_later(consult)
-    seen: list[NoisedSample] = []
+    seen: list[Example] = []
 
-    def noting(sample: NoisedSample, **options: Any) -> Prediction | None:
+    def noting(sample: Example, **options: Any) -> Prediction | None:
         prediction: Prediction | None = consult(sample, **options)
         if prediction is not None:
             seen.append(sample)
@@ -77,16 +82,16 @@ def apply_in_stages(
     return second
 
 
-def with_own_rows(noised: NoisedSample) -> NoisedSample:
+def with_own_rows(noised: Example) -> Example:
     """Copy the rows, so that a change in place shows too."""
     video, audio = (replace(stream, rows=stream.rows.clone()) for stream in (noised.video, noised.audio))
     return noised._replace(video=video, audio=audio)
 
 
-def same_inputs(first: NoisedSample, second: NoisedSample) -> bool:
-    def inputs(noised: NoisedSample) -> list[torch.Tensor]:
+def same_inputs(first: Example, second: Example) -> bool:
+    def inputs(noised: Example) -> list[torch.Tensor]:
         video, audio, given = noised.video, noised.audio, noised.condition_rows
-        times = (torch.as_tensor(stream.time) for stream in (video, audio))
+        times = (torch.as_tensor(s.time if s.row_times is None else s.row_times) for s in (video, audio))
         return [noised.sample.text.embeds, video.rows, audio.rows, *times, *given[0], *given[1]]
 
     ours, theirs = inputs(first), inputs(second)

@@ -14,10 +14,11 @@ from urllib.parse import quote
 
 import jinja2
 
+from h3core.evaluation import damage
+from h3core.evaluation.best_step import BestStep, Metrics, by_step
+from h3core.evaluation.damage import Protection, damage_warnings
 from h3core.files import read_json, write_text
-from h3core.reporting.best_step import BestStep, Metrics, by_step
 from h3core.reporting.charts import BOX, Chart, Curve, chart
-from h3core.reporting.damage import Protection, damage_warnings
 from h3core.reporting.merges import LEAST_SURVIVAL, Merge, merge_warnings
 from h3core.reporting.metrics import MetricsFile
 
@@ -162,7 +163,9 @@ def charts(found: Mapping[str, Curve], status: Status) -> list[Chart]:
             continue
         trainer, _, metric = name.rpartition("/")
         bands = {f"{band[1:]} noise": found[name + band] for band in BANDS if name + band in found}
-        limits = [limit for limit in status.protections.get(trainer, Protection()).limits(metric) if limit is not None]
+        limits = [
+            limit for limit in damage.limits(metric, status.protections.get(trainer, Protection())) if limit is not None
+        ]
         best = status.best.step if status.best else None
         drawn.append(chart(name, MEANINGS.get(kind_of(name) or "", ""), {"all": found[name], **bands}, limits, best))
     return drawn

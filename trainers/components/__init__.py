@@ -1,0 +1,28 @@
+"""Training methods as components, and all that you need to write one of your own.
+
+Each built-in method is one module or folder here. `registry.py` is the only place that lists them.
+"""
+
+from h3core.data.order import spread
+from h3core.data.scan.captions import BLANK, trigger_pattern
+from h3core.files import derive_seed
+from h3core.sequence import Example, Prediction
+from h3core.trainers.components.base import Component, Consult, Protection, check_other_prompts
+from h3core.trainers.components.needs import BaseClip, StepNeeds
+from h3core.trainers.components.varied_prompts import VARIED_PROMPTS
+
+__all__ = [
+    "BLANK",
+    "VARIED_PROMPTS",
+    "BaseClip",
+    "Component",
+    "Consult",
+    "Example",
+    "Prediction",
+    "Protection",
+    "StepNeeds",
+    "check_other_prompts",
+    "derive_seed",
+    "spread",
+    "trigger_pattern",
+]

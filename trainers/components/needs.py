@@ -1,0 +1,58 @@
+"""What a step needs, as a trainer or a component declares it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from h3core.packing import Kind
+
+
+class BaseClip(NamedTuple):
+    """A clip for the base model to generate before training. It is generated once, and kept in the cache."""
+
+    prompt: str
+    num_frames: int
+    height: int
+    width: int
+    num_inference_steps: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepNeeds:
+    """What one `forward_step` call, or one component within it, asks of the run.
+
+    The planner sizes the step by it, and the run prepares only what is asked for. Add two to combine them.
+
+    Attributes:
+        gradient_passes: transformer passes with gradient whose activations are kept together until the backward pass.
+        no_grad_passes: passes without gradient, on average. They cost time, and no further memory.
+        blank: whether samples must come with the blank prompt's embedding.
+        base: whether the frozen base predicts. A full fine-tune then keeps a copy of its weights.
+        keyframes: whether each clip's first and last frames are encoded, for `consult(keyframes=True)`.
+        extra_gib: further device memory, such as a teacher's. The trainer's own parameters are counted already.
+        prompts: texts to encode for training, which `shared_modules.text` then has.
+        conditions: the kinds of the most conditions that a pass is shown. It sizes a plan made before any data is read.
+        clips: for the base to generate. Only a component can ask for them, and its `start` gets them.
+        swapped_share: the share of the samples that the `swap` of a component of the stage "sample" replaces.
+    """
+
+    gradient_passes: int = 0
+    no_grad_passes: float = 0
+    blank: bool = False
+    base: bool = False
+    keyframes: bool = False
+    extra_gib: float = 0.0
+    prompts: tuple[str, ...] = ()
+    conditions: tuple[Kind, ...] = ()
+    clips: tuple[BaseClip, ...] = ()
+    swapped_share: float = 0.0
+
+    def __post_init__(self) -> None:
+        if min(self.gradient_passes, self.no_grad_passes, self.extra_gib, self.swapped_share) < 0:
+            raise ValueError(f"{self} has a negative amount.")
+
+    def __add__(self, other: StepNeeds) -> StepNeeds:
+        total = {name: value + getattr(other, name) for name, value in vars(self).items()}
+        total.update((name, bool(total[name])) for name in ("blank", "base", "keyframes"))
+        return StepNeeds(**total)

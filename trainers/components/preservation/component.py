@@ -1,0 +1,160 @@
+"""The preservation component. It uses public names only, so you can copy this file and change it."""
+
+from __future__ import annotations
+
+import random
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+from h3core import ConfigError, Sample
+from h3core.config.schema import setting, under
+from h3core.data.scan.survey import Survey
+from h3core.sampling import Latents
+from h3core.trainers.components import (
+    BLANK,
+    VARIED_PROMPTS,
+    BaseClip,
+    Component,
+    Consult,
+    Example,
+    Protection,
+    StepNeeds,
+    check_other_prompts,
+    derive_seed,
+    spread,
+    trigger_pattern,
+)
+
+if TYPE_CHECKING:
+    from h3core.trainers import BasicTrainer
+
+MOST_CLASS_CAPTIONS = 16  # where each costs a generated clip
+# The guidance gap is a prediction's distance from the blank prompt's, so every third sample preserves that prompt.
+BLANK_INTERVAL = 3
+
+
+@dataclass
+class Preservation(Component):
+    """Swap a share of the samples for ones with other prompts, and train those toward the frozen base's prediction.
+
+    Its options are the keys of a trainer's `preservation` section.
+    """
+
+    share: float = setting(0.375, "The share of the samples that are swapped for preserved prompts.", least=0, most=0.9)
+    weight: float = setting(2.0, "Multiplies the loss of those samples, which is far below the data's.", above=0)
+    prompts: list[str] = setting(list, "Prompts whose results must not change. Give at most 1,000.")
+    class_word: str | None = setting(
+        None, "Also preserve the captions, with this text in place of the trigger word. For example: `a woman`."
+    )
+    builtin_prompts: bool | None = setting(
+        None, "Also preserve a varied list of prompts. Default: only if you give neither prompts nor a class word."
+    )
+    latents: Literal["generated", "own"] = setting(
+        "generated", "Preserve the prompts on clips that the base generates once, or on your own training clips."
+    )
+    num_inference_steps: int | None = setting(
+        None, "The sampling steps with which those clips are generated. Default: 12.", least=2, most=10_000
+    )
+
+    stage = "sample"
+
+    def __post_init__(self) -> None:
+        if self.builtin_prompts is None:
+            self.builtin_prompts = not (self.prompts or self.class_word)
+        self.preserved: list[str] = []  # all the prompts
+        self.to_generate: tuple[BaseClip, ...] = ()
+
+    @property
+    def needs(self) -> StepNeeds:
+        if not self.share:
+            return StepNeeds()
+        prompts, clips = (BLANK, *self.preserved), self.to_generate
+        return StepNeeds(no_grad_passes=self.share, base=True, swapped_share=self.share, prompts=prompts, clips=clips)
+
+    @property
+    def protection(self) -> Protection:
+        return Protection(preserves=self.share > 0, generates_clips=self.share > 0 and self.latents == "generated")
+
+    def check(self, config: Any) -> None:
+        with under("prompts"):
+            check_other_prompts(self.prompts, config.trigger_word)
+        if self.class_word is not None:
+            with under("class_word"):
+                if not config.trigger_word:
+                    raise ConfigError("", "replaces the trigger word. Set trigger_word too.")
+                check_other_prompts(self.class_word, config.trigger_word)
+        if not self.share:
+            return
+        if config.task == "ref2va":
+            raise ConfigError("", "preserves prompts without references, which ref2va never gets. Use a class dataset.")
+        if not (self.prompts or self.class_word or self.builtin_prompts):
+            problem = "is false, which leaves no prompt to preserve. Give some prompts, or set the share to 0."
+            raise ConfigError("builtin_prompts", problem)
+        if self.num_inference_steps and self.latents == "own":
+            raise ConfigError("num_inference_steps", "has no effect, since no clips are generated for `own` latents.")
+
+    def setup(self, trainer: BasicTrainer, trainers: Sequence[BasicTrainer]) -> None:
+        self.trainer, cfg = trainer, trainer.cfg
+        own = set(cfg.attn_config.adapters or ())
+        sharing = [other.cfg for other in trainers if not own or own & set(other.cfg.attn_config.adapters or ())]
+        # A prompt with the trigger word of a trainer of the same weights would train that word back to the base.
+        self.triggers = [trigger_pattern(other.trigger_word) for other in (cfg, *sharing) if other.trigger_word]
+        unread_captions = [f"{cfg.trigger_word} {number}" for number in range(MOST_CLASS_CAPTIONS)]
+        self.choose_prompts(unread_captions, (cfg.num_frames, *cfg.resolution))
+
+    def select_data(self, survey: Survey) -> Survey:
+        if not self.share:
+            return survey
+        pictures = [item for item in survey.train if item.has_video] or survey.train
+        ((usual_shape, _),) = Counter((i.cut.num_frames, i.cut.height, i.cut.width) for i in pictures).most_common(1)
+        clashing = self.choose_prompts([caption for item in survey.train for caption in item.captions], usual_shape)
+        if clashing:
+            message = "%d prompt(s) have a trigger word of this run, and are not preserved, such as %.200r."
+            self.trainer.logger.warning(message, len(clashing), clashing[0])
+        if not self.preserved:
+            fix = "Give preservation_prompts without it, or choose a rarer word."
+            raise ConfigError("trigger_word", f"every prompt to preserve has a trigger word in it. {fix}")
+        return survey
+
+    def choose_prompts(self, captions: Sequence[str], shape: tuple[int, int, int]) -> list[str]:
+        """Settle the prompts and their clips. Return the user's prompts that are left out for a trigger word."""
+        given, trigger = list(self.prompts), self.trainer.cfg.trigger_word
+        if self.class_word and trigger:
+            captions = list(dict.fromkeys(captions))
+            captions = spread(captions, MOST_CLASS_CAPTIONS) if self.latents == "generated" else captions
+            given += [self.class_word.join(trigger_pattern(trigger).split(caption)) for caption in captions]
+        clashing = [prompt for prompt in given if any(word.search(prompt) for word in self.triggers)]
+        chosen = [prompt for prompt in given if prompt not in clashing]
+        if self.builtin_prompts:
+            in_any_case = [re.compile(word.pattern, re.IGNORECASE) for word in self.triggers]
+            chosen += [prompt for prompt in VARIED_PROMPTS if not any(word.search(prompt) for word in in_any_case)]
+        self.preserved = list(dict.fromkeys(chosen))
+        if self.latents == "generated":
+            self.to_generate = tuple(BaseClip(text, *shape, self.num_inference_steps or 12) for text in self.preserved)
+        return clashing
+
+    def start(self, clips: Sequence[Latents]) -> None:
+        self.clips = clips
+
+    def swap(self, sample: Sample, number: int) -> Sample:
+        count = len(self.preserved)
+        epoch, place = divmod(number, count)
+        order = random.Random(derive_seed(self.trainer.cfg.seed, "preservation", epoch)).sample(range(count), count)
+        prompt = BLANK if (number + 1) % BLANK_INTERVAL == 0 else self.preserved[order[place]]
+        sample = self.trainer.shared_modules.with_prompt(sample, prompt)
+        if not self.clips:
+            return sample
+        clip = self.clips[order[place]]
+        return replace(sample, file="a clip that the base generated", video=clip.video, audio=clip.audio)
+
+    def __call__(self, noised: Example, consult: Consult) -> Example:
+        base = consult(noised, base=True, wanted=noised.sample.swapped) if self.share else None
+        if base is None:
+            return noised
+        return noised._replace(  # both streams, even one that the trainer does not learn
+            video=replace(noised.video.toward(base[0]), weight=self.weight, name="preservation_video_loss"),
+            audio=replace(noised.audio.toward(base[1]), weight=self.weight, name="preservation_audio_loss"),
+        )

@@ -1,1 +1,0 @@
-"""The parts that `BasicTrainer` is made of."""

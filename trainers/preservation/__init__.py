@@ -1,1 +1,0 @@
-"""Hold the model to the frozen base on prompts without the concept, with no class dataset."""
