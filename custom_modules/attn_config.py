@@ -10,17 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-from h3core.config.schema import (
-    REQUIRED,
-    build,
-    convert,
-    find_class,
-    parsed,
-    setting,
-    to_plain,
-    typed_options,
-    under,
-)
+from h3core.config.schema import REQUIRED, build, convert, find_class, parsed, setting, to_plain, typed_options, under
 from h3core.custom_modules.processors.attention import AttentionProcessor, DenseAttention
 from h3core.custom_modules.processors.base import Processor
 from h3core.custom_modules.processors.frames import FrameAttention
@@ -79,8 +69,7 @@ class ProcessorSpec:
     @property
     def options(self) -> dict[str, Any]:
         """The options, as plain values."""
-        options: dict[str, Any] = json.loads(self.options_json)
-        return options
+        return json.loads(self.options_json)
 
     @cached_property
     def key(self) -> str:
@@ -118,7 +107,7 @@ def read_routing(value: Any) -> ProcessorSpec | None:
 
 
 def parse_blocks(value: Any) -> tuple[int, int] | None:
-    """The first and the last block, from 3, [0, 9] or "0-9"."""
+    """Read the first and the last block from 3, [0, 9] or "0-9"."""
     if value is None:
         return None
     if isinstance(value, str) and re.fullmatch(r"\d+\s*-\s*\d+", value):
@@ -145,7 +134,7 @@ def normalise(config: Any, name: str, read: Callable[[Any], Any]) -> None:
 class BlockOverride:
     """Other processors for a range of blocks."""
 
-    blocks: Any = setting(REQUIRED, "The first and the last block, counted from 0.", parse=parse_blocks)
+    blocks: Any = setting(REQUIRED, "The first and the last block of the range, counted from 0.", parse=parse_blocks)
     attention: Any = setting(None, "The attention processor of these blocks.")
     mlp: Any = setting(None, "The MLP processor of these blocks.")
 
@@ -158,7 +147,7 @@ class BlockOverride:
 
 
 class UnsetName(str):
-    """A processor's default name, which can be told from the same name given by somebody."""
+    """Marks a processor's default name, so that it differs from the same name given by a user."""
 
 
 @dataclass(frozen=True)
@@ -170,8 +159,8 @@ class AttnConfig:
 
     attention: Any = setting(UnsetName("dense"), "The attention processor: a name, or `type` and its options.")
     mlp: Any = setting(UnsetName("plain"), "The MLP processor: a name, or `type` and its options.")
-    overrides: Sequence[Any] = setting((), "Other processors for ranges of blocks; the last match wins.")
-    adapters: Sequence[str] | None = setting(None, "The active adapters. In a run, null is the one under `lora`.")
+    overrides: Sequence[Any] = setting((), "Other processors for ranges of blocks. The last match wins.")
+    adapters: Sequence[str] | None = setting(None, "The active adapters. In a run, null means the one under `lora`.")
     routing: Any = setting(None, "The routing processor, which lets rows skip blocks in training. Default: none.")
 
     def __post_init__(self) -> None:
@@ -236,8 +225,8 @@ class AttnConfig:
                 if spec.find_class().needs_frames:
                     raise ConfigError(
                         "routing",
-                        f"{self.routing.type} takes rows out of the frames in block {index}, where the {spec.kind} "
-                        f"processor {spec.type} needs them whole. Give the two different blocks, or remove one.",
+                        f"{self.routing.type} skips rows in block {index}, but the {spec.kind} processor {spec.type} "
+                        "needs whole frames there. Use them in different blocks, or remove one.",
                     )
 
 

@@ -36,7 +36,7 @@ class BlockCall:
 
 
 class ConfigurableBlock(MiniMaxH3TransformerBlock):
-    """A stock block that holds the processors installed for it, and is told in each call which to use."""
+    """A stock block that owns the processors installed for it, and is told in each call which to use."""
 
     index: int
     processors: torch.nn.ModuleDict
@@ -87,5 +87,4 @@ class ConfigurableBlock(MiniMaxH3TransformerBlock):
         with call.kept_attention or nullcontext():
             if call.group is not None:
                 return call.group.attend(call.attention, self.attn, rows, call.rotary_emb, call.layout)
-            output: torch.Tensor = call.attention(self.attn, rows, call.rotary_emb, call.layout)
-            return output
+            return call.attention(self.attn, rows, call.rotary_emb, call.layout)

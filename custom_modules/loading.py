@@ -29,7 +29,7 @@ LARGE = re.compile(
 
 @dataclass(frozen=True)
 class Storage:
-    """How the main blocks' large frozen weights are held."""
+    """How the main blocks' large frozen weights are stored."""
 
     fold_adaln: bool = False
     quantize: Quantize | None = None
@@ -57,7 +57,7 @@ class Storage:
 def empty_transformer(
     config: Mapping[str, Any], dtype: torch.dtype, time_table: torch.Tensor | None = None
 ) -> ConfigurableH3Transformer:
-    """Its parameters are frozen, on `meta`, and of the dtypes they will have. A `time_table` makes it a pruned one."""
+    """Build a transformer on `meta`, frozen and in its final dtypes. With a `time_table` it is a pruned one."""
     with torch.device("meta"):
         model: ConfigurableH3Transformer = ConfigurableH3Transformer.from_config(dict(config))
     model.rope = type(model.rope)(model.config.rope_freq_dim, model.config.rope_theta)  # computed, never loaded
@@ -143,7 +143,7 @@ def load_weight(
 
 
 def stored_bytes(source: DiffusersSource, name: str) -> int:
-    """What is read for a weight. A quantised one has a byte an element."""
+    """Count the bytes that are read for a weight. A quantised one has one byte for each element."""
     like = source.meta_tensors[name]
     return like.numel() if name in source.codings else like.nbytes
 
@@ -154,7 +154,7 @@ def check_shapes(empty: Mapping[str, torch.Tensor], source: DiffusersSource) -> 
         ("has the unknown tensor", source.meta_tensors.keys() - empty),
     ):
         if names:
-            raise CheckpointError(f"{source.path} {problem} {min(names)}. It must be a whole MiniMax H3 transformer.")
+            raise CheckpointError(f"{source.path} {problem} {min(names)}. Give a complete MiniMax H3 transformer.")
     for name, like in empty.items():
         if source.meta_tensors[name].shape != like.shape:
             shapes = f"{list(source.meta_tensors[name].shape)}, but the model's dimensions say {list(like.shape)}"

@@ -46,16 +46,14 @@ class Modulation:
         shift, scale = self.table[:, 0], 1 + self.table[:, 1]
         normalised = normalise(self.norm, hidden_states)
         if self._is_frozen_with_runs():
-            output: torch.Tensor = ScaleByRuns.apply(normalised, scale, shift, None, self.runs)
-            return output
+            return ScaleByRuns.apply(normalised, scale, shift, None, self.runs)
         return self._by_runs(lambda row, x: torch.addcmul(shift[row], x, scale[row]), normalised)
 
     def leave(self, hidden_states: torch.Tensor, update: torch.Tensor) -> torch.Tensor:
         """Add the half's gated output to its input."""
         gate = self.table[:, 2]
         if self._is_frozen_with_runs():
-            output: torch.Tensor = ScaleByRuns.apply(update, gate, None, hidden_states, self.runs)
-            return output
+            return ScaleByRuns.apply(update, gate, None, hidden_states, self.runs)
         return self._by_runs(lambda row, x, y: torch.addcmul(x, y, gate[row]), hidden_states, update)
 
     def _is_frozen_with_runs(self) -> bool:

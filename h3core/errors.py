@@ -1,4 +1,4 @@
-"""The errors that h3core raises on purpose. Each message names the key or file, and the mend."""
+"""The errors that h3core raises on purpose. Each message names the key or file, and says how to fix it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ __all__ = ["CheckpointError", "ConfigError", "DataError", "H3Error", "ProcessorE
 
 
 class H3Error(Exception):
-    """The base of them all."""
+    """The base class of all errors that h3core raises on purpose."""
 
 
 class ConfigError(H3Error):
@@ -23,7 +23,7 @@ class ConfigError(H3Error):
         return f"{self.key}: {self.problem}" if self.key else self.problem
 
     def under(self, parent: str) -> ConfigError:
-        """The same error, with `parent` in front of its key."""
+        """Return the same error, with `parent` in front of its key."""
         return ConfigError(".".join(part for part in (parent, self.key) if part), self.problem)
 
 
@@ -40,11 +40,11 @@ class ProcessorError(H3Error):
 
 
 class TrainingError(H3Error):
-    """A step failed. The cause is chained."""
+    """A training step failed. `__cause__` is the original error."""
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid name."""
+    """Return a sentence that suggests the nearest valid name."""
     names = sorted(valid)
     if close := difflib.get_close_matches(name, names, n=1, cutoff=0.6):
         return f"Did you mean '{close[0]}'?"

@@ -21,7 +21,7 @@ import chardet
 from h3core.errors import DataError
 
 PARTIAL = ".h3core-partial"
-NO_DATA = ".h3core-output"  # in a folder of our own pictures, which are no training data
+NO_DATA = ".h3core-output"  # in a folder of our own pictures, which are not training data
 PREPARED = ".h3core-prepare"  # what `h3core prepare` keeps beside its manifest
 PREPARED_PAGE = "clips.html"
 # Legacy code pages cannot be told apart, and a wrong guess would train on garbled text.
@@ -33,7 +33,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
-    """Yield a path for a file or a folder, which becomes `target` only once it is whole and on disk."""
+    """Yield a temporary path for a file or a folder. It becomes `target` only once it is complete and on disk."""
     if any(folder.name.endswith(PARTIAL) for folder in target.parents):  # that folder's own rename does it for all
         target.parent.mkdir(parents=True, exist_ok=True)
         yield target
@@ -47,7 +47,7 @@ def atomic(target: Path) -> Iterator[Path]:
 
 
 def partial_path(target: Path) -> Path:
-    """A new hidden name beside `target`, to write it under."""
+    """Return a new hidden path beside `target`, to write to until the content is complete."""
     target.parent.mkdir(parents=True, exist_ok=True)
     return target.with_name(f".{uuid.uuid4().hex[:12]}{PARTIAL}")
 
@@ -71,7 +71,7 @@ def rename(source: Path, target: Path) -> None:
 
 
 def until_allowed(action: Callable[..., None], *paths: Path) -> None:
-    """Try for some seconds. On Windows, a virus scanner that is reading a new file keeps all others from it."""
+    """Retry `action` for some seconds. On Windows, a virus scanner locks a new file while it reads it."""
     for seconds in RENAME_WAITS:
         try:
             return action(*paths)
@@ -81,14 +81,14 @@ def until_allowed(action: Callable[..., None], *paths: Path) -> None:
 
 
 def advice_on_writing(error: OSError) -> str:
-    """What to look at when a file cannot be written."""
+    """Say what to check when a file cannot be written."""
     if isinstance(error, PermissionError):
         return "Check the folder's permissions, and that no other program, such as a virus scanner, has the file open."
     return "Is the disk full?"
 
 
 def make_output_folder(folder: Path) -> None:
-    """It may lie inside a dataset. One that already holds files is the user's, and stays part of it."""
+    """Create a folder that dataset scans skip. One that already has files is the user's, and is not skipped."""
     folder.mkdir(parents=True, exist_ok=True)
     if not any(folder.iterdir()):
         (folder / NO_DATA).touch()
@@ -111,7 +111,7 @@ def write_json(target: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> Any:
-    """One of our own JSON files, or None if it is absent or damaged."""
+    """Read one of our own JSON files. Return None if it is missing or damaged."""
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
@@ -119,7 +119,7 @@ def read_json(path: Path) -> Any:
 
 
 def digest(*parts: Any) -> str:
-    """A key for plain values."""
+    """Hash plain values into a key of 32 hex digits."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
@@ -133,7 +133,7 @@ def file_digest(path: Path) -> str:
 
 
 def file_stamp(path: Path) -> list[Any]:
-    """Changes whenever the file may have. The change time catches a copy that kept its modification time."""
+    """Return a stamp that changes with the file. The change time catches a copy that kept its modification time."""
     stat = path.stat()
     return [os.path.abspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
 
@@ -165,7 +165,7 @@ def in_number_order(name: str) -> list[str | int]:
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """A user's text file, in UTF-8, -16 or -32, with its line ends made `\\n`."""
+    """Read a user's text file in UTF-8, -16 or -32, and turn its line ends into `\\n`."""
     if (size := path.stat().st_size) > max_bytes:
         raise DataError(f"{path.name} has {size:,} bytes, over the limit of {max_bytes:,}; shorten or split it")
     raw = path.read_bytes()

@@ -37,7 +37,7 @@ class Geometry:
 
     @property
     def multiple(self) -> int:
-        """What a frame's sides are multiples of."""
+        """The number that a frame's height and width must be multiples of."""
         return self.spatial_ratio * self.patch_size[2]
 
     @property
@@ -64,11 +64,11 @@ class Geometry:
         return round(num_frames / FPS * AUDIO_LATENTS_PER_SECOND)
 
     def audio_samples(self, num_frames: int) -> int:
-        """Whole latents only: the audio VAE would round a part of one up."""
+        """Count a clip's audio samples, in whole latents: the audio VAE would round a partial one up."""
         return self.audio_latents(num_frames) * self.samples_per_latent
 
     def media_rows(self, num_frames: int, height: int, width: int) -> int:
-        """The rows of a sample without its text."""
+        """Count the rows of a sample, without its text."""
         per_frame = (height // self.multiple) * (width // self.multiple)
         return self.latent_frames(num_frames) * per_frame + 2 * self.audio_latents(num_frames)
 
@@ -87,7 +87,7 @@ class Geometry:
         return self.snap(size[0] * scale), self.snap(size[1] * scale)
 
     def reference_video_size(self, size: tuple[int, int], canvas: tuple[int, int]) -> tuple[int, int]:
-        """The same for a reference video, given the pipeline's `canvas` for its shape."""
+        """The (height, width) at which the model sees a reference video, given the pipeline's `canvas` for it."""
         return canvas
 
     def check_resolution(self, resolution: tuple[int, int]) -> None:
@@ -123,7 +123,7 @@ class ComfyUIGeometry(Geometry):
 
 
 def parse_resolution(value: Any) -> tuple[int, int]:
-    """(height, width) from 1024, "1024", [480, 832], "[480, 832]" or "480x832"."""
+    """Read (height, width) from 1024, "1024", [480, 832], "[480, 832]" or "480x832"."""
     sides = value
     if isinstance(value, str) and re.fullmatch(r"\s*[\[(]?\s*\d{1,18}\s*([,xX]\s*\d{1,18}\s*)?[\])]?\s*", value):
         sides = [int(side) for side in re.findall(r"\d+", value)]

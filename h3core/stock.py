@@ -42,8 +42,7 @@ INT8_PRODUCT = torch.ops.aten._int_mm.default  # two int8 matrices to one of int
 
 
 def apply_rotary(states: torch.Tensor, rotary_emb: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
-    rotated: torch.Tensor = transformer_minimax_h3._apply_rotary_emb(states, *rotary_emb)
-    return rotated
+    return transformer_minimax_h3._apply_rotary_emb(states, *rotary_emb)
 
 
 def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
@@ -53,8 +52,7 @@ def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
 
 def compiling_backward_at_once() -> AbstractContextManager[Any]:
     """A scope in which `torch.compile` compiles the backward graph with the forward one, and raises if it cannot."""
-    scope: AbstractContextManager[Any] = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
-    return scope
+    return torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
 
 
 def output_is_watched(module: torch.nn.Module) -> bool:
@@ -71,7 +69,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def has_users_hooks(module: torch.nn.Module) -> bool:
-    """Whether somebody other than torch has put a forward hook on this very module."""
+    """Whether something other than torch has put a forward hook on this module itself."""
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     return not all((getattr(hook, "__module__", None) or "").startswith("torch.") for hook in hooks)
 
@@ -82,9 +80,8 @@ def changes_in_place(tensor: torch.Tensor) -> int | None:
 
 
 def flash_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    """torch's fused kernel, whatever the device."""
-    output: torch.Tensor = torch.ops.aten._scaled_dot_product_flash_attention(query, key, value)[0]
-    return output
+    """Call torch's fused attention kernel, on any device."""
+    return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value)[0]
 
 
 def int8_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -93,12 +90,12 @@ def int8_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 
 def set_allocator_settings(settings: str) -> None:
-    """As PYTORCH_ALLOC_CONF, which torch may have read already."""
+    """Apply settings in the form of PYTORCH_ALLOC_CONF. torch may have read that variable already."""
     torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def empty_host_cache() -> None:
-    """Unpin the host memory that torch holds and no tensor uses. torch 2.11 has no public name for it."""
+    """Unpin the host memory that torch keeps and no tensor uses. torch 2.11 has no public name for it."""
     torch._C._host_emptyCache()
 
 
@@ -134,6 +131,6 @@ def active_adapters(layer: BaseTunerLayer) -> tuple[str, ...]:
 
 
 def set_active_adapters(layer: BaseTunerLayer, names: Sequence[str]) -> None:
-    """peft's own switches also change `requires_grad`, and `set_adapter` does not undo `disable_adapters`."""
+    """Activate these adapters. peft's switches also change `requires_grad`, and leave disabled adapters off."""
     layer._active_adapter = list(names)
     layer._disable_adapters = False

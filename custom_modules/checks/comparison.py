@@ -1,4 +1,4 @@
-"""Compare our transformer with the stock one on a checkpoint's own weights, holding one block at a time."""
+"""Compare our transformer with the stock one on a checkpoint's own weights, loading one block at a time."""
 
 from __future__ import annotations
 
@@ -54,9 +54,8 @@ def compare_blocks(
             weights[name].copy_(source.weight(name.replace(".0.", f".{index}.", 1)))
         actual, _ = run_with(ours, inputs, rows)
         expected, rows = run_with(stock, {name: value for name, value in inputs.items() if name != "layout"}, rows)
-        *outputs, gradient = (
-            ((a - e).norm() / e.norm().clamp(min=1e-30)) for a, e in zip(actual, expected, strict=True)
-        )
+        pairs = zip(actual, expected, strict=True)
+        *outputs, gradient = ((a - e).norm() / e.norm().clamp(min=1e-30) for a, e in pairs)
         linear = stock.transformer_blocks[0].adaln_proj.linear
         try:
             folded, error = basis.fold(linear.weight, linear.bias, torch.bfloat16)

@@ -78,5 +78,5 @@ def compare(spec: ProcessorSpec, sizes: list[int], device: torch.device, dtype: 
             if not difference <= TOLERANCES[dtype]:
                 raise ProcessorError(
                     f"{title} claims to be exact, but {name} is off by {difference:.1e} of its size. "
-                    "Mend it, or set `exact = False` on its class if it is meant to change the model."
+                    "Fix it, or set `exact = False` on its class if it is meant to change the model."
                 )

@@ -15,7 +15,7 @@ from h3core.weights.native import QKV, Qkv, take_rows
 
 @contextmanager
 def read_in_order(model: ConfigurableH3Transformer, loaded: Qkv, wanted: Qkv) -> Iterator[None]:
-    """A scope for passes without gradient or adapters.
+    """Run the model as if it had been loaded in the `wanted` order. Use it without gradients or adapters.
 
     The orders differ only in which rows of one stored matrix go to Q, K and V. So each of the three layers takes its
     output from the right columns of all three outputs. That also works for quantised, streamed and sharded weights.

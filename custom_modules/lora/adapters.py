@@ -34,26 +34,26 @@ class LoraConfig:
     target_modules: list[str] = setting(lambda: list(PROJECTIONS), "Patterns of the linear layers to adapt.")
     blocks: tuple[int, int] | None = setting(None, "The first and the last block to adapt.", parse=parse_blocks)
 
-    path: str | None = setting(None, "A LoRA of any dialect to go on from, here or on the hub.")
-    qkv: Qkv | None = setting(None, "That file's QKV order, where its dialect's usual one is wrong.")
-    path_alpha: float | None = setting(None, "That file's alpha, if it states none or a wrong one.", above=0)
-    path_scale: float = setting(1.0, "The strength at which that file is taken over.")
-    helper: bool = setting(False, "It only serves the training, as a critic does: checkpointed, but never exported.")
+    path: str | None = setting(None, "A LoRA to continue from, in any supported format, local or on the hub.")
+    qkv: Qkv | None = setting(None, "The QKV order of the `path` file, if it is not the usual one for its format.")
+    path_alpha: float | None = setting(None, "The alpha of the `path` file, if it has none or a wrong one.", above=0)
+    path_scale: float = setting(1.0, "The strength at which the `path` file is loaded.")
+    helper: bool = setting(False, "Use the adapter only in training, like a critic. It is checkpointed, not exported.")
 
     def __post_init__(self) -> None:
         if not self.target_modules:
             raise ConfigError("target_modules", "is empty. Name a layer, such as to_q.")
         if not self.path and (self.path_alpha or self.path_scale != 1):
-            raise ConfigError("path", "is needed beside path_alpha and path_scale.")
+            raise ConfigError("path", "is required when path_alpha or path_scale is set.")
 
 
 @dataclass(kw_only=True)
 class FrozenAdapterConfig:
-    path: str = setting(REQUIRED, "A LoRA of any dialect, here or on the hub.")
+    path: str = setting(REQUIRED, "The LoRA file, in any supported format, local or on the hub.")
     use: Literal["training", "validation", "both"] = setting(REQUIRED, "When it is active. It is never exported.")
-    scale: float = setting(1.0, "Its strength.")
-    qkv: Qkv | None = setting(None, "The file's QKV order, where its dialect's usual one is wrong.")
-    alpha: float | None = setting(None, "The file's alpha, if it states none or a wrong one.", above=0)
+    scale: float = setting(1.0, "The strength of the adapter.")
+    qkv: Qkv | None = setting(None, "The file's QKV order, if it is not the usual one for its format.")
+    alpha: float | None = setting(None, "The file's alpha, if it has none or a wrong one.", above=0)
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -62,7 +62,7 @@ def matches(pattern: str, name: str) -> bool:
 
 
 def select(patterns: Sequence[str], names: Iterable[str], *, main_blocks_first: bool = True) -> list[str]:
-    """The names that match any pattern. One that matches in the main blocks stays there: `to_q` spares the refiner."""
+    """Select the names that match a pattern. If it matches in the main blocks, it skips the refiner's layers."""
     names, chosen = list(names), set()
     for index, pattern in enumerate(patterns):
         found = [name for name in names if matches(pattern, name)]
@@ -75,7 +75,7 @@ def select(patterns: Sequence[str], names: Iterable[str], *, main_blocks_first: 
 
 
 def lora_targets(model: ConfigurableH3Transformer, config: LoraConfig) -> list[str]:
-    """Call it before any adapter or processor is added."""
+    """List the layers that a LoRA adapts. Call it before any adapter or processor is added."""
     check_blocks(config.blocks, len(model.transformer_blocks))
     with under("target_modules"):
         linears = (name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear))
@@ -83,12 +83,12 @@ def lora_targets(model: ConfigurableH3Transformer, config: LoraConfig) -> list[s
     first, last = config.blocks or (0, math.inf)
     targets = [name for name in targets if not name.startswith(MAIN_BLOCKS) or first <= int(name.split(".")[1]) <= last]
     if not targets:
-        raise ConfigError("blocks", f"{[first, last]} holds none of the target_modules. Change one of the two.")
+        raise ConfigError("blocks", f"{[first, last]} contains none of the target_modules. Change one of the two.")
     return targets
 
 
 def add_lora(model: ConfigurableH3Transformer, name: str, config: LoraConfig, targets: list[str], seed: int) -> None:
-    """The adapter has the dtype of the layers it adapts; the optimizer keeps it in float32 too."""
+    """Add a new adapter, in the dtype of the layers it adapts. The optimizer also keeps it in float32."""
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Already found a `peft_config`")
@@ -101,18 +101,15 @@ def add_lora(model: ConfigurableH3Transformer, name: str, config: LoraConfig, ta
     device, dtype = model.proj_in.weight.device, model.context_embedder.weight.dtype
     for target in targets:
         layer = model.get_submodule(target)
-        down, up = (
-            torch.empty(config.rank, layer.in_features, device=device),
-            torch.zeros(layer.out_features, config.rank, device=device),
-        )
+        down = torch.empty(config.rank, layer.in_features, device=device)
+        up = torch.zeros(layer.out_features, config.rank, device=device)
         if not down.is_meta:
             generator = torch.Generator().manual_seed(derive_seed(seed, name, target))
             values = (2 * torch.rand(down.shape, generator=generator) - 1) / math.sqrt(layer.in_features)
             down.copy_(values.bfloat16())  # exact in every dtype, so the values depend on the seed alone
-        for side, weight in ((layer.lora_A, down), (layer.lora_B, up)):
-            side[name].weight = torch.nn.Parameter(
-                weight.to(layer.weight.dtype if layer.weight.is_floating_point() else dtype)
-            )
+        layer_dtype = layer.weight.dtype if layer.weight.is_floating_point() else dtype
+        layer.lora_A[name].weight = torch.nn.Parameter(down.to(layer_dtype))
+        layer.lora_B[name].weight = torch.nn.Parameter(up.to(layer_dtype))
 
 
 @torch.no_grad()

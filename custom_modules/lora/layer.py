@@ -9,15 +9,14 @@ from peft.tuners import lora
 
 
 class InPlaceLora(lora.Linear):
-    """peft makes three tensors of the output's size for each adapter: the update, its multiple and the sum."""
+    """Adds the update in place. peft makes three tensors of the output's size: the update, its multiple, the sum."""
 
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         names = [name for name in self.active_adapters if name in self.lora_A]
         plain = not (args or kwargs or self.disable_adapters or self.merged or self.lora_variant)
         plain = plain and all(self.lora_A[name].weight.dtype == x.dtype and not self.lora_bias[name] for name in names)
         if not plain or torch.compiler.is_compiling():  # the compiler fuses them itself
-            output: torch.Tensor = super().forward(x, *args, **kwargs)
-            return output
+            return super().forward(x, *args, **kwargs)
         rows = x.reshape(-1, x.shape[-1])  # so that the output is no view, which autograd would copy
         output = self.base_layer(rows)
         for name in names:

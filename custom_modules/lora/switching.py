@@ -56,7 +56,7 @@ class AdapterState:
 
 
 def set_strength(layers: list[Any], strength: Strength) -> None:
-    """Scale active adapters, where 1 is an adapter as trained. One number spares a run's frozen adapters."""
+    """Scale active adapters, where 1 is an adapter as trained. A single number skips a run's frozen adapters."""
     active = list(dict.fromkeys(name for layer in layers for name in stock.active_adapters(layer)))
     if not isinstance(strength, Mapping):
         strength = {name: strength for name in active if not name.startswith(FROZEN_PREFIX)}
@@ -69,6 +69,6 @@ def set_strength(layers: list[Any], strength: Strength) -> None:
             raise ConfigError("strength", f"must be finite, got {value} for {name!r}.")
         scalable = [layer for layer in layers if isinstance(layer, LoraLayer) and name in layer.scaling]
         if not scalable:
-            raise ConfigError("strength", f"the adapter {name!r} is no LoRA, so it has no strength.")
+            raise ConfigError("strength", f"the adapter {name!r} is not a LoRA, so it has no strength.")
         for layer in scalable:
             layer.set_scale(name, float(value))

@@ -1,1 +1,1 @@
-"""Ways to hold less on the device: recomputing, chunking, offloading, streaming, folding and quantising."""
+"""Ways to use less device memory: recomputing, chunking, offloading, streaming, folding and quantising."""

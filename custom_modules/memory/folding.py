@@ -28,9 +28,8 @@ class FoldedAdaLN(torch.nn.Module):
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor, dtype: torch.dtype) -> None:
         super().__init__()
         self.linear = torch.nn.Linear(weight.shape[1], len(weight), device="meta")
-        self.linear.weight, self.linear.bias = (
-            torch.nn.Parameter(t.float(), requires_grad=False) for t in (weight, bias)
-        )
+        self.linear.weight = torch.nn.Parameter(weight.float(), requires_grad=False)
+        self.linear.bias = torch.nn.Parameter(bias.float(), requires_grad=False)
         self.output_dtype = dtype
 
     def values(self, coordinates: torch.Tensor) -> torch.Tensor:
@@ -83,6 +82,6 @@ class TimeBasis:
             if error < 1:
                 return FoldedAdaLN(slopes[:width].T.clone(memory_format=torch.contiguous_format), at_mean, dtype), error
         raise CheckpointError(
-            f"AdaLN does not fold: with {WIDTHS[-1]} basis vectors its error is {error:.1f} times bf16's rounding. "
+            f"AdaLN cannot be folded: with {WIDTHS[-1]} basis vectors its error is {error:.1f} times bf16's rounding. "
             "Set memory.fold_adaln to false."
         )

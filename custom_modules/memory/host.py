@@ -1,4 +1,4 @@
-"""Tensors held in host memory, copied on a side stream while the device computes."""
+"""Tensors kept in host memory, copied on a side stream while the device computes."""
 
 from __future__ import annotations
 

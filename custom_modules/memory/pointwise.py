@@ -14,8 +14,7 @@ Rotary = tuple[torch.Tensor, torch.Tensor]  # cos and sin: (rows, turned channel
 def normalise(norm: Any, inputs: torch.Tensor) -> torch.Tensor:
     """Apply an RMSNorm. CUDA and the compiler fuse it; elsewhere torch's keeps two float32 copies of the input."""
     fused = inputs.is_cuda or torch.compiler.is_compiling() or type(norm) is not torch.nn.RMSNorm
-    output: torch.Tensor = norm(inputs) if fused else LeanNorm.apply(inputs, norm.weight, norm.eps)
-    return output
+    return norm(inputs) if fused else LeanNorm.apply(inputs, norm.weight, norm.eps)
 
 
 def rotate(states: torch.Tensor, rotary_emb: Rotary) -> torch.Tensor:
@@ -23,8 +22,7 @@ def rotate(states: torch.Tensor, rotary_emb: Rotary) -> torch.Tensor:
     if torch.compiler.is_compiling():
         return stock.apply_rotary(states, rotary_emb)
     cos, sin = (part[:, None, : part.shape[1] // 2].to(states.dtype) for part in rotary_emb)
-    output: torch.Tensor = Rotation.apply(states, cos, sin)
-    return output
+    return Rotation.apply(states, cos, sin)
 
 
 class LeanNorm(torch.autograd.Function):

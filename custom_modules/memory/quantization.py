@@ -69,8 +69,7 @@ def dequantize(
     codes: torch.Tensor, scales: torch.Tensor, scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype
 ) -> torch.Tensor:
     if scheme == "nf4":
-        weight: torch.Tensor = torch.ops.bitsandbytes.dequantize_4bit(codes, scales, NF4_BLOCK, "nf4", shape, dtype)
-        return weight
+        return torch.ops.bitsandbytes.dequantize_4bit(codes, scales, NF4_BLOCK, "nf4", shape, dtype)
     return (codes.view(FP8) if scheme == "fp8" else codes).to(dtype).mul_(scales)
 
 
@@ -85,7 +84,7 @@ class Method(NamedTuple):
 
 
 class QuantizedLinear(torch.nn.Linear):
-    """Replaces a frozen `layer`, with `stored` codes and scales or else by quantising it. `weight` holds the codes."""
+    """Replaces a frozen `layer`, with `stored` codes and scales or else by quantising it. `weight` has the codes."""
 
     rotation: torch.Tensor | None
 
@@ -121,7 +120,7 @@ class QuantizedLinear(torch.nn.Linear):
 
 
 class QuantizedProduct(torch.autograd.Function):
-    """Keeps only the codes for the backward pass; plain autograd would keep every dequantised weight."""
+    """Multiplies by a quantised weight, and saves only the codes. Autograd would save the dequantised weight."""
 
     @staticmethod
     def forward(
@@ -171,8 +170,8 @@ def set_int8_products(model: torch.nn.Module, mode: Int8Products) -> None:
         raise ConfigError(key, f"{mode!r} is not a choice. {suggest(str(mode), get_args(Int8Products))}")
     if mode != "none":
         if not layers:
-            mend = "Set memory.quantize to int8_convrot, or transformer_path to one of ComfyUI's int8 files."
-            raise ConfigError(key, f"needs frozen int8 weights. {mend}")
+            fix = "Set memory.quantize to int8_convrot, or transformer_path to one of ComfyUI's int8 files."
+            raise ConfigError(key, f"needs frozen int8 weights. {fix}")
         for name, layer in layers.items():
             if any(size % int8.SIZE_MULTIPLE for size in layer.method.shape):
                 sizes = f"{name} is {list(layer.method.shape)}"

@@ -64,7 +64,7 @@ class Offload:
 def saving_elsewhere(
     streamer: Streamer, index: int, offload: Offload | None, staying: Iterable[torch.Tensor]
 ) -> AbstractContextManager[Any]:
-    """A scope in which the graph holds no streamed weight of block `index`.
+    """A scope in which the graph keeps no streamed weight of block `index`.
 
     With `offload`, all else that it saves goes to the host, but for `staying`: tensors that outlive the block anyway.
     """
@@ -94,8 +94,7 @@ def run_recomputed(block: Block, rows: torch.Tensor, temb: torch.Tensor, call: B
         with call.visit.again():
             return block(rows, temb, call)
 
-    output: torch.Tensor = checkpoint(run, rows, temb, use_reentrant=False)
-    return output
+    return checkpoint(run, rows, temb, use_reentrant=False)
 
 
 def keep_attention(_: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
@@ -117,5 +116,4 @@ def run_compilable(block: Block, keep: Keep, rows: torch.Tensor, temb: torch.Ten
     if keep == "all":
         return block(rows, temb, call)
     options: dict[str, Any] = {"context_fn": SELECTIVE} if keep == "attention" else {}
-    output: torch.Tensor = checkpoint(run, rows, temb, use_reentrant=False, **options)
-    return output
+    return checkpoint(run, rows, temb, use_reentrant=False, **options)

@@ -48,7 +48,7 @@ class KeptAttention(stock.TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Or else `torch.compile` would be off in this mode, and a chunk's recomputation alone would be fused."""
+        """Allow `torch.compile` in this mode. Otherwise only a chunk's recomputation would be fused."""
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -19,7 +19,7 @@ class Streamed(NamedTuple):
 
 
 class Streamer:
-    """At most two streamed blocks are on the device: the one in use, and the next."""
+    """Brings blocks' weights to the device. At most two blocks are there: the one in use, and the next."""
 
     def __init__(self) -> None:
         self.blocks: dict[int, list[Streamed]] = defaultdict(list)
@@ -44,7 +44,7 @@ class Streamer:
         self.blocks.clear()
 
     def enter(self, index: int, backward: bool) -> None:
-        """Block `index` is about to run. It stays until another does, since its backward pass may still need it."""
+        """Fetch block `index` to run it. It stays until another block runs, since its backward pass may need it."""
         if self._released:
             raise RuntimeError("This transformer's streamed weights were released when its run ended. Load it again.")
         if not self.blocks:
@@ -67,7 +67,7 @@ class Streamer:
     def refer_to(self, index: int, tensor: torch.Tensor) -> Callable[[], torch.Tensor] | None:
         """If `tensor` is a streamed weight of block `index`, or a view of one, return a call that brings it back.
 
-        A graph saves that in its place, since the tensor would hold the weight on the device.
+        A graph saves that in its place, since the tensor would keep the weight on the device.
         """
         for weight in self._weights(index):
             if weight.owner.get_parameter(weight.name).untyped_storage() is tensor.untyped_storage():

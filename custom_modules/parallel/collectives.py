@@ -95,7 +95,7 @@ def summed(numbers: Sequence[float]) -> list[float]:
 
 
 def run_on_all_ranks(work: Callable[[], T]) -> list[T]:
-    """Every process's result of some work on files. If it fails on one, it fails on all."""
+    """Run some work on files on every process, and return all results. If it fails on one, it fails on all."""
     outcome: Any
     try:
         outcome = work()

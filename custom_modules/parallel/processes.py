@@ -22,8 +22,8 @@ WAIT = timedelta(hours=6)  # for one process to download, encode or export while
 
 @dataclass(kw_only=True)
 class ParallelConfig:
-    shard: int = setting(1, "Shard the weights over this many processes; further ones hold replicas.", least=1)
-    sequence: int = setting(1, "This many processes share each sample's rows; further ones take others.", least=1)
+    shard: int = setting(1, "How many processes the weights are sharded over. Further ones are replicas.", least=1)
+    sequence: int = setting(1, "How many processes share a sample's rows. Further ones take other samples.", least=1)
 
     def __post_init__(self) -> None:
         if max(self.shard, self.sequence) % min(self.shard, self.sequence):
@@ -46,8 +46,8 @@ class Processes:
         for key in ("shard", "sequence"):
             if count % (size := getattr(config, key)):
                 launch = "torchrun --nproc-per-node, or accelerate launch --multi_gpu"
-                mend = f"Start a multiple of {size} with {launch}, or lower it."
-                raise ConfigError(f"parallel.{key}", f"is {size}, but the run has {count} process(es). {mend}")
+                fix = f"Start a multiple of {size} with {launch}, or lower parallel.{key}."
+                raise ConfigError(f"parallel.{key}", f"is {size}, but the run has {count} process(es). {fix}")
 
         sizes = sorted({config.shard, config.sequence} - {1})
         meshes = {size: make_mesh(size, count, accelerator.device) for size in sizes}
@@ -76,7 +76,7 @@ class Processes:
 
     @property
     def data_size(self) -> int:
-        """How many different samples are in hand at once."""
+        """How many different samples the processes work on at once."""
         return self.count // (self.sequence_group.size if self.sequence_group else 1)
 
     @property
@@ -97,7 +97,7 @@ class Processes:
         return self.weights_mesh.shape[-1] if self.weights_mesh else 1
 
     def over_shards(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Its sum over the processes that hold one copy of the weights."""
+        """Sum a tensor, in place, over the processes that share one copy of the weights."""
         if self.weights_mesh:
             dist.all_reduce(tensor, group=self.weights_mesh.get_group("within"))
         return tensor

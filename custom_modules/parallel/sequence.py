@@ -1,4 +1,4 @@
-"""Ulysses: each process holds a span of the rows, and trades it for all rows of some heads around attention."""
+"""Ulysses: each process has a span of the rows, and trades it for all rows of some heads around attention."""
 
 from __future__ import annotations
 
@@ -46,19 +46,17 @@ class SequenceGroup:
         query, key, value = map(to_heads, processor.project(attn, rows, rotary_emb))
         output = processor.attend(query, key, value, layout)
         by_sender = Exchange.apply(output.transpose(0, 1), lengths, own, self.group).unflatten(0, (self.size, -1))
-        projected: torch.Tensor = attn.to_out[0](by_sender.permute(2, 1, 0, 3, 4).flatten(2).type_as(rows))
-        return projected
+        return attn.to_out[0](by_sender.permute(2, 1, 0, 3, 4).flatten(2).type_as(rows))
 
     def redistribute(self, rows: torch.Tensor, old: list[int], new: list[int]) -> torch.Tensor:
-        """Move rows between processes, in order. `old` and `new` are the numbers of rows that each one holds."""
+        """Move rows between processes, in order. `old` and `new` are the numbers of rows that each one has."""
         sent, received = overlaps(old, self.rank, new), overlaps(new, self.rank, old)
         moved: torch.Tensor = Exchange.apply(rows.transpose(0, 1), sent, received, self.group)
         return moved.transpose(0, 1)
 
     def gather(self, rows: torch.Tensor, num_rows: int) -> torch.Tensor:
-        """All rows, on every process."""
-        whole: torch.Tensor = Gather.apply(rows, self, num_rows)
-        return whole
+        """Gather all rows on every process."""
+        return Gather.apply(rows, self, num_rows)
 
 
 def overlaps(lengths: list[int], rank: int, other_lengths: list[int]) -> list[int]:
@@ -88,8 +86,9 @@ class Exchange(torch.autograd.Function):
 
 
 class Gather(torch.autograd.Function):
-    """Every process goes on to compute the same loss. Each takes back its own rows' gradient, times the group's size,
-    since gradients are later averaged over all processes where the group's must be summed.
+    """Gathers all rows on every process, so that each computes the same loss.
+
+    Each takes back its own rows' gradient times the group's size, since gradients are later averaged, not summed.
     """
 
     @staticmethod

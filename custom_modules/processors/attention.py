@@ -24,8 +24,7 @@ class AttentionProcessor(Processor):
     def forward(self, attn: Any, hidden_states: torch.Tensor, rotary_emb: Rotary, layout: PackedLayout) -> torch.Tensor:
         """Return attention's output, (batch, rows, hidden) like `hidden_states`. `attn` is the stock module."""
         attended = self.attend(*self.project(attn, hidden_states, rotary_emb), layout)
-        output: torch.Tensor = attn.to_out[0](attended.flatten(2).type_as(hidden_states))
-        return output
+        return attn.to_out[0](attended.flatten(2).type_as(hidden_states))
 
     def project(
         self, attn: Any, hidden_states: torch.Tensor, rotary_emb: Rotary
@@ -66,8 +65,7 @@ class DenseAttention(AttentionProcessor):
             raise ConfigError("backend", str(error)) from None
 
     def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: PackedLayout) -> torch.Tensor:
-        output: torch.Tensor = dispatch_attention_fn(query, key, value, backend=self.backend)
-        return output
+        return dispatch_attention_fn(query, key, value, backend=self.backend)
 
 
 def is_auto(module: torch.nn.Module) -> bool:

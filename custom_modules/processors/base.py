@@ -44,7 +44,7 @@ class Processor(torch.nn.Module):
         running_visit(type(self).__name__).report(name, tensor)
 
 
-@torch.compiler.disable  # a compiled graph would hold one pass's answer for good
+@torch.compiler.disable  # a compiled graph would keep one pass's answer for ever
 def running_visit(asker: str) -> Visit:
     visit = CURRENT_VISIT.get()
     if visit is None:

@@ -35,7 +35,7 @@ class FrameAttention(DenseAttention):
         if window is not None and not 0 <= window <= MOST_FRAMES:
             raise ConfigError("window", f"must be from 0 to {MOST_FRAMES}, or null, got {window}.")
         if len(frames) > MOST_FRAMES:
-            raise ConfigError("frames", f"has {len(frames)} entries, and may have {MOST_FRAMES}.")
+            raise ConfigError("frames", f"has {len(frames)} entries, but the limit is {MOST_FRAMES}.")
         self.frames = (*frames, *(() if window is None else range(-window, window + 1)))
 
     def visible(self, frame: int, count: int) -> list[int]:

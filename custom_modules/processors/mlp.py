@@ -54,8 +54,7 @@ class PlainMLP(MLPProcessor):
     splits = True
 
     def forward(self, ff: Any, hidden_states: torch.Tensor, layout: PackedLayout) -> torch.Tensor:
-        output: torch.Tensor = ff(hidden_states)
-        return output
+        return ff(hidden_states)
 
 
 class ChunkedMLP(PlainMLP):
@@ -91,9 +90,8 @@ class ChunkedMLP(PlainMLP):
                 count *= 2
             size = hidden_states.shape[1] // count
             ends = [(i * size, (i + 1) * size if i < count - 1 else None) for i in range(count)]
-            return torch.cat(
-                [on_chunk(hidden_states[:, start:stop], adaln.table, start) for start, stop in ends], dim=1
-            )
+            outputs = [on_chunk(hidden_states[:, start:stop], adaln.table, start) for start, stop in ends]
+            return torch.cat(outputs, dim=1)
         owners = (ff, adaln.norm, self)
         if torch.is_grad_enabled() and any(stock.has_hooks(module) for owner in owners for module in owner.modules()):
             # A hook may take a loss, so it must see tensors with gradients, which `map_rows` does not make.

@@ -43,7 +43,7 @@ class RandomRouting(RoutingProcessor):
     def __init__(self, share: float = 0.5, blocks: Sequence[int] = (2, 46)) -> None:
         super().__init__(blocks)
         if not 0 <= share < 1:
-            raise ConfigError("share", f"is the share of rows that skip, at least 0 and below 1, got {share}.")
+            raise ConfigError("share", f"is the share of skipped rows, so must be at least 0 and below 1, got {share}.")
         self.share = share
 
     def forward(

@@ -14,7 +14,7 @@ MOST_BYTES = 2**28
 
 
 def measure_bandwidth(device: torch.device, size: int = MOST_BYTES) -> float:
-    """Bytes a second from the host to the device, copied as streamed weights are.
+    """Measure the bytes a second from the host to the device, copied as streamed weights are.
 
     The memory is pinned as far as the open `pinned_pool` allows; within `pinned_pool(0)` this times pageable copies.
     """

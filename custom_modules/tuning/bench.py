@@ -107,7 +107,7 @@ class BlockBench:
         return Timing(forward, forward_backward, max(0.0, self.run(self.new_layout()).forward_backward - slowest))
 
     def new_layout(self) -> PackedLayout:
-        """The job's with a few more text rows, of a length that no candidate has met."""
+        """Return the job's layout with a few more text rows, so that its length is new to every candidate."""
         self.lengths_met += 1
         first, *others = self.job.layout.runs
         return replace(self.job.layout, runs=(first._replace(length=first.length + self.lengths_met), *others))
@@ -144,7 +144,7 @@ class BlockBench:
         )
 
     def check_backend(self, backend: str | None) -> None:
-        """The exactness check, and then the kernel against the default one at the real length, where it may differ."""
+        """Run the exactness check, then compare the kernel with the default at the real length, where it may differ."""
         check_processors(AttnConfig(attention={"backend": backend}), self.device, self.dtype)
         shape = (1, self.job.layout.num_rows, CHECKED_HEADS, self.model.config.attention_head_dim)
         *inputs, grad = (torch.randn(shape, dtype=self.dtype, device=self.device).requires_grad_() for _ in range(4))
@@ -157,7 +157,7 @@ class BlockBench:
         require_close(results(backend), results(None), KERNEL_TOLERANCE[self.dtype], "the default kernel's")
 
     def check_int8(self, setting: Setting) -> None:
-        """Each int8 layer against its dequantised product."""
+        """Compare each int8 layer with its dequantised product."""
         for layer in int8_layers(self.block).values():
             rows, grad = (
                 torch.randn(1, CHECKED_ROWS, width, dtype=self.dtype, device=self.device)
@@ -176,4 +176,4 @@ def require_close(found: list[torch.Tensor], expected: list[torch.Tensor], toler
     for one, other in zip(found, expected, strict=True):
         difference = ((one.float() - other.float()).norm() / other.float().norm()).item()
         if not difference <= tolerance:
-            raise ProcessorError(f"its results are off {whose} by {difference:.1e} of their size.")
+            raise ProcessorError(f"its results differ from {whose} by {difference:.1e} of their size.")

@@ -56,8 +56,7 @@ class TuningJob:
             attention = block.processor(self.attn_config.for_block(block.index).attention)
             return is_auto(attention), any(weight.requires_grad for weight in block.parameters()), block.index
 
-        block: ConfigurableBlock = max(self.model.transformer_blocks, key=merit)
-        return block
+        return max(self.model.transformer_blocks, key=merit)
 
     @property
     def specs(self) -> BlockSpecs:

@@ -48,7 +48,7 @@ class Trial:
             return f"{self.setting}: not used, {self.problem}"
         return (
             f"{self.setting}: {1000 * self.timing.forward:.1f} ms forward, "
-            f"{1000 * self.timing.forward_backward:.1f} ms with backward, {self.timing.new_length:.2f} s a new length"
+            f"{1000 * self.timing.forward_backward:.1f} ms with backward, {self.timing.new_length:.2f} s per new length"
         )
 
 

@@ -25,7 +25,7 @@ WHOLE_BLOCKS = "max_split_size_mb:64"
 def configure_allocator() -> None:
     """Set the allocator to leave few fragments.
 
-    A process that has allocator settings of its own, or that already holds GPU memory, is left as it is. That CUDA has
+    A process that has allocator settings of its own, or that already uses GPU memory, is left as it is. That CUDA has
     started says nothing: importing bitsandbytes starts it.
     """
     if torch.version.hip or not torch.cuda.is_available():
@@ -77,7 +77,7 @@ class SizeWatcher:
         self._previous: Hashable = None
 
     def before(self, size: Hashable) -> None:
-        """A sample of this size is about to run."""
+        """Call this before a sample of this size runs."""
         if self.device.type == "cuda" and self._previous is not None and size != self._previous:
             torch.cuda.empty_cache()
         self._previous = size
@@ -90,7 +90,7 @@ def release_memory() -> None:
 
 
 def peak_memory_gib(device: torch.device) -> float:
-    """The most that this process has held: of tensors on a GPU, of resident memory on the CPU."""
+    """The peak memory of this process: its tensors on a GPU, or its resident memory on the CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / GIB
     memory = psutil.Process().memory_info()
@@ -111,7 +111,7 @@ def peak_reserved_gib(device: torch.device) -> float:
 
 @contextmanager
 def peak_of_tensors(device: torch.device) -> Iterator[list[int]]:
-    """Afterwards the list holds the most bytes that the scope's tensors took at once, by the allocator's records."""
+    """Measure the most bytes that the scope's tensors take at once. The list has that number after the scope."""
     peak: list[int] = []
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

@@ -17,7 +17,7 @@ INSTALL_CUDA_TORCH = (
 
 
 def describe_device(device: torch.device) -> str:
-    """For example "NVIDIA GeForce RTX 4090 (24.0 GiB)", or "CPU"."""
+    """Name a device, for example "NVIDIA GeForce RTX 4090 (24.0 GiB)" or "CPU"."""
     if device.type != "cuda":
         return device.type.upper()
     card = torch.cuda.get_device_properties(device)
@@ -25,7 +25,7 @@ def describe_device(device: torch.device) -> str:
 
 
 def why_no_gpu() -> str:
-    """The reason that a run is on the CPU, and the mend."""
+    """Say why a run is on the CPU, and how to fix that."""
     system = host_system()
     if system == "macos":
         reason = "Apple's GPU is not used: it lacks the float64 that H3's positions need."
@@ -67,7 +67,7 @@ def require_fused_attention(device: torch.device) -> None:
     if (major, minor) < AMPERE:
         raise ConfigError(
             "",
-            f"{describe_device(device)} has compute capability {major}.{minor} and so no fused attention in bf16, "
-            "without which one clip's attention takes about 48 GiB. Use a GeForce RTX 30 series card, an A100 or "
-            "anything newer; CUDA_VISIBLE_DEVICES picks among several cards.",
+            f"{describe_device(device)} has compute capability {major}.{minor}, so it has no fused attention in bf16. "
+            "Without that, one clip's attention needs about 48 GiB. Use a GeForce RTX 30 series card, an A100 or "
+            "anything newer. If you have several cards, choose one with CUDA_VISIBLE_DEVICES.",
         )

@@ -12,7 +12,7 @@ from typing import Literal
 import psutil
 
 GIB = 2**30
-WSL_PINNING_LIMIT = GIB  # NVIDIA documents a limit but no figure; this is the lowest reported
+WSL_PINNING_LIMIT = GIB  # NVIDIA documents a limit but no number; this is the lowest reported
 
 System = Literal["linux", "windows", "wsl", "macos"]
 

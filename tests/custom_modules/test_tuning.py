@@ -72,8 +72,8 @@ def test_kernels_that_raise_or_are_wrong_are_not_used(job, monkeypatch):
     assert (record.chosen, record.timing, record.block_index) == (Setting("_native_flash"), Timing(2, 4, 0), 0)
     _, raised, _, wrong, *wrong_int8 = str(record).splitlines()[1:]
     assert "No available kernel" in raised
-    assert "off the default kernel's" in wrong
-    assert ["off the dequantised products'" in line for line in wrong_int8] == [True, True]
+    assert "differ from the default kernel's" in wrong
+    assert ["differ from the dequantised products'" in line for line in wrong_int8] == [True, True]
     assert Tuning.from_dict(json.loads(json.dumps(record.to_dict()))) == record
 
 
