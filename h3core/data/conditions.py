@@ -56,12 +56,12 @@ class Source:
         return frames * per_frame + 2 * -(-self.samples // geometry.samples_per_latent)
 
     def text_rows(self, geometry: Geometry) -> int:
-        """About what it adds to the text: a row for each patch, of a video once a second, and the labels."""
+        """Estimate the rows it adds to the text: one for each patch (of a video, once a second), and the labels."""
         pictures = -(-self.cut.num_frames // FPS) if self.cut else 0
         return LABEL_ROWS + pictures * (self.size[0] * self.size[1] // geometry.multiple**2 + LABEL_ROWS)
 
     def encoded_frames(self, geometry: Geometry) -> int:
-        """The VAE gets the longest 17n + 5 of them, while the text encoder sees all."""
+        """Count the frames that the VAE gets: the longest 17n + 5 that fits. The text encoder sees all frames."""
         return (geometry.longest_fit(self.cut.num_frames) or 1) if self.cut else 0
 
     def __str__(self) -> str:
@@ -76,13 +76,13 @@ class Source:
 
 
 class Prompt(NamedTuple):
-    """What the text encoder reads: it is shown the conditions too."""
+    """The text encoder's input: a text, and the keyframes or references that it is shown."""
 
     text: str
     conditions: tuple[Source, ...] = ()
 
     def rough_rows(self, geometry: Geometry, picture_weight: int = 1) -> int:
-        """Without a tokenizer: a token takes a byte at least."""
+        """Estimate its rows without a tokenizer, from the fact that a token is at least one byte long."""
         return len(self.text.encode()) + picture_weight * sum(s.text_rows(geometry) for s in self.conditions)
 
 
@@ -106,20 +106,19 @@ def identified(source: Source, content: str) -> Source:
 def keyframe_of_clip(kind: Kind, path: Path, picture: Picture, cut: Cut, content: str) -> Source:
     start = cut.start + ((cut.num_frames - 1) * cut.frame_stride / FPS if kind == "last" else 0.0)
     size = (cut.height, cut.width)
-    return identified(
-        Source(kind, str(path), "", picture, replace(cut, start=start, num_frames=1), size, size), content
-    )
+    frame = replace(cut, start=start, num_frames=1)
+    return identified(Source(kind, str(path), "", picture, frame, size, size), content)
 
 
 def keyframe_for_clip(kind: Kind, path: Path, cut: Cut) -> Source:
-    """Framed as the clip is. Stretched, as in the pipeline, it would teach the model to move things."""
+    """Read a keyframe, framed like its clip. The pipeline's stretching would teach the model to move things."""
     with about(f"{kind} frame", path):
         size = (cut.height, cut.width)
         return checked(Source(kind, str(path), "", probe_picture(path), Cut(0.0, 1, *size), size, size))
 
 
 def keyframes_for_prompt(first: Path | None, last: Path | None, size: tuple[int, int]) -> tuple[Source, ...]:
-    """As in the stock pipeline, the leading keyframe is stretched to `size` and a second one is cropped to it."""
+    """Read a prompt's keyframes as the stock pipeline does: stretch the first to `size`, and crop a second one."""
     sources: list[Source] = []
     files: dict[Kind, Path | None] = {"first": first, "last": last}
     for kind, path in files.items():
@@ -136,12 +135,12 @@ def keyframes_for_prompt(first: Path | None, last: Path | None, size: tuple[int,
 def references(
     paths: Sequence[Path], target: tuple[int, int, int], geometry: Geometry, sounds: Sequence[Path | None] = ()
 ) -> tuple[Source, ...]:
-    """In their order, which the model reads. `target` is the clip's frames, height and width.
+    """Read references, in the order that the model sees them. `target` is the clip's frames, height and width.
 
-    `sounds` replace the tracks.
+    `sounds` are files that replace the videos' sound tracks.
     """
     if len(paths) > MOST_REFERENCES:
-        raise DataError(f"it has {len(paths)} references, and H3 takes {MOST_REFERENCES}; remove some")
+        raise DataError(f"it has {len(paths)} references, and H3 takes at most {MOST_REFERENCES}; remove some")
     sources = []
     for path, sound in itertools.zip_longest(paths, sounds):
         with about("reference", path):
@@ -149,9 +148,9 @@ def references(
     kinds = Counter(source.kind for source in sources)
     for kind, count in kinds.items():
         if count > LIMITS[kind]:
-            raise DataError(f"it has {count} {kind} references, and H3 takes {LIMITS[kind]}; remove some")
+            raise DataError(f"it has {count} {kind} references, and H3 takes at most {LIMITS[kind]}; remove some")
     if set(kinds) == {"audio"}:
-        raise DataError("its only references are sound, which H3 takes only beside an image or a video; add one")
+        raise DataError("its only references are sound, but H3 also needs an image or a video; add one")
     return tuple(sources)
 
 
@@ -171,15 +170,15 @@ def reference(path: Path, sound: Path | None, target: tuple[int, int, int], geom
     frames = round(picture.duration * FPS)
     cut = whole(picture, min(frames, most_frames) or 1)
     if not 1 / MAX_ASPECT <= cut.width / cut.height <= MAX_ASPECT:
-        raise DataError(f"its {cut.width}x{cut.height} pixels are beyond 4:1; crop it")
+        raise DataError(f"it is {cut.width}x{cut.height} pixels, an aspect ratio beyond 4:1; crop it")
     if not picture.duration:
         size = geometry.reference_image_size((cut.height, cut.width), target[1:])
         return Source("image", str(path), "", picture, cut, size, size)
 
     if frames < (least := geometry.frames_per_chunk + geometry.latents_per_chunk):
-        raise DataError(f"it gives {frames} frames at {FPS} fps, and a video reference needs {least}; use a longer one")
+        raise DataError(f"it has {frames} frames at {FPS} fps, but a video reference needs {least}; use a longer one")
     if frames > most_frames:
-        logger.warning("H3 takes only the first %d of the %d frames of the reference %s.", most_frames, frames, path)
+        logger.warning("H3 uses only the first %d of the %d frames of the reference %s.", most_frames, frames, path)
     canvas = (geometry.multiple, geometry.canvas_short_edge, geometry.canvas_max_pixels)
     size = geometry.reference_video_size((cut.height, cut.width), resolve_canvas_size(cut.width, cut.height, *canvas))
     return Source("video", str(path), "", picture, cut, size, size, samples(), str(sound) if sound else None)
@@ -190,7 +189,7 @@ def whole(picture: Picture, num_frames: int) -> Cut:
 
 
 def checked(source: Source, geometry: Geometry | None = None) -> Source:
-    """Decoded once at a small size, so that a damaged file is found before any encoder loads."""
+    """Give a source its id. It is first decoded at a small size, to find damage before any encoder loads."""
     if source.picture and source.cut:
         read_picture(Path(source.path), source.picture, replace(source.cut, height=16, width=16))
     content = picture_digest(Path(source.path))
@@ -202,7 +201,7 @@ def checked(source: Source, geometry: Geometry | None = None) -> Source:
 
 
 def condition_frames(source: Source) -> np.ndarray:
-    """uint8 (frames, height, width, 3)"""
+    """Decode a source's frames as uint8 (frames, height, width, 3)."""
     assert source.picture
     assert source.cut
     cut, (height, width) = source.cut, source.size
@@ -217,7 +216,7 @@ def condition_frames(source: Source) -> np.ndarray:
 
 
 def condition_sound(source: Source, geometry: Geometry) -> np.ndarray | None:
-    """float32 (2, samples)"""
+    """Decode a source's sound as float32 (2, samples)."""
     sound = sound_of(source, geometry)
     return None if sound is None else sound.samples
 

@@ -19,64 +19,89 @@ TASK_KEYS |= dict.fromkeys(("reference_image_short_edge", "reference_video_short
 
 @dataclass(kw_only=True)
 class DataConfig:
-    dataset_name: str = setting(REQUIRED, "A folder of clips, a manifest, a folder of Parquet latents, or a hub id.")
+    dataset_name: str = setting(REQUIRED, "The data: a folder of clips or of Parquet latents, a manifest, or a hub id.")
     dataset_config_name: str | None = setting(None, "The configuration of a dataset that `datasets` loads.")
     dataset_split: str = setting("train", "The split of a dataset that `datasets` loads.")
     video_column: str | None = setting(None, "The column of clips or stills, if its name is not a usual one.")
     caption_column: str | None = setting(None, "The column of captions, if its name is not a usual one.")
     audio_column: str | None = setting(None, "The column of separate sound files, if its name is not a usual one.")
     reference_column: str | None = setting(None, "For ref2va, the column of references, such as `control_path`.")
-    media: Literal["all", "clips", "stills"] = setting("all", "Which of its files to take. Sound alone is a clip.")
+    media: Literal["all", "clips", "stills"] = setting("all", "The kind of files to use. Sound alone counts as a clip.")
 
-    task: Literal["t2va", "fl2va", "ref2va"] = setting("t2va", "Condition on text, keyframes too, or references too.")
-    keyframes: dict[str, float] = setting(
-        dict, "For fl2va, the shares of `first`, `last` and `both`; the rest is t2va. Default: 0.4, 0.1 and 0.25."
+    task: Literal["t2va", "fl2va", "ref2va"] = setting(
+        "t2va", "What the model is given: text (`t2va`), text and keyframes (`fl2va`), or text and references."
     )
-    first_frame_dir: str | None = setting(None, "First frames, named like their clips. Default: the clip's own.")
-    last_frame_dir: str | None = setting(None, "Last frames, likewise.")
+    keyframes: dict[str, float] = setting(
+        dict,
+        "For fl2va, the shares of samples that get the `first`, the `last` or `both` keyframes. The rest get none, "
+        "as in t2va. Default: 0.4, 0.1 and 0.25.",
+    )
+    first_frame_dir: str | None = setting(
+        None, "A folder of first frames, each named like its clip. Default: the clip's own first frame."
+    )
+    last_frame_dir: str | None = setting(
+        None, "A folder of last frames, each named like its clip. Default: the clip's own last frame."
+    )
     reference_dirs: list[str] = setting(list, "For ref2va, folders of references named like their clips, in order.")
     reference_sizes: Literal["diffusers", "comfyui"] | None = setting(
-        None, "Size references as the program that will play the result does. Default: diffusers."
+        None, "The program that will use the result. References are resized as it resizes them. Default: diffusers."
     )
     reference_image_short_edge: int | None = setting(
-        None, "Default: the pipeline's, 2048 for H3.", least=32, most=MAX_SIDE
+        None,
+        "The short side of reference images, in pixels. Default: the pipeline's, 2048 for H3.",
+        least=32,
+        most=MAX_SIDE,
     )
     reference_video_short_edge: int | None = setting(
-        None, "Default: the pipeline's, 768 for H3.", least=32, most=MAX_SIDE
+        None,
+        "The short side of reference videos, in pixels. Default: the pipeline's, 768 for H3.",
+        least=32,
+        most=MAX_SIDE,
     )
-    mask_dir: str | None = setting(None, "Loss masks, still or moving, named like their clips. White counts.")
-    mask_suffix: str | None = setting(None, "Masks lie beside their clips, with this after the name: `-masklabel`.")
+    mask_dir: str | None = setting(
+        None, "A folder of loss masks (images or videos), each named like its clip. White areas are trained."
+    )
+    mask_suffix: str | None = setting(None, "The name ending of masks that are beside their clips, as in `-masklabel`.")
     resolution: tuple[int, int] = setting(
-        (480, 832), "Height and width; one number is a square.", parse=parse_resolution
+        (480, 832), "The height and width to train at. One number means a square.", parse=parse_resolution
     )
-    aspect_buckets: bool = setting(True, "Keep that area and each clip's own shape. Otherwise crop to the centre.")
+    aspect_buckets: bool = setting(
+        True, "Keep each clip's own aspect ratio, at the area of `resolution`. If false, crop the centre to that size."
+    )
     num_frames: int = setting(
-        124, "Frames at 24 fps: 17n + 5, or 1 to train on single frames.", least=1, most=MAX_FRAMES
+        124, "The frames in a sample, at 24 fps: 17n + 5, or 1 to train on single frames.", least=1, most=MAX_FRAMES
     )
-    long_clips: Literal["start", "middle", "windows"] = setting("start", "What to take from a longer clip.")
-    max_windows: int | None = setting(None, "The most windows from one clip, spread evenly over it.", least=1)
+    long_clips: Literal["start", "middle", "windows"] = setting(
+        "start", "The part of a clip to train on if it is longer than `num_frames`. `windows` cuts it into several."
+    )
+    max_windows: int | None = setting(None, "The most windows to take from one clip, spread evenly over it.", least=1)
     frame_stride: int = setting(
-        1, "Take every n-th frame. Above 1 the sound cannot follow, and is dropped.", least=1, most=MAX_FRAMES
+        1, "Take every n-th frame. Above 1, the sound no longer matches and is dropped.", least=1, most=MAX_FRAMES
     )
 
-    trigger_word: str | None = setting(None, "Replaces `[trigger]`, or starts each caption that lacks it.")
+    trigger_word: str | None = setting(
+        None, "The word that replaces `[trigger]` in captions. It is put at the start of a caption that lacks it."
+    )
     default_caption: str | None = setting(None, "The caption of files that have none.")
-    caption_per_line: bool = setting(False, "Each line of a .txt file is a caption of its own.")
+    caption_per_line: bool = setting(False, "Read each line of a .txt file as a separate caption.")
     caption_dropout: float = setting(0.0, "The share of samples trained with the blank prompt.", least=0, most=1)
 
     repeats: int = setting(
-        1, "How often an epoch holds each item, where the manifest does not say.", least=1, most=MAX_REPEATS
+        1, "How often each item appears in an epoch, unless the manifest sets it.", least=1, most=MAX_REPEATS
     )
     folder_repeats: bool | None = setting(
-        None, "Whether a folder `10_name` means ten repeats. Unset: no, with a warning."
+        None, "Whether a folder named `10_name` means ten repeats. If unset, it does not, and you get a warning."
     )
-    pair_sampler_group_size: int = setting(1, "This many neighbouring files are shuffled as one group.", least=1)
-    max_train_samples: int | None = setting(None, "Use only the first items.", least=1)
+    pair_sampler_group_size: int = setting(1, "How many neighbouring files are shuffled as one group.", least=1)
+    max_train_samples: int | None = setting(None, "Train on only this many items, the first in the dataset.", least=1)
     holdout_dataset_name: str | None = setting(None, "A second dataset that is measured and never trained on.")
     holdout_fraction: float = setting(0.0, "The share of files to hold out, chosen by the seed.", least=0, most=0.9)
     strict: bool = setting(False, "Stop at an unusable file instead of leaving it out.")
     seed: int | None = setting(
-        None, "Seeds this trainer's order and noise. Default: the run's, plus its index.", least=0, most=2**63
+        None,
+        "The seed of this trainer's order and noise. Default: the run's seed plus the trainer's index.",
+        least=0,
+        most=2**63,
     )
 
     def __post_init__(self) -> None:
@@ -102,7 +127,7 @@ class DataConfig:
         return [*filter(None, (self.first_frame_dir, self.last_frame_dir, self.mask_dir)), *self.reference_dirs]
 
     def keyframe_shares(self) -> tuple[tuple[str, float], ...]:
-        """`first`, `last`, `both` and `none`, where their share is above 0; empty for the other tasks."""
+        """Return the shares of `first`, `last`, `both` and `none` that are above 0. Only fl2va has any."""
         shares = self.keyframes or KEYFRAMES
         shares = {name: shares.get(name, 0.0) for name in KEYFRAMES} | {"none": 1 - sum(shares.values())}
         return tuple(pair for pair in shares.items() if pair[1] > 1e-9 and self.task == "fl2va")

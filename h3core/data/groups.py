@@ -18,7 +18,7 @@ class Group(tuple[Sample, ...]):
 
 
 def members_by_group(groups: Sequence[int]) -> list[list[int]]:
-    """The positions in each group, given each position's group."""
+    """List the positions in each group, given each position's group."""
     members = defaultdict(list)
     for index, group in enumerate(groups):
         members[group].append(index)

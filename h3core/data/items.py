@@ -57,7 +57,7 @@ class Item:
         return self.picture is not None or self.row is not None
 
     def variants(self) -> dict[tuple[Source, ...], float]:
-        """The sets of conditions that it is trained with, and their shares; the fullest first."""
+        """Map each set of conditions that the item is trained with to its share. The largest set comes first."""
         shares: dict[tuple[Source, ...], float] = defaultdict(float)
         for name, share in self.keyframe_shares or [("both", 1.0)]:
             chosen = tuple(source for source in self.conditions if name in ("both", source.kind))
@@ -65,7 +65,7 @@ class Item:
         return dict(sorted(shares.items(), key=lambda pair: -len(pair[0])))
 
     def rows(self, geometry: Geometry) -> int:
-        """At most, and without the text."""
+        """Count the rows of the item with all its conditions, without the text."""
         conditions = sum(source.rows(geometry) for source in next(iter(self.variants())))
         return conditions + geometry.media_rows(self.cut.num_frames, self.cut.height, self.cut.width)
 
@@ -88,7 +88,7 @@ class Item:
 
 
 def decode_frames(item: Item) -> np.ndarray:
-    """Black for sound alone."""
+    """Decode an item's frames. An item of sound alone gives black frames."""
     if item.picture is None:
         return np.zeros((item.cut.num_frames, item.cut.height, item.cut.width, 3), np.uint8)
     return read_picture(Path(item.path), item.picture, item.cut)
@@ -100,7 +100,7 @@ def decode_sound(item: Item, geometry: Geometry) -> np.ndarray | None:
 
 
 def sound_of(item: Item, geometry: Geometry) -> Sound | None:
-    """Of its sound file, or else its own track."""
+    """Read an item's sound from its sound file, or else from the clip's own track."""
     samples, rate = geometry.audio_samples(item.cut.num_frames), geometry.sample_rate
     if item.audio_path or item.picture is None:
         return inspect_sound(Path(item.audio_path or item.path), item.cut.start, samples, rate, separate=True)
@@ -110,5 +110,5 @@ def sound_of(item: Item, geometry: Geometry) -> Sound | None:
 
 
 def decode(item: Item, geometry: Geometry) -> Clip:
-    """What the encoders get."""
+    """Decode an item into the frames and sound that the encoders get."""
     return Clip(decode_frames(item), decode_sound(item, geometry), geometry.sample_rate)

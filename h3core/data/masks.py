@@ -35,18 +35,18 @@ class Mask:
 
 
 def mask_for(path: Path, clip: Picture, cut: Cut, geometry: Geometry) -> Mask:
-    """The mask covers the clip's whole picture and time, at any size, and is cut as the clip is."""
+    """Read and check a mask. It covers the clip's whole picture and time, at any size, and is cut like the clip."""
     with about("mask", path):
         picture = probe_picture(path)
         if not math.isclose(picture.width / picture.height, clip.width / clip.height, rel_tol=0.02):
-            sizes = f"{picture.width:.0f}x{picture.height:.0f} against {clip.width:.0f}x{clip.height:.0f}"
-            raise DataError(f"its shape is not the clip's ({sizes}); make it the same")
+            sizes = f"{picture.width:.0f}x{picture.height:.0f} instead of {clip.width:.0f}x{clip.height:.0f}"
+            raise DataError(f"its shape differs from the clip's ({sizes}); give it the same aspect ratio")
         is_transparent = not is_opaque(path) if is_image(path) else has_side_alpha(path)
         if is_transparent:
             raise DataError("it is transparent in places; save it as white on black")
         end = cut.start + (cut.num_frames - 1) * cut.frame_stride / FPS
         if picture.duration and picture.duration < end:
-            raise DataError(f"it ends at {picture.duration:.2f} s, before the clip's {end:.2f} s; make it as long")
+            raise DataError(f"it ends at {picture.duration:.2f} s, but the clip needs {end:.2f} s; make it longer")
         if cut.crop:
             scales = (picture.width / clip.width, picture.height / clip.height) * 2
             left, top, width, height = (int(side * scale) for side, scale in zip(cut.crop, scales, strict=True))
@@ -54,12 +54,12 @@ def mask_for(path: Path, clip: Picture, cut: Cut, geometry: Geometry) -> Mask:
         cut = cut if picture.duration else replace(cut, start=0.0, num_frames=1)
         mask = Mask(str(path), digest(DECODING_VERSION, media_digest(path), asdict(cut)), picture, cut)
         if not mask_weights(mask, geometry).any():
-            raise DataError("it is black wherever the clip is trained; paint what counts in white")
+            raise DataError("it is black wherever the clip is trained; paint the areas to train in white")
         return mask
 
 
 def mask_weights(mask: Mask, geometry: Geometry) -> torch.Tensor:
-    """(latent frames or 1, latent height, latent width): the mean brightness of the pixels under each latent."""
+    """Average the mask's brightness under each latent, to (latent frames or 1, latent height, latent width)."""
     frames = torch.from_numpy(read_picture(Path(mask.path), mask.picture, mask.cut))
     cells = torch.cat(
         [torch.nn.functional.avg_pool2d(frame.float().mean(-1)[None], geometry.spatial_ratio) for frame in frames]

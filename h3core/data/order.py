@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
 
 from h3core.data.dataset import Draw
+from h3core.data.groups import members_by_group
 from h3core.files import derive_seed
 
 
 def shuffled_units(groups: Sequence[int], repeats: Sequence[int]) -> list[list[int]]:
     """List what an epoch shuffles: each group once for every repeat, with the members that have that many."""
-    members, units = defaultdict(list), []
-    for index, group in enumerate(groups):
-        members[group].append(index)
-    for indices in members.values():
+    units = []
+    for indices in members_by_group(groups):
         turns_done = 0
         for turns in sorted({repeats[index] for index in indices}):
             units += [[index for index in indices if repeats[index] >= turns]] * (turns - turns_done)

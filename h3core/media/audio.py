@@ -47,13 +47,13 @@ class Sound(NamedTuple):
 
 
 def read_sound(path: Path, start: float, num_samples: int, rate: int, *, separate: bool = False) -> np.ndarray | None:
-    """The samples of `inspect_sound`."""
+    """Read sound like `inspect_sound`, and return only the samples."""
     sound = inspect_sound(path, start, num_samples, rate, separate=separate)
     return None if sound is None else sound.samples
 
 
 def inspect_sound(path: Path, start: float, num_samples: int, rate: int, *, separate: bool = False) -> Sound | None:
-    """`num_samples` from the timestamp `start`, or None without a track.
+    """Read `num_samples` from the timestamp `start`. Return None if the file has no sound track.
 
     A `separate` audio file has no clock in common with the picture, so `start` counts from its first sample.
     """
@@ -75,7 +75,7 @@ def inspect_sound(path: Path, start: float, num_samples: int, rate: int, *, sepa
             break
     sound = place(pieces, begin, num_samples, rate)
     if not np.isfinite(sound.samples).all():
-        raise DataError(f"{what} holds values that are not numbers; export it again")
+        raise DataError(f"{what} has values that are not numbers; export it again")
     return sound._replace(samples=sound.samples / max(1.0, float(np.abs(sound.samples).max())))  # a downmix can clip
 
 
@@ -172,8 +172,7 @@ def to_stereo(frame: av.AudioFrame) -> np.ndarray:
         (packed,) = av.AudioResampler(format="flt").resample(frame)
         channels = packed.to_ndarray().reshape(-1, len(names)).T
     gains = [(1.0, 1.0)] if len(names) == 1 else [DOWNMIX.get(name, (SIDE, SIDE)) for name in names]
-    stereo: np.ndarray = np.array(gains, dtype=np.float32).T @ channels
-    return stereo
+    return np.array(gains, dtype=np.float32).T @ channels
 
 
 def resample(sound: np.ndarray, source_rate: int, rate: int) -> np.ndarray:

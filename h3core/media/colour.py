@@ -18,7 +18,7 @@ SCALING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FUL
 
 
 def to_rgb(frame: av.VideoFrame, width: int, height: int, reformatter: VideoReformatter) -> np.ndarray:
-    """uint8 (height, width, 3)"""
+    """Convert and scale a frame to uint8 (height, width, 3)."""
     hdr = frame.color_trc in (PQ, HLG)
     if frame.colorspace == UNSPECIFIED:  # guessed as players do
         frame.colorspace = BT2020 if hdr else BT709 if frame.width >= 1280 or frame.height > 576 else BT601
@@ -43,7 +43,7 @@ def to_rgb(frame: av.VideoFrame, width: int, height: int, reformatter: VideoRefo
 
 
 def from_ycgco(frame: av.VideoFrame, width: int, height: int, reformatter: VideoReformatter) -> np.ndarray:
-    """FFmpeg only scales the planes here, since it lacks this matrix."""
+    """Convert a YCgCo frame. FFmpeg lacks this matrix, so it only scales the planes."""
     frame.colorspace = BT709
     scaled = reformatter.reformat(
         frame, width, height, "yuv444p", interpolation=SCALING, dst_color_range=ColorRange.JPEG, threads=1
@@ -56,8 +56,7 @@ def from_ycgco(frame: av.VideoFrame, width: int, height: int, reformatter: Video
 
 def over_white(rgba: np.ndarray) -> np.ndarray:
     alpha = rgba[..., 3:].astype(np.float32) / 255
-    blended: np.ndarray = (rgba[..., :3] * alpha + 255 * (1 - alpha)).round().astype(np.uint8)
-    return blended
+    return (rgba[..., :3] * alpha + 255 * (1 - alpha)).round().astype(np.uint8)
 
 
 def tone_map(pixels: np.ndarray, transfer: int, wide_gamut: bool) -> np.ndarray:
@@ -69,18 +68,15 @@ def tone_map(pixels: np.ndarray, transfer: int, wide_gamut: bool) -> np.ndarray:
     peak = np.maximum(light.max(axis=-1, keepdims=True), KNEE)
     excess = (peak - KNEE) / (1 - KNEE)
     light *= (KNEE + (1 - KNEE) * excess / (1 + excess)) / peak
-    mapped: np.ndarray = (255 * light ** (1 / 2.4)).round().astype(np.uint8)
-    return mapped
+    return (255 * light ** (1 / 2.4)).round().astype(np.uint8)
 
 
 def pq_to_nits(signal: np.ndarray) -> np.ndarray:
     root = signal ** (1 / 78.84375)
-    nits: np.ndarray = 10_000 * (np.maximum(root - 0.8359375, 0) / (18.8515625 - 18.6875 * root)) ** (16384 / 2610)
-    return nits
+    return 10_000 * (np.maximum(root - 0.8359375, 0) / (18.8515625 - 18.6875 * root)) ** (16384 / 2610)
 
 
 def hlg_to_nits(signal: np.ndarray) -> np.ndarray:
-    """On the 1000-nit reference display of ITU-R BT.2100."""
+    """Convert HLG to nits, on the 1000-nit reference display of ITU-R BT.2100."""
     scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
-    nits: np.ndarray = 1000 * scene * (scene @ BT2020_LUMA)[..., None] ** 0.2
-    return nits
+    return 1000 * scene * (scene @ BT2020_LUMA)[..., None] ** 0.2

@@ -18,7 +18,7 @@ IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".t
 AUDIO_SUFFIXES = (".wav", ".flac", ".m4a", ".mp3", ".ogg", ".opus", ".aac")  # the first one found is used
 MAX_SIDE = 16_384
 MAX_PIXELS = 80_000_000
-# Only containers that hold their own data. Playlists (hls, concat, dash) would open other files and addresses.
+# Only containers that carry their own data. Playlists (hls, concat, dash) would open other files and addresses.
 OPTIONS = {
     "format_whitelist": "mov,matroska,avi,gif,mpegts,mpeg,flv,asf,mxf,wav,w64,flac,mp3,ogg,aac,aiff",
     "protocol_whitelist": "none",
@@ -36,14 +36,14 @@ def is_sound(path: Path) -> bool:
 
 @contextmanager
 def open_media(path: Path, what: str = "it") -> Iterator[InputContainer]:
-    """Failures, also while reading, become a DataError about `what`."""
+    """Open a media file. Failures, also while reading, become a DataError about `what`."""
     try:
         # A file object, so that FFmpeg never reads the name as an address.
         with path.open("rb") as file:
             try:
                 container = av.open(file, mode="r", options=OPTIONS, metadata_errors="ignore")
             except (av.FFmpegError, OSError):
-                raise DataError(f"{what} is damaged, a playlist, or no media file; export it again") from None
+                raise DataError(f"{what} is damaged, a playlist, or not a media file; export it again") from None
             with container:
                 yield container
     except (av.FFmpegError, OSError) as error:
@@ -52,12 +52,12 @@ def open_media(path: Path, what: str = "it") -> Iterator[InputContainer]:
 
 def check_frame_size(width: int, height: int) -> None:
     if max(width, height) > MAX_SIDE or width * height > MAX_PIXELS:
-        limit = f"{MAX_SIDE} a side and {MAX_PIXELS // 10**6} megapixels"
+        limit = f"{MAX_SIDE} pixels a side and {MAX_PIXELS // 10**6} megapixels"
         raise DataError(f"its {width}x{height} pixels are over the limit of {limit}; scale it down")
 
 
 def best_video(container: InputContainer) -> av.VideoStream:
-    """The largest moving picture."""
+    """Choose the largest video stream that is not a cover picture."""
     streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
     if not streams:
         raise DataError("it has no video stream; remove it from the dataset")
@@ -69,7 +69,7 @@ def best_video(container: InputContainer) -> av.VideoStream:
 
 
 def best_audio(container: InputContainer) -> av.AudioStream | None:
-    """The default track, and among equals the richest."""
+    """Choose the default sound track. Among several, choose by sample rate, channels and bit rate."""
     if not container.streams.audio:
         return None
     streams = [stream for stream in container.streams.audio if stream.codec_context is not None]

@@ -31,16 +31,16 @@ def are_numbered(files: list[Path]) -> bool:
 def probe_frames(folder: Path) -> Picture:
     files = frame_files(folder)
     if len(files) < 2 or not are_numbered(files):
-        raise DataError("it is a folder, but not one of numbered frames; list its files one by one")
+        raise DataError("it is a folder, but its files are not numbered frames; list its files one by one")
     first = probe_image(files[0])
     for file in files:
         if probe_image(file) != first:
-            raise DataError(f"its frames {files[0].name} and {file.name} differ in size; make them alike")
+            raise DataError(f"its frames {files[0].name} and {file.name} differ in size; make them equal")
     return replace(first, duration=len(files) / FPS, interval=1 / FPS)
 
 
 def read_frame_folder(folder: Path, cut: Cut) -> np.ndarray:
-    """uint8 (frames, height, width, 3)"""
+    """Read a cut from a folder of frames, as uint8 (frames, height, width, 3)."""
     files, first = frame_files(folder), round(cut.start * FPS)
     numbers = (min(first + index * cut.frame_stride, len(files) - 1) for index in range(cut.num_frames))
     return np.concatenate([read_image(files[number], cut) for number in numbers])

@@ -58,7 +58,7 @@ def has_16_bit_colour_key(path: Path) -> bool:
 
 
 def read_image(path: Path, cut: Cut) -> np.ndarray:
-    """uint8 (1, height, width, 3) in sRGB, with white behind anything transparent."""
+    """Read a still as uint8 (1, height, width, 3) in sRGB, with white behind anything transparent."""
     with open_image(path) as opened:
         image = to_srgb(ImageOps.exif_transpose(opened))
     framing = Framing(image.width, image.height, cut)

@@ -21,14 +21,14 @@ def probe_picture(path: Path) -> Picture:
 
 
 def read_picture(path: Path, picture: Picture, cut: Cut) -> np.ndarray:
-    """uint8 (frames, height, width, 3)"""
+    """Read a cut as uint8 (frames, height, width, 3)."""
     if path.is_dir():
         return read_frame_folder(path, cut)
     return read_image(path, cut) if is_image(path) else read_frames(path, picture, cut)
 
 
 def media_stamp(path: Path) -> list[object]:
-    """Changes whenever the file, or a frame in the folder, may have."""
+    """Return a stamp that changes whenever the file, or a frame in the folder, may have changed."""
     return [*map(file_stamp, frame_files(path))] if path.is_dir() else file_stamp(path)
 
 
@@ -38,12 +38,12 @@ def media_digest(path: Path) -> str:
 
 @once_per_file()
 def digest_once(path: Path) -> str:
-    """A manifest may cut one long file into hundreds of rows."""
+    """Hash a file only once. A manifest may cut one long file into hundreds of rows."""
     return file_digest(path)
 
 
 def picture_digest(path: Path) -> str:
-    """What a picture's cache keys are made from. Caches may hold the marked kinds with their hidden colour."""
+    """Hash a picture for cache keys. Two kinds get a mark, since old entries may show their hidden colour."""
     if path.is_dir() or is_sound(path):
         return media_digest(path)
     over_white = has_16_bit_colour_key(path) if is_image(path) else has_side_alpha(path)

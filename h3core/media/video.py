@@ -40,7 +40,7 @@ class Picture:
 
 @once_per_file()
 def probe_video(path: Path) -> Picture:
-    """Times come from the packets, since headers lack or misstate them. Only the first frame is decoded."""
+    """Find a video's size and times. The times come from the packets, since headers can be wrong or missing."""
     with open_media(path) as container:
         stream = best_video(container)
         first, last, last_duration, count = math.inf, -math.inf, 0, 0
@@ -128,7 +128,7 @@ def lead_of(picture: Picture) -> float:
 
 
 def read_frames(path: Path, picture: Picture, cut: Cut) -> np.ndarray:
-    """uint8 (frames, height, width, 3)"""
+    """Read a cut as uint8 (frames, height, width, 3)."""
     lead = lead_of(picture)
     times = [picture.origin + cut.start + index * cut.frame_stride / FPS + lead for index in range(cut.num_frames)]
     # Some containers seek to a point after the time asked for; then seek further back, and at last not at all.
@@ -148,7 +148,7 @@ def read_frames(path: Path, picture: Picture, cut: Cut) -> np.ndarray:
 def pick_frames(
     source: Iterator[tuple[float, av.VideoFrame]], times: list[float], picture: Picture, cut: Cut, sought: bool
 ) -> np.ndarray | None:
-    """The frame on show at each time, or None if a seek went past the first."""
+    """Pick the frame that is shown at each time. Return None if a seek went past the first time."""
     shown_at, shown = next(source, (0.0, None))
     if shown is None or (sought and shown_at > times[0]):
         return None

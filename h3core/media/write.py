@@ -20,7 +20,7 @@ SIGNATURE = "written by h3core"
 
 
 def write_mp4(path: Path, clip: Clip, *, lossless: bool = False) -> None:
-    """H.264 and AAC, which play anywhere; or `lossless` RGB H.264 and 24-bit FLAC, which VLC and mpv play."""
+    """Write H.264 and AAC, which play anywhere, or `lossless` RGB H.264 and 24-bit FLAC, which VLC and mpv play."""
     with atomic(path) as partial, av.open(str(partial.absolute()), "w", format="mp4") as container:
         container.metadata["comment"] = SIGNATURE
         lossy = {"crf": "16", "mbtree": "0"}  # with its macroblock tree, x264 encodes equal frames unequally

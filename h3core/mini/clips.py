@@ -16,7 +16,7 @@ CAPTION = f"a {world.CONCEPT_NAME} bounces sideways"
 def draw_clips(
     folder: str | os.PathLike[str], count: int = 7, *, num_frames: int = 22, sound: bool = True
 ) -> list[Path]:
-    """Captioned clips of a zorb, a magenta ring with a shrill tone. Files that exist are left as they are."""
+    """Write captioned clips of a zorb, a magenta ring with a shrill tone. Existing files are not changed."""
     paths = [Path(folder, f"{index:02d}.mp4") for index in range(count)]
     for index, path in enumerate(paths):
         phase = index * world.CROSSING // count

@@ -64,15 +64,15 @@ def read_clip(clip: Clip) -> Reading:
     travel = np.ptp(corners, axis=0)
     axis = int(travel.argmax())
     moves = travel[axis] > max(2 * world.SPEED, 2 * travel[1 - axis])
-    offset = (
-        worst_offset(find_hits(corners[:, axis]), find_onsets(mono, clip.sample_rate), len(masks)) if moves else None
-    )
-    motion = world.MOTIONS[1 - axis] if moves else None
+    offset = motion = None
+    if moves:
+        offset = worst_offset(find_hits(corners[:, axis]), find_onsets(mono, clip.sample_rate), len(masks))
+        motion = world.MOTIONS[1 - axis]
     return Reading(read_colour(clip.frames[masks]), read_shape(masks, corners), motion, pitch, offset)
 
 
 def corner_of(mask: np.ndarray) -> tuple[int, int]:
-    """The top left of the sprite-sized window that holds most of the mask; the middle one among equals."""
+    """The top left of the sprite-sized window that contains most of the mask; the middle one among equals."""
     sums = [np.convolve(mask.sum(axis=other), np.ones(world.SPRITE), "valid") for other in (1, 0)]
     top, left = (round(np.flatnonzero(total == total.max()).mean()) for total in sums)
     return top, left
@@ -119,7 +119,7 @@ def find_onsets(mono: np.ndarray, rate: int) -> list[float]:
 
 
 def worst_offset(hits: list[float], onsets: list[float], num_frames: int) -> float | None:
-    """Every hit needs a tone and every tone a hit. Those at the clip's ends are exempt: the other may be cut off."""
+    """Find the largest gap between a hit and its tone. Skip the clip's ends, where one of them may be cut off."""
     if not hits or not onsets:
         return None
     offsets = np.subtract.outer(onsets, hits)  # (onsets, hits)

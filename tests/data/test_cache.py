@@ -245,9 +245,9 @@ def test_exported_parquet_has_fastvideos_columns_and_trains_the_same(make_config
         folder = train(make_config(trainer, max_train_steps=3, output_dir=tmp_path / name)).output_dir
         losses.append([line["loss"] for line in read_metrics(folder)])
     assert losses[0] == losses[1]
-    with pytest.raises(DataError, match="already holds"):
+    with pytest.raises(DataError, match="already has"):
         preprocess(make_config(), fastvideo_dir=tmp_path / "foreign")
-    with pytest.raises(DataError, match="holds footage"):
+    with pytest.raises(DataError, match="has footage"):
         preprocess(make_config(), fastvideo_dir=draw_clip(tmp_path / "clips" / "a.mp4").parent)
 
 

@@ -34,7 +34,7 @@ def test_forms_of_captions(put, caplog, name, texts, expected):
 
 
 def test_lists_of_unequal_length_are_refused(put):
-    with pytest.raises(DataError, match=r"lists 2 files, and prompt\.txt has 1"):
+    with pytest.raises(DataError, match=r"lists 2 files, but prompt\.txt has 1"):
         look(put("a.mp4", "b.mp4", **{"videos.txt": "a.mp4\nb.mp4", "prompt.txt": "\nof b"}))
 
 

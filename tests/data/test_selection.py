@@ -52,5 +52,5 @@ def test_a_holdout_that_takes_far_more_than_was_asked_is_named(put, caplog):
 
 def test_an_epoch_has_a_limit(put):
     folder = put("a.mp4", **{"m.csv": "video,text,repeats\n" + "a.mp4,x,999999\n" * 11})
-    with pytest.raises(DataError, match="over 10,000,000"):
+    with pytest.raises(DataError, match="the limit is 10,000,000"):
         look(folder / "m.csv", review=True)

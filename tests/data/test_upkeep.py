@@ -54,5 +54,5 @@ def test_a_full_cache_works_read_only(make_config, clips, tmp_path, monkeypatch)
     before = set(Cache(None).root.rglob("*"))
     preprocess(make_config({"dataset_name": tmp_path / "moved" / "red.mp4"}))
     assert set(Cache(None).root.rglob("*")) == before
-    with pytest.raises(DataError, match="lacks 3 entries, and cannot be written"):
+    with pytest.raises(DataError, match="is missing 3 entries, and cannot be written"):
         preprocess(make_config({"dataset_name": clips / "blue.mp4"}))

@@ -26,7 +26,7 @@ def to_cells(name: str, tensor: torch.Tensor) -> dict[str, Any]:
 
 
 def from_cells(name: str, row: Mapping[str, Any]) -> torch.Tensor:
-    """Raises ValueError if the cells do not fit together."""
+    """Read a tensor from a row's three cells. Raise ValueError if they do not fit together."""
     try:
         dtype = DTYPES[row[f"{name}_dtype"].removeprefix("torch.")]
         return torch.frombuffer(bytearray(row[f"{name}_bytes"]), dtype=dtype).reshape(row[f"{name}_shape"])

@@ -1,4 +1,4 @@
-"""What the cache holds: its own files by kind, and the entries that a dataset's items use."""
+"""List what is in the cache: its own files by kind, and the entries that a dataset's items use."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class File(NamedTuple):
 
 
 def own_files(cache: Cache) -> Iterator[File]:
-    """The files that are named and placed as ours are. No link is followed or listed."""
+    """List the files that are named and placed like our cache files. Links are neither followed nor listed."""
     for kind in (*LATENT_KINDS, "media", *RECORD_KINDS):
         folder, pattern = cache.root / kind, MEDIA_NAME if kind == "media" else SHARDED_NAME
         if folder.is_symlink():
@@ -45,7 +45,7 @@ def own_files(cache: Cache) -> Iterator[File]:
 
 
 def entries_of(item: Item, keys: Keys) -> set[str]:
-    """All that training reads for an item, but for the blank prompt."""
+    """List the entries that training reads for an item, except the blank prompt."""
     entries = {keys.video(item), keys.audio(item), keys.mask(item)}
     for sources in item.variants():
         entries.update(keys.texts(item, sources))
@@ -61,7 +61,7 @@ def entries_of_prompt(prompt: Prompt, keys: Keys) -> set[str]:
 
 
 def record_uses(items: Iterable[Item], keys: Keys) -> None:
-    """Add the items' entries to those of their datasets, for `h3core cache` to tell whose they are."""
+    """Record which entries each dataset uses, so that `h3core cache` can list them by dataset."""
     by_dataset: dict[str, set[str]] = defaultdict(set)
     for item in items:
         if item.dataset:

@@ -1,4 +1,4 @@
-"""Which cache entry holds an item's video, sound or caption under a given checkpoint."""
+"""Name the cache entries of an item's video, sound and captions, for a given checkpoint."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Keys:
         return "video/" + (item.video_id if item.row is not None else digest(self.fingerprint("vae"), item.video_id))
 
     def audio(self, item: Item) -> str:
-        """Encoded silence for an item without sound."""
+        """Name the entry of the item's sound. For an item without sound, that entry is encoded silence."""
         if item.row is not None and item.audio_id:
             return f"audio/{item.audio_id}"
         sound = item.audio_id or ("silence", self.model.geometry.audio_samples(item.cut.num_frames))
@@ -36,7 +36,7 @@ class Keys:
         return "text/" + digest(self.fingerprint("text_encoder"), self.fingerprint("tokenizer"), caption, *shown)
 
     def condition(self, source: Source) -> tuple[str | None, str | None]:
-        """The entries of its picture and of its sound."""
+        """Name the entries of a keyframe's or reference's picture and sound."""
         video = "video/" + digest(self.fingerprint("vae"), source.id) if source.cut else None
         return video, "audio/" + digest(self.fingerprint("audio_vae"), source.id) if source.samples else None
 
@@ -47,7 +47,7 @@ class Keys:
         return [f"text/{item.text_id}"] if item.text_id else [self.text(text, conditions) for text in item.captions]
 
     def fingerprint(self, component: str) -> str:
-        """A digest of the component's files. If they are gone or out of reach, the one they last had."""
+        """Hash the component's files. If they are gone or cannot be reached, return their last fingerprint."""
         if component not in self._fingerprints:
             if files := self._digests(component):
                 known = digest(files)
@@ -59,8 +59,7 @@ class Keys:
 
     def last_fingerprint(self, component: str) -> str | None:
         """The fingerprint that the component had when this cache last saw its files."""
-        known: str | None = self.cache.recall("encoders", self._origin(component))
-        return known
+        return self.cache.recall("encoders", self._origin(component))
 
     def _origin(self, component: str) -> list[str]:
         model = self.model
@@ -72,7 +71,7 @@ class Keys:
         return origin
 
     def _offline_fingerprint(self, component: str) -> str:
-        """Of what the hub's cache holds. That may be only some of the text encoder's shards."""
+        """Hash the files that are on this machine. The hub's cache may have only some text encoder shards."""
         model = self.model
         if component in model.single_files:
             return digest(self._with_config(component, self.cache.content_digest(model.single_file(component))))
@@ -84,7 +83,7 @@ class Keys:
         return digest(self._digests_in(model.folder(component)))
 
     def _single_file_digests(self, component: str) -> dict[str, str]:
-        """The same for a file on the hub and for a copy of it here, whatever that is called."""
+        """Hash a component's single file. A file on the hub and a local copy of any name give the same result."""
         name = self.model.single_files[component]
         if os.path.isfile(name):
             return self._with_config(component, self.cache.content_digest(Path(name)))

@@ -62,12 +62,12 @@ class Cache:
             (self.root / "locks").mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.root / "locks").close()
         except OSError as error:
-            problem = f"The cache {self.root} lacks {missing} entries, and cannot be written ({error.strerror})."
-            mend = mend or "Fill it with `h3core preprocess` where it can, or set cache_dir."
+            problem = f"The cache {self.root} is missing {missing} entries, and cannot be written ({error.strerror})."
+            mend = mend or "Run `h3core preprocess` where the cache is writable, or set cache_dir to another folder."
             raise DataError(f"{problem} {mend}") from None
 
     def lock(self, entry: str) -> FileLock:
-        """Held by the process that is encoding the entry. The system frees it if that process dies."""
+        """Return the lock that a process takes while it encodes the entry. The system frees it if that process dies."""
         path = self.root / "locks" / entry.replace("/", "-")
         path.parent.mkdir(parents=True, exist_ok=True)
         return FileLock(path)
@@ -79,7 +79,7 @@ class Cache:
         self.keep_record(self.path(f"{kind}/{digest(key)}", ".json"), (json.dumps(value, indent=1) + "\n").encode())
 
     def keep_record(self, path: Path, content: bytes) -> None:
-        """Write a file that this run can do without. A read-only cache goes without it."""
+        """Write a file that the run does not depend on. In a read-only cache, skip it."""
         if path.exists() and path.read_bytes() == content:
             return
         try:
@@ -101,7 +101,7 @@ class Cache:
 
 
 def weights_digest(path: Path) -> str:
-    """As `file_digest`, under a progress bar: tens of gigabytes take minutes."""
+    """Hash a file like `file_digest`, with a progress bar, since tens of gigabytes take minutes."""
     sha256 = hashlib.sha256()
     bar = progress(f"Hashing {path.name}", path.stat().st_size, transient=True, in_bytes=True)
     with bar, path.open("rb") as file:

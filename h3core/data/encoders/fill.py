@@ -53,7 +53,7 @@ def fill_cache(
 ) -> None:
     """Encode what the cache lacks. `dtype` is the text encoder's; the VAEs encode in float32.
 
-    The `optional_prompts` are no reason to load the text encoder, and are encoded only along with others.
+    The `optional_prompts` are encoded only if other prompts need the text encoder anyway.
     """
     cache, model, geometry = keys.cache, keys.model, keys.model.geometry
     imports: dict[str, list[Item]] = defaultdict(list)
@@ -123,9 +123,9 @@ def condition_audio_arguments(source: Source, geometry: Geometry) -> tuple[np.nd
 
 
 def text_jobs(prompts: Mapping[str, Prompt], geometry: Geometry) -> Iterator[Job]:
-    """Large batches, since each one reads the encoder from disk. Prompts with the same conditions are neighbours."""
+    """Group prompts into large batches, since each reads the encoder from disk. Equal conditions stay together."""
     order = sorted(prompts, key=lambda entry: [source.id for source in prompts[entry].conditions])
-    # A picture's rows are held four times, since Qwen adds to them after each of its first three layers.
+    # A picture's rows are stored four times, since Qwen adds to them after each of its first three layers.
     sizes = itertools.accumulate(prompts[entry].rough_rows(geometry, 4) for entry in order)
     for _, group in itertools.groupby(zip(sizes, order, strict=True), lambda pair: pair[0] // TEXT_BATCH_ROWS):
         entries = tuple(entry for _, entry in group)
@@ -153,7 +153,7 @@ def encode_all(
 
 
 def claimed(jobs: Sequence[Job], cache: Cache) -> Generator[tuple[Job, Future[tuple[Any, ...]]]]:
-    """The jobs that no other process has taken, decoded ahead. It ends only when every entry is in the cache."""
+    """Yield the jobs that no other process has taken, decoded ahead. End only when every entry is in the cache."""
     ahead: deque[tuple[Job, Future[tuple[Any, ...]], FileLock]] = deque()
 
     def is_done(job: Job) -> bool:

@@ -43,7 +43,7 @@ class TextEncoder:
         return [{"embeds": prompt.states[0], "tags": prompt.tags} for prompt in batch]
 
     def present(self, prompt: Prompt) -> Presented:
-        """What the first text layer gets."""
+        """Turn a prompt into the input of the first text layer."""
         if self.vision and prompt.conditions:
             return self.vision(prompt)
         tokens = torch.tensor(self.tokenizer(prompt.text, add_special_tokens=False)["input_ids"], dtype=torch.long)

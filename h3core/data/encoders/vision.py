@@ -80,17 +80,15 @@ class Vision:
         return self.presented(state.get("text_token_tags"))
 
     def presented(self, tags: torch.Tensor) -> Presented:
-        """What the last call of `encoder` handed to the text layers."""
+        """Collect what the last call of `encoder` passed to the text layers."""
         handed = self.text_layers.handed
-        states, positions, rows = (
-            t.cpu() for t in (handed.inputs_embeds, handed.position_ids, handed.visual_pos_masks)
-        )
+        states, positions, rows = handed.inputs_embeds, handed.position_ids, handed.visual_pos_masks
         additions = tuple(addition.cpu() for addition in handed.deepstack_visual_embeds)
-        return Presented(states, tags, positions, rows, additions)
+        return Presented(states.cpu(), tags, positions.cpu(), rows.cpu(), additions)
 
 
 def as_stock(source: Source) -> Any:
-    """The text encoder is told that there is sound, and never hears it."""
+    """Turn a source into a stock reference. The text encoder is told that there is sound, but never gets it."""
     sound = torch.empty(2, 0) if source.samples else None
     if source.kind == "audio":
         return references.MiniMaxH3AudioReference(sound)

@@ -17,7 +17,7 @@ H3_OPENING = re.compile(
 
 
 def own_captions(entry: Entry, per_line: bool = False) -> tuple[str, ...]:
-    """As the user wrote them, in the manifest or beside the file."""
+    """Read the captions as the user wrote them, in the manifest or beside the file."""
     if entry.captions or not entry.caption_file:
         return entry.captions
     text = read_text(entry.caption_file, max_bytes=2**20)
@@ -36,7 +36,7 @@ def captions_of(entry: Entry, config: DataConfig) -> tuple[str, ...]:
 
 
 def trigger_pattern(trigger: str) -> re.Pattern[str]:
-    """Finds the trigger word where it is not part of a longer one."""
+    """Make a pattern that finds the trigger word where it is not part of a longer word."""
     return re.compile(rf"(?<![A-Za-z0-9]){re.escape(trigger)}(?![A-Za-z0-9])")
 
 
@@ -50,7 +50,7 @@ def with_trigger(caption: str, trigger: str | None) -> str:
 
 
 def insert_trigger(caption: str, trigger: str) -> str:
-    """At the caption's start. In H3's format the field's name, `[Shot 1]` and the style stay in front of it."""
+    """Put the trigger word first. In H3's format the field's name, `[Shot 1]` and the style stay in front of it."""
     opening = H3_OPENING.search(caption)
     position = opening.end() if opening else len(caption) - len(caption.lstrip())
     return f"{caption[:position]}{trigger}, {caption[position:]}"
@@ -61,5 +61,5 @@ def checked(caption: str) -> str:
         limit = f"over the limit of {MAX_CAPTION_CHARACTERS:,}"
         raise DataError(f"its caption has {len(caption):,} characters, {limit}; shorten it")
     if re.search("[\ud800-\udfff]", caption):
-        raise DataError("its caption holds half of a surrogate pair; type that character again")
+        raise DataError("its caption has a broken character (half of a surrogate pair); type it again")
     return caption

@@ -30,7 +30,7 @@ BATCH = 64
 def inspect_all(
     contents: Sequence[Entry | Item], config: DataConfig, geometry: Geometry, cache: Cache
 ) -> list[list[Item] | str]:
-    """Each part's items, or why it has none."""
+    """Return each part's items, or the reason why it has none."""
     results: list[list[Item] | str] = [""] * len(contents)
 
     def work(index: int) -> None:
@@ -58,18 +58,18 @@ def inspect(part: Entry | Item, config: DataConfig, geometry: Geometry, cache: C
     if part.problem or part.path is None:
         raise DataError(part.problem)
     if config.task == "ref2va" and not part.references:
-        raise DataError("it has no reference; list one under `references`, or put one of its name in reference_dirs")
+        raise DataError("it has no reference; list one under `references`, or add one with its name to reference_dirs")
     if part.audio_path and is_image(part.path):
-        mend = "Give that a row of its own."
-        logger.warning("%s is a still, so its sound %s is not used. %s", part.file, part.audio_path, mend)
+        fix = "To train on the sound, list it in a row of its own."
+        logger.warning("%s is a still, so its sound %s is not used. %s", part.file, part.audio_path, fix)
         part = replace(part, audio_path=None)
     for file in part.media_files():
         if not os.path.exists(file):
             raise DataError(f"{file} does not exist; paths are relative to the manifest")
         if not os.path.isfile(file) and not (file == part.path and os.path.isdir(file)):
-            raise DataError(f"{file} is no file")
+            raise DataError(f"{file} is not a file")
         if not os.access(file, os.R_OK):
-            raise DataError(f"{file} may not be read; change its permissions")
+            raise DataError(f"{file} cannot be read; change its permissions")
     captions, shaping = captions_of(part, config), Shaping.of(part, config, geometry)
     roles = [file is None for file in (part.audio_path, part.first_frame, part.last_frame, part.mask)]
     roles += [file is None for file in part.reference_sounds] + [part.sound_alone]
@@ -81,7 +81,7 @@ def inspect(part: Entry | Item, config: DataConfig, geometry: Geometry, cache: C
 
 def inspect_latents(row: Item, config: DataConfig) -> Item:
     if config.task != "t2va" or config.mask_dir or config.mask_suffix:
-        raise DataError("it is a row of latents, and keyframes, references and masks need the footage")
+        raise DataError("it is a row of latents, but keyframes, references and masks need the original footage")
     if not config.trigger_word and (row.captions[0].strip() or config.default_caption is None):
         return replace(row, repeats=config.repeats)
     captions = captions_of(Entry(row.file, captions=tuple(filter(str.strip, row.captions))), config)

@@ -47,16 +47,12 @@ def contents_digest(contents: Sequence[Entry | Item], columns: Sequence[str]) ->
 
 def write_listing(cache: Cache, entry: str, contents: str, items: Sequence[Item]) -> None:
     body = "".join(json.dumps(item.to_plain()) + "\n" for item in items).encode()
-    head = {
-        "version": LISTING_VERSION,
-        "contents": contents,
-        "sha256": hashlib.sha256(body).hexdigest(),
-    }
+    head = {"version": LISTING_VERSION, "contents": contents, "sha256": hashlib.sha256(body).hexdigest()}
     cache.keep_record(cache.path(entry, ".jsonl"), json.dumps(head).encode() + b"\n" + body)
 
 
 def read_listing(cache: Cache, entry: str) -> Stored | None:
-    """None if there is none. A damaged one is an error, since a part of it would pass for a smaller dataset."""
+    """Read a stored listing, if there is one. Damage is an error, since a part would look like a smaller dataset."""
     path = cache.path(entry, ".jsonl")
     if not path.exists():
         return None
@@ -69,12 +65,12 @@ def read_listing(cache: Cache, entry: str) -> Stored | None:
             raise ValueError("it is cut short or altered")
         return Stored(head["contents"], [Item.from_plain(json.loads(line)) for line in body.splitlines()])
     except (ValueError, TypeError, KeyError) as error:
-        mend = "Restore it, or delete it and put the footage back."
-        raise DataError(f"The cache's listing {path} is damaged ({error}). {mend}") from None
+        fix = "Restore it, or delete it and put the footage back."
+        raise DataError(f"The cache's listing {path} is damaged ({error}). {fix}") from None
 
 
 def sounds_of_clips(cache: Cache, name: str, items: Sequence[Item]) -> set[str]:
-    """The sound files that ever lay beside a clip of this dataset, now with those of `items`."""
+    """Record the sound files beside the clips in `items`, and return all that this dataset's clips ever had."""
     known = set(cache.recall("sidecars", os.path.abspath(name)) or ())
     known |= {os.path.abspath(item.audio_path) for item in items if item.has_video and item.audio_path}
     if known:

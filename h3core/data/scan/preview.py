@@ -1,4 +1,4 @@
-"""Write items as MP4 files that hold exactly what the encoders will get."""
+"""Write items as MP4 files that contain exactly what the encoders will get."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from h3core.reporting.console import progress
 
 
 def write_previews(items: Sequence[Item], geometry: Geometry, folder: Path) -> list[Path]:
-    """`sub/a.mov` becomes `sub/a.mp4`; further items of that name become `a-2.mp4` and so on."""
+    """Write each item as MP4. `sub/a.mov` becomes `sub/a.mp4`, and its further items `a-2.mp4` and so on."""
     footage = {(item.file, item.video_id, item.audio_id): item for item in items if item.row is None}.values()
     sources = {Path(item.path).resolve() for item in footage}
     targets: dict[str, tuple[Path, Item]] = {}

@@ -22,21 +22,23 @@ from h3core.errors import ConfigError, DataError
 from h3core.geometry import Geometry
 from h3core.media.container import is_sound
 
+FILE_KEYS = {"first_frame", "last_frame", "references", "edit"}
+
 
 @dataclass(kw_only=True)
 class ValidationPrompt:
-    prompt: str = setting(REQUIRED, "The text.")
-    first_frame: str | None = setting(None, "An image to start from.")
-    last_frame: str | None = setting(None, "An image to end on.")
-    references: list[str] = setting(list, "For ref2va: images, videos and sounds, in the order the model reads them.")
-    edit: str | None = setting(None, "A clip to invert along the flow, and to sample again under `prompt`.")
-    source_prompt: str | None = setting(None, "What that clip shows. Default: the .txt file beside it, or blank.")
-    strength: float = setting(0.7, "The share of the steps that the clip is inverted by.", above=0, most=1)
-    inversion_passes: int = setting(3, "Forward passes for each inverted step; more retrace it better.", least=1)
+    prompt: str = setting(REQUIRED, "The text of the prompt.")
+    first_frame: str | None = setting(None, "The image that the sample starts from.")
+    last_frame: str | None = setting(None, "The image that the sample ends on.")
+    references: list[str] = setting(list, "For ref2va, the reference images, videos and sounds, in the model's order.")
+    edit: str | None = setting(None, "A clip to edit. It is inverted, then sampled again with `prompt`.")
+    source_prompt: str | None = setting(None, "What the `edit` clip shows. Default: its .txt file, or blank.")
+    strength: float = setting(0.7, "The share of the steps by which the `edit` clip is inverted.", above=0, most=1)
+    inversion_passes: int = setting(3, "Forward passes for each inverted step. More give a closer match.", least=1)
 
     def __post_init__(self) -> None:
         if self.references and (self.first_frame or self.last_frame):
-            raise ConfigError("references", "cannot be combined with keyframes: they belong to different partitions.")
+            raise ConfigError("references", "cannot be combined with keyframes, which need the other partition.")
         if self.source_prompt is not None and not self.edit:
             raise ConfigError("source_prompt", "has no effect without `edit`.")
 
@@ -45,16 +47,14 @@ class ValidationPrompt:
 
 
 def read_prompts(values: Any) -> list[str | ValidationPrompt]:
-    """Each is text, or a mapping."""
+    """Read a list of validation prompts. Each is a text or a mapping."""
     prompts: list[str | ValidationPrompt] = []
     for index, value in enumerate(convert(list, values) if not isinstance(values, list) else values):
         with under(index):
             is_mapping = isinstance(parsed(value), dict | ValidationPrompt)
             if is_mapping and "prompt" in to_plain(value):
                 prompts.append(build(ValidationPrompt, value))
-            elif (
-                is_mapping and value is parsed(value) and {"first_frame", "last_frame", "references", "edit"} & {*value}
-            ):
+            elif is_mapping and value is parsed(value) and FILE_KEYS & {*value}:
                 raise ConfigError("prompt", "is required.")
             else:
                 prompts.append(convert(str, value))
@@ -82,7 +82,7 @@ class Request(NamedTuple):
 def inspect_prompts(
     prompts: Sequence[str | ValidationPrompt], shape: tuple[int, int, int], geometry: Geometry, cache: Cache
 ) -> list[Request]:
-    """`shape` is the samples' frames, height and width."""
+    """Read the files of each prompt. `shape` is the samples' frames, height and width."""
     requests = []
     for index, prompt in enumerate(prompts):
         with under(f"validation_prompts.{index}"):
@@ -93,7 +93,7 @@ def inspect_prompts(
 def inspect_prompt(
     prompt: str | ValidationPrompt, frames: int, size: tuple[int, int], geometry: Geometry, cache: Cache
 ) -> Request:
-    """If its files are gone, it goes by what they last were, so that a finished cache serves offline."""
+    """Read a prompt's files. If they are gone, use what the cache remembers, so that a full cache works offline."""
     if isinstance(prompt, str):
         return Request(prompt)
     key = (asdict(replace(prompt, prompt="", strength=1, inversion_passes=1)), frames, size, asdict(geometry))

@@ -23,7 +23,7 @@ FORM = "write <d>[English] The exact words.</d>"
 
 
 class Use(NamedTuple):
-    """Of one source file, in seconds."""
+    """How many seconds of one source file are trained on."""
 
     file: str
     used: float
@@ -35,7 +35,7 @@ class Use(NamedTuple):
 
 
 def use_by_file(items: Sequence[Item]) -> list[Use]:
-    """For each clip and sound file. Stills and rows of latents are always used whole."""
+    """Measure how much of each clip and sound file is used. Stills and rows of latents are always used whole."""
     by_file = defaultdict(list)
     for item in items:
         if item.span:
@@ -52,7 +52,7 @@ def use_by_file(items: Sequence[Item]) -> list[Use]:
 
 
 def used_in_part(items: Sequence[Item]) -> list[Use]:
-    """The files that lose the most come first."""
+    """List the files that are only partly used, those that lose the most first."""
     shortened = (use for use in use_by_file(items) if use.whole - use.used > SLACK)
     return sorted(shortened, key=lambda use: use.used - use.whole)
 
@@ -65,20 +65,16 @@ def covered(intervals: list[tuple[float, float]]) -> float:
     return total
 
 
-def describe_use(uses: Sequence[Use]) -> str:
-    used, whole = sum(use.used for use in uses), sum(use.whole for use in uses)
-    return f"{used:,.1f} s of {whole:,.1f} s of footage ({min(used / whole, 1):.0%})"
-
-
 def report_use(items: Sequence[Item], config: DataConfig) -> None:
     uses = use_by_file(items)
     if not uses:
         return
-    message = f"Using {describe_use(uses)} in {config.dataset_name}."
+    used, whole = sum(use.used for use in uses), sum(use.whole for use in uses)
+    message = f"Using {used:,.1f} s of {whole:,.1f} s of footage ({min(used / whole, 1):.0%}) in {config.dataset_name}."
     if shortened := used_in_part(items):
         message += f" Used in part: {some_of([str(use) for use in shortened])}."
-    if sum(use.used for use in uses) < LOW_USE * sum(use.offered for use in uses) and config.num_frames > 1:
-        logger.warning("%s `h3core prepare` cuts long footage into clips with captions of their own.", message)
+    if used < LOW_USE * sum(use.offered for use in uses) and config.num_frames > 1:
+        logger.warning("%s To use more, cut long footage into captioned clips with `h3core prepare`.", message)
     else:
         logger.info("%s", message)
 
@@ -94,13 +90,13 @@ def report_misfits(items: Sequence[Item], config: DataConfig) -> None:
 
 def misfits(item: Item) -> Iterator[str]:
     if item.lacks_sound:
-        yield "the sound has a long gap, starts late or ends early, so no sound is trained there; trim or mend the file"
+        yield "the sound has a long gap, starts late or ends early, so no sound is trained there; trim or fix the file"
     is_cut = item.span is not None and item.span.end - item.span.start - item.cut.seconds > SLACK
     for caption in item.captions:
         speaks = SPEECH.search(caption)
         if speaks and is_cut and "<cutoff>" not in caption:
             yield (
-                "the caption has dialogue, but the clip is cut or windowed, so it holds only part of the words; "
+                "the caption has dialogue, but the clip is cut or windowed, so it has only part of the words; "
                 "raise num_frames, or cut and caption it with `h3core prepare`"
             )
         if speaks and not item.has_audio and not item.lacks_sound:

@@ -37,18 +37,18 @@ class Survey:
     skipped: list[Skipped] = field(default_factory=list)
 
     def require_usable(self, config: DataConfig) -> None:
-        """Refuse a dataset that cannot be trained. Of any other, say what is left out and what does not fit."""
+        """Refuse a dataset that cannot be trained. Otherwise, warn about what is left out and what does not fit."""
         listing = "".join(f"\n  {file}: {reason}" for file, reason in self.skipped)
         if not self.train and config.media != "all":
-            mend = "Add some, or remove this trainer or its `media` key."
-            raise DataError(f"{config.dataset_name} has no usable {config.media}. {mend}{listing}")
+            fix = "Add some, or remove this trainer or its `media` key."
+            raise DataError(f"{config.dataset_name} has no usable {config.media}. {fix}{listing}")
         if not self.train:
             raise DataError(f"{config.dataset_name} has no usable clip or still.{listing}")
         if self.skipped and config.strict:
-            raise DataError(f"{config.dataset_name} has unusable files, and strict is on:{listing}")
+            raise DataError(f"{config.dataset_name} has unusable files, and strict is on. Fix or remove them:{listing}")
         if (epoch := sum(item.repeats for item in self.train)) > MAX_EPOCH:
-            mend = "Lower the repeats; only their ratios matter."
-            raise DataError(f"{config.dataset_name} gives {epoch:,} samples an epoch, over {MAX_EPOCH:,}. {mend}")
+            fix = "Lower the repeats; only their ratios matter."
+            raise DataError(f"{config.dataset_name} has {epoch:,} samples an epoch; the limit is {MAX_EPOCH:,}. {fix}")
         if self.skipped:
             logger.warning("Leaving out %d of the files in %s:%s", len(self.skipped), config.dataset_name, listing)
         review.report_use([*self.train, *self.held_out], config)
@@ -106,7 +106,7 @@ class Scan:
         gone = not any(isinstance(part, Item) or part.path is None or os.path.exists(part.path) for part in parts)
         stored = listings.read_listing(cache, listing) if gone else None
         if stored and (stored.contents == listed or not parts):  # a manifest must still say what it said
-            logger.warning("The files of %s are gone or out of reach. Using what the cache holds of them.", name)
+            logger.warning("The files of %s are gone or cannot be reached, so their cached copies are used.", name)
             return in_dataset(stored.items, name)
         if not parts and not os.path.exists(name):
             raise ConfigError(key, f"{name} does not exist. Give a folder, a manifest or a hub id.")
@@ -121,7 +121,7 @@ class Scan:
         if contents.is_plain_folder:
             listings.sounds_of_clips(cache, name, items)
         if config.default_caption is None and (bare := sum(item.captions == (config.trigger_word,) for item in items)):
-            logger.warning("%d of the %d items in %s have no caption but the trigger word.", bare, len(items), name)
+            logger.warning("%d of the %d items in %s have only the trigger word as caption.", bare, len(items), name)
         return in_dataset(items, name)
 
     def list_or_nothing(self, name: str, listing: str) -> Contents:
@@ -133,7 +133,7 @@ class Scan:
             raise
 
     def without_orphans(self, contents: Contents, name: str, listing: str) -> tuple[list[Entry | Item], list[Entry]]:
-        """Set apart the sound files whose clips were deleted. In a folder they would pass for sound alone."""
+        """Separate out the sound files whose clips were deleted. In a folder they would look like sound alone."""
         sounds = [part for part in contents.parts if isinstance(part, Entry) and part.path and is_sound(part.path)]
         if not contents.is_plain_folder or not sounds:
             return list(contents.parts), []
@@ -161,13 +161,11 @@ class Scan:
             logger.log(level, "%s", describe_unused(where, unused, self.most_names))
 
     def name_columns(self, name: str, parts: Sequence[Entry | Item]) -> None:
-        """Name the further columns that the trainer does not read, and those that it reads in vain."""
+        """Warn about columns that the trainer does not read, and about those that it reads but the data lacks."""
         present = dict.fromkeys(column for part in parts for column in part.columns)
         if unused := [column for column in present if column not in self.columns]:
-            mend = (
-                "To use one, set video_column, caption_column, audio_column or reference_column, "
-                "or rename it as in docs/data.md."
-            )
-            logger.warning("These columns of %s are not used: %s. %s", name, ", ".join(unused), mend)
+            keys = "video_column, caption_column, audio_column or reference_column"
+            fix = f"To use one, set {keys}, or rename it as in docs/data.md."
+            logger.warning("These columns of %s are not used: %s. %s", name, ", ".join(unused), fix)
         if missing := [column for column in self.columns if column not in present]:
             logger.warning("The trainer reads these columns, which %s does not have: %s.", name, ", ".join(missing))

@@ -27,7 +27,7 @@ def is_blank(value: Any) -> bool:
 
 
 def plain_value(cell: Any) -> Any:
-    """What JSON can hold of a cell: dates and the like become text, and embedded files and empty cells None."""
+    """Convert a cell for JSON: dates and the like become text, and embedded files and empty cells become None."""
     if is_blank(cell):
         return None
     return json.loads(json.dumps(cell, default=lambda value: None if isinstance(value, bytes) else str(value)))
@@ -46,7 +46,7 @@ def read_captions(value: Any) -> tuple[str, ...]:
 
 
 def read_references(value: Any) -> list[ReferenceCell]:
-    """From a list, a JSON list in a CSV cell, or names between `|` or on lines of their own."""
+    """Read references from a list, a JSON list in a CSV cell, or names separated by `|` or line breaks."""
     if isinstance(value, str) and re.match(r'\s*\[\s*["{\]]', value):
         try:
             value = json.loads(value)
@@ -59,7 +59,7 @@ def read_references(value: Any) -> list[ReferenceCell]:
 
 
 def read_reference(cell: Any) -> ReferenceCell:
-    """A file, musubi-tuner's `{type, path, audio_path}`, or DiffSynth-Studio's `{type, <that type>}`."""
+    """Read a file name, musubi-tuner's `{type, path, audio_path}`, or DiffSynth-Studio's `{type, <that type>}`."""
     if not isinstance(cell, dict) or "bytes" in cell:  # a hub table embeds a file as {bytes, path}
         return ReferenceCell(cell)
     rest = {key: value for key, value in cell.items() if not is_blank(value)}
@@ -73,7 +73,7 @@ def read_reference(cell: Any) -> ReferenceCell:
 
 
 def plain_number(value: Any) -> str:
-    """As text, with full-width digits and a spreadsheet's `2.5E-01` written out."""
+    """Write a number as plain text, also from full-width digits or a spreadsheet's `2.5E-01`."""
     text = unicodedata.normalize("NFKC", str(value)).strip()
     if type(value) is float or re.fullmatch(r"\d+([.,]\d+)?[eE][-+]?\d{1,2}", text):
         return f"{float(text.replace(',', '.')):f}".rstrip("0")
@@ -81,7 +81,7 @@ def plain_number(value: Any) -> str:
 
 
 def read_seconds(value: Any, name: str) -> float | None:
-    """From 1.5, "1,5", "0:01.5" or "00:00:01,500"."""
+    """Read seconds from 1.5, "1,5", "0:01.5" or "00:00:01,500"."""
     if value is None:
         return None
     text = plain_number(value)

@@ -1,4 +1,4 @@
-"""Find a clip's keyframes, references and mask in the folders that hold them under its name."""
+"""Find a clip's keyframes, references and mask in the folders that have them under its name."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ logger = logging.getLogger(__name__)
 
 
 class Folder:
-    """For `sub/a.mp4`: the files `sub/a.*` and those in `sub/a/`; failing that, `a.*` and those in `a/`."""
+    """Finds the files for a clip. For `sub/a.mp4`: `sub/a.*` and those in `sub/a/`, or else `a.*` and those in `a/`."""
 
     def __init__(self, key: str, name: str, suffixes: set[str]) -> None:
         if not (folder := Path(name)).is_dir():
-            raise ConfigError(key, f"{name} is no folder.")
+            raise ConfigError(key, f"{name} is not a folder.")
         self.key, self.name = key, name
         self.files: dict[str, list[Path]] = defaultdict(list)
         for file in sorted(walk(folder, suffixes), key=lambda file: (len(file.parts), in_number_order(file.name))):
@@ -59,21 +59,19 @@ def reference_folders(config: DataConfig) -> list[Folder]:
 
 
 def unmatched_companions(entries: Sequence[Entry], config: DataConfig) -> dict[str, Unused]:
-    """For each folder of keyframes, references or masks, its files that no entry takes."""
+    """List the files that belong to no entry, for each folder of keyframes, references or masks."""
     unmatched = {}
     for folder in (*single_folders(config).values(), *reference_folders(config)):
         root = Path(folder.name)
         files = list(walk(root, None))
         used = [file for entry in entries for file in (*folder.all_for(entry), *entry.media_files())]
-        reasons = dict.fromkeys(
-            files, f"in {folder.key}, and no picture or sound that is named like a clip; rename them"
-        )
-        unmatched[folder.name] = unused_files(root, files, used, reasons)
+        reason = f"files in {folder.key} that are not a picture or sound named like a clip; rename them"
+        unmatched[folder.name] = unused_files(root, files, used, dict.fromkeys(files, reason))
     return unmatched
 
 
 def with_companions(contents: Sequence[Entry | Item], config: DataConfig) -> list[Entry | Item]:
-    """What a manifest names wins over the folders. What the task does not use is dropped, with a warning."""
+    """Add keyframes, references and masks to the entries. The manifest wins; what the task cannot use is dropped."""
     singles, folders, finder = single_folders(config), reference_folders(config), Finder()
     unused = {"first_frame": "fl2va", "last_frame": "fl2va", "references": "ref2va"}
     unused = {role: task for role, task in unused.items() if task != config.task}
@@ -98,8 +96,8 @@ def with_companions(contents: Sequence[Entry | Item], config: DataConfig) -> lis
         if bare and len(bare) == len(entries):
             raise ConfigError(folder.key, f"no file in {folder.name} is named like a clip, such as {bare[0]}.")
         if bare:
-            instead = "are trained whole" if role == "mask" else "use their own frame"
-            logger.warning("%d files, such as %s, have nothing in %s and %s.", len(bare), bare[0], folder.key, instead)
+            instead = "are trained without a mask" if role == "mask" else "use their own frame"
+            logger.warning("%d files, such as %s, have no match in %s and %s.", len(bare), bare[0], folder.key, instead)
     if config.mask_suffix and entries and not any(e.path and finder.mask(e.path, config.mask_suffix) for e in entries):
         raise ConfigError("mask_suffix", f"no picture is named like a clip with {config.mask_suffix!r} at its end.")
     return [complete(part) if isinstance(part, Entry) and not part.problem else part for part in contents]

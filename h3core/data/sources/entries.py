@@ -59,17 +59,17 @@ class Entry:
     references: tuple[Path, ...] = ()
     mask: Path | None = None
     problem: str | None = None
-    # Stored listings hold a digest of the repr, so later fields stay out of it.
+    # Stored listings contain a digest of the repr, so later fields stay out of it.
     columns: dict[str, Any] = field(default_factory=dict, repr=False, hash=False)
     caption_file: Path | None = field(default=None, repr=False)
-    sound_alone: bool = field(default=False, repr=False)  # named as sound, whatever else the file holds
+    sound_alone: bool = field(default=False, repr=False)  # named as sound, whatever else the file contains
     reference_sounds: tuple[Path | None, ...] = field(default=(), repr=False)  # empty, or one for each reference
 
     def media_files(self) -> list[Path]:
         return [*filter(None, (self.path, self.audio_path)), *self.companions(), *filter(None, self.reference_sounds)]
 
     def with_side_files(self, finder: Finder) -> Entry:
-        """With the caption and the sound that lie beside its file, where it names none itself."""
+        """Add the caption file and the sound file that are beside the entry's file, unless it names its own."""
         if self.path is None:
             return self
         caption_file = None if self.captions else finder.caption(self.path)
@@ -82,7 +82,7 @@ class Entry:
         return [*filter(None, (self.first_frame, self.last_frame, self.mask)), *self.references]
 
     def without_paths(self) -> Entry:
-        """Paths depend on what exists; their names do not."""
+        """Drop the paths, which depend on what exists, and keep only the names of keyframes, masks and references."""
         names = tuple(Path(path.name) for path in self.companions())
         return replace(self, path=None, audio_path=None, first_frame=None, last_frame=None, mask=None, references=names)
 
@@ -106,15 +106,14 @@ class RowReader:
                     raise DataError(f"{source} has no {key} {chosen!r}. {suggest(chosen, present.values())}")
                 self.columns[role] = [present[plain_name(chosen)]]
         if not self.columns["video"] and not self.columns["audio"]:
-            raise DataError(
-                f"{source} has no column of files. Set video_column to one of: {', '.join(present.values())}."
-            )
+            fix = f"Set video_column to one of: {', '.join(present.values())}."
+            raise DataError(f"{source} has no column of files. {fix}")
 
         known = {name for columns in self.columns.values() for name in columns}
         self.further = [name for name in present.values() if name not in known]
         if self.further and not self.columns["caption"]:
-            mend = f"If one of {self.further} is it, set caption_column."
-            logger.warning("%s has no usual caption column. %s", source, mend)
+            fix = f"If one of {self.further} has the captions, set caption_column to it."
+            logger.warning("%s has no usual caption column. %s", source, fix)
 
     def cell(self, row: Mapping[str, Any], role: str) -> Any:
         values = (row.get(column) for column in self.columns[role])

@@ -56,7 +56,7 @@ def holds_latents(path: Path) -> bool:
 
 
 def list_rows(path: Path, geometry: Geometry, cache: Cache) -> Iterator[Item | Entry]:
-    """An item for each row, or an entry with its problem. No tensor is read."""
+    """Yield an item for each row, or an entry that says what is wrong with it. No tensor is read."""
     with open_parquet(path) as file:
         needed = [column for name in TENSORS for column, _ in tensor_fields(name)]
         if missing := [column for column in needed if column not in file.schema_arrow.names]:
@@ -79,22 +79,19 @@ def list_rows(path: Path, geometry: Geometry, cache: Cache) -> Iterator[Item | E
 
 def cut_of(row: dict[str, Any], geometry: Geometry) -> Cut:
     video, audio, text = (row[f"{name}_shape"] or [] for name in TENSORS)
-    mend = "preprocess it again with this model"
+    fix = "preprocess it again with this model"
     if len(video) != 4 or video[0] != geometry.video_channels or min(video) < 1:
-        raise DataError(f"its vae_latent is {video}, not [{geometry.video_channels}, T, H, W]; {mend}")
+        raise DataError(f"its vae_latent is {video}, not [{geometry.video_channels}, T, H, W]; {fix}")
     cut = Cut(0.0, geometry.frames_of(video[1]), video[2] * geometry.spatial_ratio, video[3] * geometry.spatial_ratio)
-    if (
-        geometry.latent_frames(cut.num_frames) != video[1]
-        or cut.height % geometry.multiple
-        or cut.width % geometry.multiple
-    ):
-        raise DataError(f"its vae_latent {video} needs 5n + 2 frames and even sides; {mend}")
+    has_even_sides = cut.height % geometry.multiple == 0 and cut.width % geometry.multiple == 0
+    if geometry.latent_frames(cut.num_frames) != video[1] or not has_even_sides:
+        raise DataError(f"its vae_latent {video} needs 5n + 2 frames and even sides; {fix}")
     # One latent too many is the audio VAE rounding up; it is cut off on import.
     latents = geometry.audio_latents(cut.num_frames)
     if audio and audio not in ([2, geometry.audio_channels, latents + extra] for extra in (0, 1)):
-        raise DataError(f"its audio_latent is {audio}, not {[2, geometry.audio_channels, latents]}; {mend}")
+        raise DataError(f"its audio_latent is {audio}, not {[2, geometry.audio_channels, latents]}; {fix}")
     if len(text) != 2 or text[0] < 1 or text[1] != geometry.text_dim:
-        raise DataError(f"its text_embedding is {text}, not [L, {geometry.text_dim}]; {mend}")
+        raise DataError(f"its text_embedding is {text}, not [L, {geometry.text_dim}]; {fix}")
     return cut
 
 
@@ -122,16 +119,16 @@ def import_rows(path: Path, items: Sequence[Item], keys: Keys) -> None:
 
 def check_export_folder(folder: Path) -> None:
     if folder.is_file() or any(folder.rglob("*.parquet")):
-        raise DataError(f"{folder} is a file or already holds Parquet files. Choose a new folder.")
+        raise DataError(f"{folder} is a file or already has Parquet files. Choose a new folder.")
     if footage := next(walk(folder, {*VIDEO_SUFFIXES, *IMAGE_SUFFIXES}), None):
-        raise DataError(f"{folder} holds footage ({footage.name}), which the latents would hide. Choose a new folder.")
+        raise DataError(f"{folder} has footage ({footage.name}), which the latents would hide. Choose a new folder.")
 
 
 def export(folder: Path, items: Sequence[Item], keys: Keys) -> None:
-    """One row for each item and caption."""
+    """Write the items as FastVideo's Parquet, with one row for each item and caption."""
     check_export_folder(folder)
     if other := next((item for item in items if item.conditions or item.mask or not item.has_video), None):
-        raise DataError(f"{other.file} has conditions, a mask or no picture, which FastVideo's t2va rows cannot hold.")
+        raise DataError(f"{other.file} has conditions, a mask or no picture, which FastVideo's t2va rows cannot store.")
     samples = [(item, *pair) for item in items for pair in zip(item.captions, keys.texts(item), strict=True)]
     for number, start in enumerate(range(0, len(samples), ROWS_PER_FILE)):
         part = samples[start : start + ROWS_PER_FILE]

@@ -27,9 +27,9 @@ def walk(
     exclude: Collection[Path | str] = (),
     hidden: list[Path] | None = None,
 ) -> Iterator[Path]:
-    """Files with these suffixes, or with any, in a fixed order.
+    """Yield the files with these suffixes, or all files, in a fixed order.
 
-    Our own pictures and `exclude` are passed over. So are hidden files and folders, which are added to `hidden`.
+    Our own pictures and `exclude` are skipped. So are hidden files and folders, which are added to `hidden`.
     """
     seen = set(map(os.path.realpath, exclude)) - {os.path.realpath(folder)}
     for root, folders, files in os.walk(folder, followlinks=True):
@@ -47,17 +47,17 @@ def walk(
 
 
 def fold(name: str) -> str:
-    """The same for all spellings that Windows or macOS takes for one name: in any case, accents composed or not."""
+    """Normalise a name's case and accents, so that spellings which Windows or macOS treats as one are equal."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def stems_of(name: str) -> tuple[str, str]:
-    """What a side file's name may start with: `a.mp4`, or else `a`."""
+    """Return the two ways in which a side file's name may start: `a.mp4`, and `a`."""
     return name, os.path.splitext(name)[0]
 
 
 class Directory:
-    """One folder's names."""
+    """An index of the file names in one folder."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -83,7 +83,7 @@ class Finder:
         return self._directories[path]
 
     def find(self, path: Path) -> Path | None:
-        """`path`, or else the only other spelling of it that exists."""
+        """Return `path` if it exists, or else the only other spelling of it that does."""
         if os.path.exists(path):
             return path
         parent = None if path.parent == path else self.find(path.parent)
@@ -93,7 +93,7 @@ class Finder:
         return parent / names[0] if parent and len(names) == 1 else None
 
     def beside(self, path: Path, endings: Collection[str]) -> Path | None:
-        """For `a.mp4`: `a.mp4.txt`, or else `a.txt`. Failing both, another spelling that is no other picture's."""
+        """Find a side file: for `a.mp4`, `a.mp4.txt`, then `a.txt`, then a spelling that is no other picture's."""
         directory, loose = self.directory(path.parent), []
         for stem in stems_of(path.name):
             for ending in endings:

@@ -19,7 +19,7 @@ from h3core.files import atomic
 
 
 def load(name: str, config: DataConfig) -> datasets.Dataset:
-    """`datasets` 4 and newer runs no loading scripts."""
+    """Load a dataset with `datasets`, which from version 4 on runs no loading scripts."""
     try:
         if Path(name, "state.json").is_file() or Path(name, "dataset_dict.json").is_file():
             saved = datasets.load_from_disk(name)
@@ -29,10 +29,10 @@ def load(name: str, config: DataConfig) -> datasets.Dataset:
         else:
             dataset = datasets.load_dataset(name, config.dataset_config_name, split=config.dataset_split)
     except Exception as error:  # each builder raises its own kinds
-        mend = "Check dataset_name, dataset_config_name and dataset_split."
-        raise DataError(f"{name} cannot be loaded as a dataset ({type(error).__name__}: {error}). {mend}") from error
+        fix = "Check dataset_name, dataset_config_name and dataset_split."
+        raise DataError(f"{name} cannot be loaded as a dataset ({type(error).__name__}: {error}). {fix}") from error
     if len(dataset) > MAX_MANIFEST_ROWS:
-        raise DataError(f"{name} has over {MAX_MANIFEST_ROWS:,} rows. Set dataset_split to a part, as train[:10000].")
+        raise DataError(f"{name} has over {MAX_MANIFEST_ROWS:,} rows. Set dataset_split to a part, like train[:10000].")
     return dataset
 
 
@@ -73,7 +73,7 @@ def with_columns(config: DataConfig, dataset: datasets.Dataset) -> DataConfig:
 
 
 def is_in_dataset(source: str) -> bool:
-    """On the hub or in a local archive. A row must not make us fetch from any other address."""
+    """Whether a file is on the hub or in a local archive. A row must not make us fetch from any other address."""
     location = source.split("::")[-1]
     return location.startswith("hf://datasets/") or (source.startswith("zip://") and Path(location).is_file())
 
@@ -93,7 +93,7 @@ def find_root(name: str, file: str) -> Path:
 
 
 def suffix_of(data: bytes) -> str:
-    """Only stills and moving pictures are told apart by name; the readers go by content."""
+    """Choose a suffix for embedded media. It only marks a still or not, since the readers go by content."""
     still = data.startswith((b"\x89PNG", b"\xff\xd8\xff", b"BM", b"II*\0", b"MM\0*"))
     still = still or data[8:12] in (b"WEBP", b"avif", b"heic", b"heix", b"mif1")
     return ".png" if still else EMBEDDED_SUFFIX

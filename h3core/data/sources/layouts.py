@@ -49,7 +49,7 @@ def read_layout(root: Path, files: Sequence[Path], config: DataConfig, finder: F
     clip_stems = {(file.parent, fold(stem)) for file in clips for stem in stems_of(file.name)}
     for file in media:
         if is_sound(file) and (file.parent, fold(file.stem)) in clip_stems:
-            layout.reasons[file] = "further sound files of a clip, which takes one; remove the others"
+            layout.reasons[file] = "extra sound files of a clip, which can have only one; remove them"
             continue
         captions_listed = () if finder.caption(file) else listed.get(file, ())
         layout.entries.append(Entry(file.relative_to(root).as_posix(), file, captions_listed))
@@ -64,7 +64,7 @@ def read_layout(root: Path, files: Sequence[Path], config: DataConfig, finder: F
 def helper_pictures(
     root: Path, media: Sequence[Path], captioned: set[Path], config: DataConfig, finder: Finder
 ) -> dict[Path, str]:
-    """The masks, depth maps and the like among `media`, each with what to do about it."""
+    """Find the masks, depth maps and the like among `media`, each with advice on what to do about it."""
     pictures = [file for file in media if not is_sound(file)]
     folders_of: dict[str, set[Path]] = defaultdict(set)
     for file in pictures:
@@ -92,8 +92,8 @@ def helper_pictures(
 
 def helper_advice(key: str, *, is_mask: bool) -> str:
     if is_mask:
-        return f"masks, by their names; set `{key}` to weigh the loss with them"
-    return "helper pictures, by their names; list them in a manifest to train on them, or as `references`"
+        return f"files named like masks; set `{key}` to use them as loss masks"
+    return "files named like helper pictures; to use them, list them in a manifest as samples or as `references`"
 
 
 def with_frame_folders(root: Path, media: Sequence[Path], captioned: set[Path], finder: Finder) -> list[Path]:
@@ -115,7 +115,7 @@ def with_frame_folders(root: Path, media: Sequence[Path], captioned: set[Path], 
 
 
 def apply_folder_repeats(layout: Layout, root: Path, config: DataConfig) -> None:
-    """kohya's `10_name/` means ten repeats, and `2024_trip/` does not, so only `folder_repeats` makes it count."""
+    """Read kohya's `10_name/` as ten repeats, but only with `folder_repeats`, since `2024_trip/` looks the same."""
     folders = {}
     for index, entry in enumerate(layout.entries):
         *parents, _ = entry.file.split("/")
@@ -128,5 +128,5 @@ def apply_folder_repeats(layout: Layout, root: Path, config: DataConfig) -> None
         layout.notes.append(f"folder_repeats has no effect: {root} has no folder named like 10_name.")
     elif config.folder_repeats is None and folders:
         names = ", ".join(list(folders)[:5])
-        mend = "If they are repeats, as in kohya's scripts, set folder_repeats: true; false ends this warning."
-        layout.notes.append(f"The numbers in the names of these folders are not read: {names}. {mend}")
+        fix = "If they are repeats, as in kohya's scripts, set folder_repeats: true. If not, set it to false."
+        layout.notes.append(f"The numbers in the names of these folders are ignored: {names}. {fix}")

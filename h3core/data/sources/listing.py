@@ -28,7 +28,7 @@ from h3core.weights.hub import looks_like_hub_id
 logger = logging.getLogger(__name__)
 
 FOLDER_MANIFESTS = ("videos2caption.json", "metadata.csv", "metadata.jsonl", "metadata.json")
-HIDDEN_BY_LATENTS = "footage and captions beside Parquet latents, which are read instead; move the one or the other"
+HIDDEN_BY_LATENTS = "footage and captions beside Parquet latents, which are read instead; put them in separate folders"
 ARCHIVE_SUFFIXES = (".parquet", ".arrow", ".tar", ".zip")
 
 
@@ -45,7 +45,7 @@ def is_hub_dataset(name: str) -> bool:
 
 
 def list_contents(name: str, config: DataConfig, geometry: Geometry, cache: Cache) -> Contents:
-    """Empty if nothing is there."""
+    """List the dataset that `name` stands for. The result is empty if nothing is there."""
     path, suffix, finder = Path(name), Path(name).suffix.lower(), Finder()
     parts: Sequence[Entry | Item]
     if path.is_dir():
@@ -61,7 +61,7 @@ def list_contents(name: str, config: DataConfig, geometry: Geometry, cache: Cach
     elif suffix == ".parquet":
         parts = from_datasets(name, config, geometry, cache)
     else:
-        raise DataError(f"{name} is no clip, Parquet file or manifest ({', '.join(MANIFEST_SUFFIXES)}).")
+        raise DataError(f"{name} is not a clip, a Parquet file or a manifest ({', '.join(MANIFEST_SUFFIXES)}).")
     return Contents(with_side_files(parts, finder))
 
 
@@ -105,7 +105,7 @@ def with_side_files(parts: Sequence[Entry | Item], finder: Finder) -> list[Entry
 
 
 def files_of(entry: Entry, config: DataConfig, finder: Finder) -> list[Path]:
-    """All that is read for an entry."""
+    """List every file that is read for an entry."""
     if entry.path is None:
         return []
     frames = frame_files(entry.path) if os.path.isdir(entry.path) else []
@@ -126,7 +126,7 @@ def manifest_in(folder: Path, finder: Finder) -> Path | None:
 
 
 def lists_media(file: Path, config: DataConfig) -> bool:
-    """Of a table beside footage, which may as well hold scores or notes."""
+    """Whether a table beside footage lists media files. It might contain only scores or notes."""
     if file.suffix.lower() != ".parquet":
         return file.suffix.lower() == ".arrow"
     wanted = {*COLUMNS["video"], *COLUMNS["audio"], plain_name(config.video_column or "video")}

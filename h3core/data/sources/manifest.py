@@ -47,14 +47,14 @@ def read_manifest(path: Path, config: DataConfig, finder: Finder | None = None) 
     if len(rows) > MAX_MANIFEST_ROWS:
         raise DataError(f"{path.name} has over {MAX_MANIFEST_ROWS:,} rows. Split it between several trainers.")
     if not rows:
-        raise DataError(f"{path.name} has no rows. List one file in each.")
+        raise DataError(f"{path.name} has no rows. Add one row for each file.")
     names = dict.fromkeys(name for row in rows for name in row.cells)
     reader = RowReader(path.name, names, config, lambda cell: locate(cell, path, finder))
     return [reader.entry(row.cells, row.where, row.problem) for row in rows]
 
 
 def locate(cell: Any, manifest: Path, finder: Finder) -> tuple[str, Path]:
-    """Relative to the manifest, or to the `videos/` folder beside it, where FastVideo keeps its files."""
+    """Find a cell's file, relative to the manifest or to the `videos/` folder beside it, as in FastVideo."""
     if not isinstance(cell, str) or "\0" in cell or len(cell) > MAX_PATH or cell.count("/") + cell.count("\\") > 200:
         raise DataError(f"{cell!r:.80} is no file name")
     name = cell.strip().replace("\\", "/").removeprefix("./")
@@ -77,7 +77,7 @@ def list_rows(path: Path, text: str, prompts: Path) -> Iterator[Row]:
     files = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     captions = [line for line in read_text(prompts, MAX_MANIFEST_BYTES).split("\n") if line.strip()]
     if len(files) != len(captions):
-        counts = f"{path.name} lists {len(files)} files, and {prompts.name} has {len(captions)} captions"
+        counts = f"{path.name} lists {len(files)} files, but {prompts.name} has {len(captions)} captions"
         raise DataError(f"{counts}. Give each file one line in both.")
     for (number, file), caption in zip(files, captions, strict=True):
         yield Row(f"line {number}", {"video": file, "caption": caption})
@@ -89,7 +89,7 @@ def is_keyed_by_file(value: Any) -> bool:
 
 
 def read_captions_by_file(path: Path, finder: Finder) -> dict[Path, tuple[str, ...]] | None:
-    """None if the JSON has another form."""
+    """Read JSON that maps files to their captions. Return None if it has another form."""
     rows = list(json_rows(path.name, read_text(path, MAX_MANIFEST_BYTES)))
     if not all(row.keyed for row in rows):
         return None
@@ -115,8 +115,8 @@ def table_rows(name: str, text: str, config: DataConfig) -> Iterator[Row]:
         except StopIteration:
             return
         except csv.Error as error:
-            mend = 'Put a caption in "quotes", double the quotes inside it, and keep it to the length limit.'
-            raise DataError(f"{name}, line {line}, is not valid CSV ({error}). {mend}") from None
+            fix = 'Put a caption in "quotes", double the quotes inside it, and keep it to the length limit.'
+            raise DataError(f"{name}, line {line}, is not valid CSV ({error}). {fix}") from None
         spills = any(cell.strip() for cell in cells[len(header) :])
         problem = f"it has more cells than the header; put a caption that holds {delimiter!r} in quotes"
         values = {column: cell for column, cell in zip(header, cells, strict=False) if column}
@@ -125,7 +125,7 @@ def table_rows(name: str, text: str, config: DataConfig) -> Iterator[Row]:
 
 
 def find_header(name: str, lines: io.StringIO, config: DataConfig) -> tuple[list[str], str, int]:
-    """The first line that names a column of files. `lines` is left just after it."""
+    """Find the first line that names a column of files, and leave `lines` just after it."""
     wanted = {plain_name(config.video_column)} if config.video_column else {*COLUMNS["video"], *COLUMNS["audio"]}
     lone = None
     for number in range(1, MAX_TITLE_ROWS + 1):
@@ -137,14 +137,14 @@ def find_header(name: str, lines: io.StringIO, config: DataConfig) -> tuple[list
                     return cells, delimiter, number
                 lone = (cells, number, lines.tell())  # a title such as "Video", unless nothing better follows
     if lone is None:
-        mend = f"Add one with a column named {' or '.join(sorted(wanted))}, or set video_column."
-        raise DataError(f"{name} has no header row. {mend}")
+        fix = f"Add one with a column named {' or '.join(sorted(wanted))}, or set video_column."
+        raise DataError(f"{name} has no header row. {fix}")
     lines.seek(lone[2])
     return lone[0], ",", lone[1]
 
 
 def json_rows(name: str, text: str) -> Iterator[Row]:
-    """A list of objects, one object a line, an object that wraps such a list, or one keyed by file."""
+    """Read rows from a list of objects, one object a line, an object around such a list, or one keyed by file."""
     decoder, position, line = json.JSONDecoder(), 0, 1
     while True:
         start, is_first = position, position == 0

@@ -16,18 +16,18 @@ Unused = dict[str, list[str]]  # the files' names, by reason
 HIDDEN = "hidden and system files; nothing to do"
 RUN_MARKER = ".h3core"
 KINDS = {
-    "captions that belong to no clip, or that another caption overrules; name each like its clip": CAPTION_SUFFIXES,
+    "captions that belong to no clip, or that another caption replaces; name each like its clip": CAPTION_SUFFIXES,
     "clips, stills and sounds that the manifest does not list; add rows to train on them": MEDIA_SUFFIXES,
     "tables that are not read; if one is the manifest, give it as dataset_name": (*MANIFEST_SUFFIXES, ".parquet"),
     "other tools' caches and weights; nothing to do": (".npz", ".npy", ".pt", ".pkl", ".safetensors", ".arrow", ".db"),
-    "subtitles, which are not read; put the words in the caption, or let `h3core prepare` hear them": (".srt", ".vtt"),
-    "archives; unpack them to train on what they hold": (".zip", ".tar", ".gz", ".7z", ".rar"),
+    "subtitles, which are not read; put the words in the caption, or run `h3core prepare`": (".srt", ".vtt"),
+    "archives; unpack them to train on their contents": (".zip", ".tar", ".gz", ".7z", ".rar"),
 }
-OTHER = "of no kind that is read; convert any footage among them to MP4, PNG or WAV"
+OTHER = "file types that h3core does not read; convert any footage among them to MP4, PNG or WAV"
 
 
 def unused_files(root: Path, files: Sequence[Path], used: Iterable[Path], reasons: Mapping[Path, str]) -> Unused:
-    """Those of `files` that are not `used`, and are none of ours."""
+    """Group by reason the `files` that are not `used` and that h3core did not write."""
     present = {os.path.abspath(file): file for file in files}
     wanted = set(map(os.path.abspath, used))
     respelt = {fold(name) for name in wanted - present.keys()}  # the file system took it under another spelling
