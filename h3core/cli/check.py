@@ -1,4 +1,4 @@
-"""h3core check"""
+"""h3core check: list the data as it will be trained, and check the config."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def check_config(config: RunConfig, model: Pretrained, cache: Cache) -> None:
     except ConfigError as error:
         if not error.key.endswith("path"):  # of weights, which may yet be fetched
             raise
-        logger.warning("%s\nWithout that file the adapters, processors and trainers are not checked.", error)
+        logger.warning("%s\nThe adapters, processors and trainers cannot be checked without that file.", error)
         return
     check_trainers_processors(blueprint)
     for trainer in blueprint.trainers:
@@ -76,7 +76,7 @@ def check_config(config: RunConfig, model: Pretrained, cache: Cache) -> None:
                 if trainer.cfg.likeness_model:
                     side_models.look_up(trainer.cfg.likeness_model, "likeness_model")
         except ConfigError as error:
-            logger.warning("%s `train` will stop at this.", error)
+            logger.warning("%s `h3core train` will stop with this error.", error)
 
 
 def json_rows(found: Survey) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""h3core convert"""
+"""h3core convert: write a LoRA or a transformer in the format of diffusers or ComfyUI."""
 
 from __future__ import annotations
 

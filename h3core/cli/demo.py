@@ -65,13 +65,13 @@ def run(args: argparse.Namespace) -> int:
     released += ["trainers.0.preservation_builtin_prompts=true"]
     print(f"\nLook at {folder / 'comparison.png'}, and play before.mp4 and after.mp4 beside it.")
     print(f"All samples and the curves are in {result.output_dir / 'report.html'}.")
-    print("The same config on the released model, with a GPU of 80 GB:")
+    print("To train the released model with the same config, on a GPU with 80 GB, run:")
     print(" ", shlex.join(["h3core", "train", "--config", str(config), *released]))
     return 0
 
 
 def settings(folder: Path) -> dict[str, Any]:
-    """The `miniature` recipe, with more samples at its start and its end."""
+    """Return the `miniature` recipe, changed to make more samples at its start and its end."""
     config: dict[str, Any] = yaml.safe_load(recipes()["miniature"])
     config |= {"output_dir": str(folder / "run"), "cache_dir": str(folder / "cache")}
     config |= {"max_train_steps": STEPS, "checkpointing_steps": STEPS // 2}

@@ -1,4 +1,4 @@
-"""h3core export"""
+"""h3core export: write the result of an earlier step of a run."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""h3core init"""
+"""h3core init: write a starting config from a recipe."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     if args.recipe not in known:
         raise ConfigError("--recipe", f"unknown recipe {args.recipe!r}. {suggest(args.recipe, known)}")
     if output.exists():
-        raise ConfigError("--output", f"{output} exists. Choose another name.")
+        raise ConfigError("--output", f"{output} already exists. Choose another name.")
     recipe = Recipe(known[args.recipe])
     notes = tailor(recipe, args)
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -51,7 +51,7 @@ def tailor(recipe: Recipe, args: argparse.Namespace) -> list[str]:
     if args.trigger is not None:
         use_trigger(recipe, args.trigger)
     elif placeholder := recipe.trainers[0].data.get("trigger_word"):
-        notes.append(f"The trigger word is the recipe's, '{placeholder}'. --trigger sets your own.")
+        notes.append(f"The config uses the recipe's trigger word, '{placeholder}'. Set your own with --trigger.")
     if args.comfyui is not None:
         from h3core.cli.tailoring.comfyui import use_comfyui
 
@@ -61,12 +61,12 @@ def tailor(recipe: Recipe, args: argparse.Namespace) -> list[str]:
 
         notes += use_dataset(recipe, args.dataset)
     if missing := [name for name in files_named(recipe) if not os.path.exists(name)]:
-        notes.append(f"The config names what is not here yet: {', '.join(missing)}. Add it, or give your own.")
+        notes.append(f"These paths in the config do not exist yet: {', '.join(missing)}. Create or change them.")
     return notes
 
 
 def files_named(recipe: Recipe) -> list[str]:
-    """The folders of data, and the files of the validation prompts."""
+    """List the data folders and the validation prompts' files that the recipe names."""
     names = []
     for trainer in recipe.trainers:
         names += [trainer.data.get("dataset_name"), *trainer.data.get("reference_dirs", [])]

@@ -1,4 +1,4 @@
-"""h3core plan"""
+"""h3core plan: show the settings, memory and time of a run, without weights."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ USUAL_JOB: dict[str, Any] = {
 
 
 def read_config(args: argparse.Namespace) -> RunConfig:
-    """The config, or the usual job, with the flags as overrides."""
+    """Load the config, or else the usual job, and apply the flags as overrides."""
     flags = {
         "memory.budget_gib": args.budget_gib,
         "memory.host_budget_gib": args.host_budget_gib,
@@ -56,7 +56,7 @@ def read_config(args: argparse.Namespace) -> RunConfig:
 
 
 def make(args: argparse.Namespace) -> tuple[Blueprint, Plan]:
-    """With a card or a budget the plan is for a GPU. Without, it is what `train` would make here."""
+    """Make the plan: for a GPU if a card or a budget is given, and otherwise as `train` would on this machine."""
     config, has_gpu = read_config(args), torch.cuda.is_available()
     if args.text_rows < 1:
         raise ConfigError("--text-rows", "must be at least 1.")
@@ -64,7 +64,7 @@ def make(args: argparse.Namespace) -> tuple[Blueprint, Plan]:
     is_elsewhere = card is not None or config.memory.budget_gib is not None
     for_gpu = is_elsewhere or args.config is None
     if for_gpu and not is_elsewhere and not has_gpu:
-        raise ConfigError("--budget-gib", "is needed, or --gpu, since there is no GPU here to measure.")
+        raise ConfigError("--budget-gib", "this machine has no GPU to measure. Give --budget-gib or --gpu.")
     if for_gpu and config.mixed_precision == "auto":
         config.mixed_precision = "bf16"
     model = open_base(config, dimensions_only=True) if args.config else Released()

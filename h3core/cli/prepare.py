@@ -1,4 +1,4 @@
-"""h3core prepare"""
+"""h3core prepare: cut and caption raw footage."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ EXTRA = ("scenedetect", "silero_vad")
 
 def run(args: argparse.Namespace) -> int:
     if not all(map(importlib.util.find_spec, EXTRA)):
-        raise ConfigError("", 'This command needs its extra. In h3core\'s folder, run: pip install -e ".[prepare]"')
+        raise ConfigError("", 'This command needs more packages. In h3core\'s folder, run: pip install -e ".[prepare]"')
     import huggingface_hub.utils
     import transformers
 
@@ -33,10 +33,8 @@ def run(args: argparse.Namespace) -> int:
 
     clips = [end - start for start, end in map(times_of, result.rows) if end < math.inf]
     speaking = sum("<d>" in str(row.get("caption")) for row in result.rows)
-    counts = (
-        f"{len(clips)} clips ({sum(clips):,.1f} s, {speaking} with speech) and {len(result.rows) - len(clips)} stills"
-    )
-    print(f"{destination / MANIFEST} lists {counts}.")
+    counts = f"{len(clips)} clips ({sum(clips):,.1f} s, {speaking} with speech)"
+    print(f"{destination / MANIFEST} lists {counts} and {len(result.rows) - len(clips)} stills.")
     if result.edited:
         print(f"Rows that you edited or added, and that stay as they are: {result.edited}.")
     print(f"Open {result.page}, play each clip and correct its caption in the manifest; then:")

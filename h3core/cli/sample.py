@@ -1,4 +1,4 @@
-"""h3core sample"""
+"""h3core sample: generate clips from a run's result."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ def run(args: argparse.Namespace) -> int:
     source, *overrides = args.overrides if args.config is None else [args.config, *args.overrides]
     files = {key: value for key in FILE_KEYS if (value := getattr(args, key)) is not None}
     if files and not args.prompt:
-        raise ConfigError("--prompt", "is needed beside keyframes, references or a clip to edit.")
+        raise ConfigError("--prompt", "is required when you give keyframes, references or a clip to edit.")
     if "strength" in files and "edit" not in files:
         raise ConfigError("--strength", "has no effect without --edit.")
     own = args.strengths.get(0, {})
     if "alpha" in own:
-        raise ConfigError("--lora-alpha", "goes after the --lora that it belongs to.")
+        raise ConfigError("--lora-alpha", "must come after the --lora that it belongs to.")
     loras = [added_lora(path, args.strengths.get(count, {})) for count, path in enumerate(args.lora, 1)]
     prompts = [{"prompt": prompt, **files} if files else prompt for prompt in args.prompt]
     print(
@@ -45,6 +45,6 @@ def added_lora(path: str, strengths: dict[str, Any]) -> dict[str, Any]:
     lora = {"path": path, **strengths}
     if "scale" in lora:
         if len(lora["scale"]) > 1:
-            raise ConfigError("--lora-scale", "takes one number after a --lora. Before any, it compares the run's own.")
+            raise ConfigError("--lora-scale", "takes one number after a --lora. Put a list before the first --lora.")
         (lora["scale"],) = lora["scale"]
     return lora

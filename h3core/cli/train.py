@@ -1,4 +1,4 @@
-"""h3core train"""
+"""h3core train: train or resume a run, and save it when a signal arrives."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     finally:
         stopper.restore()
     if result.status == "stopped":
-        print(f"Stopped after step {result.step} and saved. The same command resumes.", file=sys.stderr)
+        print(f"Stopped after step {result.step} and saved. Run the same command to resume.", file=sys.stderr)
         return 128 + (stopper.received or signal.SIGTERM)
     if is_first_process():
         print(f"Finished at step {result.step}:", *(result.loras.values() or [result.transformer]), sep="\n  ")

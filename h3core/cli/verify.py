@@ -1,4 +1,4 @@
-"""h3core verify"""
+"""h3core verify: check h3core against a checkpoint, and print a report."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def report(findings: list[Finding], args: argparse.Namespace) -> str:
-    """It gets pasted in public, so local folders go by their last name."""
+    """Format the findings. People paste the report in public, so a local path shows only its last part."""
     names = (Path(name).name if Path(name).exists() else name for name in (args.model, args.transformer_path) if name)
     device = "CPU"
     if torch.cuda.is_available():

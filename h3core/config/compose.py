@@ -79,7 +79,7 @@ class Draft:
                     logger.warning("In %s, the entry %r changes the trainer %r. %s", origin, name, names[index], fix)
             elif name and earlier and "trainer_name" not in entry:
                 fix = f"{suggest(str(name), names)} To add a trainer, give it a trainer_name."
-                raise ConfigError(f"trainers.{position}.name", f"{origin} changes {name!r}, which is no trainer. {fix}")
+                raise ConfigError(f"trainers.{position}.name", f"{origin} changes {name!r}, an unknown trainer. {fix}")
             else:
                 index = len(trainers)
                 trainers.append({})
@@ -140,7 +140,7 @@ class Draft:
     def targets_of(self, parts: list[str]) -> Iterator[list[str]]:
         """Turn an override's key into the paths that it sets, with positions for trainers' names, and flat keys."""
         if parts[0] == "extends":
-            raise ConfigError("extends", "belongs in a file. On the command line, give --config once for each file.")
+            raise ConfigError("extends", "works only in a file. On the command line, give --config once for each file.")
         if parts[0] != "trainers" or len(parts) == 1:
             yield parts
             return
@@ -186,7 +186,7 @@ class Draft:
             place = self.as_written(place)
             if wanted is None:
                 key = ".".join(map(str, place))
-                logger.warning("%s has ${, which stays as it is. To resolve it, set `interpolate: true`.", key)
+                logger.warning("%s contains ${, which is kept as text. To resolve it, set `interpolate: true`.", key)
             return resolved_at(view, place) if wanted else value
 
         self.values = map_values(self.values, resolve)
@@ -247,7 +247,7 @@ def text_of(entry: Any, key: str) -> str:
 
 
 def outline_of(overrides: Sequence[str]) -> Iterator[str]:
-    """Keep of the overrides what can add a trainer, or change one's name or class."""
+    """Keep only the overrides that can add a trainer, or change a trainer's name or class."""
     for override in overrides:
         parts, _ = split_override(override)
         if parts[0] == "trainers":

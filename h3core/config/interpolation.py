@@ -13,7 +13,7 @@ from h3core.errors import ConfigError
 
 Place = tuple[Any, ...]  # the keys and positions that lead to a value
 MAX_DEPTH = 32
-IS_MISSING = "is ???, which marks a missing value. Give it one."
+IS_MISSING = "is ???, which marks a missing value. Give it a value."
 
 
 class Missing(str):
@@ -49,9 +49,8 @@ def to_omegaconf(values: dict[str, Any]) -> DictConfig:
         return OmegaConf.create(map_values(values, escape), flags={"allow_objects": True})
     except OmegaConfBaseException as error:
         key = str(error.full_key or "").replace("[", ".").replace("]", "")
-        raise ConfigError(
-            key, f"is no valid interpolation: {first_line(error)}. Write \\${{ for a plain ${{."
-        ) from None
+        problem = f"is not a valid interpolation: {first_line(error)}. For a plain ${{, write \\${{."
+        raise ConfigError(key, problem) from None
 
 
 def from_omegaconf(config: DictConfig | ListConfig, place: Place = (), *, resolve: bool = True) -> Any:

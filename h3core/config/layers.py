@@ -32,14 +32,14 @@ class Layers:
     def add_file(self, path: Path, extended_by: tuple[Path, ...] = ()) -> None:
         chain, real = (*extended_by, path), os.path.realpath(path)
         if real in map(os.path.realpath, extended_by):
-            raise ConfigError("extends", f"these files form a cycle: {' extends '.join(map(str, chain))}. Break it.")
+            raise ConfigError("extends", f"these files form a cycle: {' extends '.join(map(str, chain))}. Remove one.")
         self.files.add(real)
         if len(self.files) > MOST_FILES:
-            raise ConfigError("extends", f"leads to over {MOST_FILES} files, which is the limit.")
+            raise ConfigError("extends", f"leads to over {MOST_FILES} files, which is the limit. Combine some of them.")
         self.add_values(self.read(path), chain)
 
     def add_values(self, values: dict[str, Any], chain: tuple[Path, ...] = ()) -> None:
-        """Add what the values extend, and then them. `chain` ends with their file, if they come from one."""
+        """Add the configs that the values extend, then the values. `chain` ends with their file, if they have one."""
         origin, names = str(chain[-1]) if chain else "the config", values.pop("extends", None)
         for name in [] if names is None else names if isinstance(names, list) else [names]:
             if not (isinstance(name, str) and name.strip() and name.isprintable()):

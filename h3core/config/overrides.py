@@ -37,7 +37,7 @@ def slot_in(node: Any, part: str, key: str) -> Any:
         node.setdefault(part, None)
         return part
     if not isinstance(node, list):
-        raise ConfigError(key, f"{node!r} has no part {part!r}. Set the whole value.")
+        raise ConfigError(key, f"{node!r} has no part {part!r}. Set the whole value instead.")
     if not part.isdecimal() or int(part) > len(node):
         raise ConfigError(key, f"{part!r} must be a position in the list, from 0 to {len(node)}.")
     if int(part) == len(node):

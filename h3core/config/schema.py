@@ -37,7 +37,7 @@ class Typed:
 
 
 class Unset(float):
-    """A default that can be told from the same number given by somebody, until `load_config` settles it."""
+    """Marks a default, so that it differs from the same number given by a user, until `load_config` resolves it."""
 
 
 def setting(
@@ -92,17 +92,13 @@ def parsed(value: Any) -> Any:
 
 
 def convert(hint: Any, value: Any) -> Any:
-    """`value` as the type `hint`."""
+    """Check `value` against the type `hint`, and convert it to that type."""
     origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
         return convert_union(arguments, value)
     if isinstance(value, Typed):
-        as_text = (
-            (hint is str or is_subclass(hint, PurePath))
-            and value.parsed is not None
-            and not value.text.startswith(("'", '"'))
-        )
-        value = value.text if as_text else value.parsed
+        is_text = (hint is str or is_subclass(hint, PurePath)) and value.parsed is not None
+        value = value.text if is_text and not value.text.startswith(("'", '"')) else value.parsed
     if origin is Literal:
         value = "no" if value is False and "no" in arguments else value  # YAML reads `no` as false
         if not any(value == choice and type(value) is type(choice) for choice in arguments):
@@ -118,9 +114,8 @@ def convert(hint: Any, value: Any) -> Any:
     if origin in (set, frozenset):
         return origin(convert_items(arguments, to_plain(value), fixed=False))
     if origin in (list, tuple, Sequence):
-        return (tuple if origin is tuple else list)(
-            convert_items(arguments, value, fixed=origin is tuple and ... not in arguments)
-        )
+        items = convert_items(arguments, value, fixed=origin is tuple and ... not in arguments)
+        return tuple(items) if origin is tuple else items
     if origin in (dict, Mapping):
         if not isinstance(value, Mapping):
             raise ConfigError("", f"expected a mapping of keys to values, got {value!r}.")
@@ -133,7 +128,7 @@ def is_subclass(hint: Any, base: type) -> bool:
 
 
 def convert_enum(cls: type[enum.Enum], value: Any) -> enum.Enum:
-    """A member, given as itself, by its value or by its name."""
+    """Find the member that `value` is, or whose value or name it is."""
     for member in cls:
         if value is member or (to_plain(member) == value and type(to_plain(member)) is type(value)):
             return member
@@ -173,16 +168,16 @@ def convert_scalar(hint: type, value: Any) -> Any:
         return value
     if hint is str and isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):  # how Python holds bytes that are no text
-        raise ConfigError("", f"{value!a:.80} holds bytes that are no UTF-8 text. Type it again, or rename the file.")
+    if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):  # how Python stores bytes that are not text
+        raise ConfigError("", f"{value!a:.80} is not valid UTF-8 text. Type it again, or rename the file.")
     if type(value) is int and abs(value) >= 2**128:
         raise ConfigError("", f"expected {TYPE_NAMES[hint]}, got a number of over 38 digits.")
     if hint in (int, float) and type(value) in (int, float) and math.isfinite(value) and hint(value) == value:
         return hint(value)
     if hint in (bool, str) and isinstance(value, hint):
         return value
-    mend = " Put it in quotes." if hint is str and value is not None else ""
-    raise ConfigError("", f"expected {TYPE_NAMES[hint]}, got {value!r}.{mend}")
+    fix = " Put it in quotes." if hint is str and value is not None else ""
+    raise ConfigError("", f"expected {TYPE_NAMES[hint]}, got {value!r}.{fix}")
 
 
 def check_bounds(value: Any, bounds: Mapping[str, Any]) -> None:
@@ -198,7 +193,7 @@ def check_bounds(value: Any, bounds: Mapping[str, Any]) -> None:
 
 
 def to_plain(value: Any) -> Any:
-    """The dicts, lists and scalars that `build` would read back as `value`."""
+    """Turn `value` into the dicts, lists and scalars that `build` would read back."""
     value = from_omegaconf(value) if isinstance(value, DictConfig | ListConfig) else parsed(value)
     if isinstance(value, enum.Enum):
         return value.value if isinstance(value.value, str | int | float) else value.name
@@ -216,7 +211,7 @@ def to_plain(value: Any) -> Any:
 
 
 def find_object(name: str, registered: Mapping[str, Any]) -> Any:
-    """What is registered under `name`, or lies at `package.module:Name`."""
+    """Find the object that is registered under `name`, or import `package.module:Name`."""
     if name in registered:
         return registered[name]
     module_name, colon, attribute = name.partition(":")
@@ -235,7 +230,7 @@ def find_object(name: str, registered: Mapping[str, Any]) -> Any:
 
 
 def find_class(name: str, registered: Mapping[str, type[T]], base: type[T]) -> type[T]:
-    """A registered class, or the subclass of `base` at `package.module:Class`."""
+    """Find a registered class, or import the subclass of `base` at `package.module:Class`."""
     found = find_object(name, registered)
     if not (isinstance(found, type) and issubclass(found, base)):
         raise ConfigError("", f"{name} must be a subclass of {base.__name__}.")
@@ -243,7 +238,7 @@ def find_class(name: str, registered: Mapping[str, type[T]], base: type[T]) -> t
 
 
 def typed_options(cls: type, options: Mapping[str, Any]) -> dict[str, Any]:
-    """`options` as the keyword arguments of a class, checked against its constructor's signature."""
+    """Check `options` against the signature of a class's constructor, and return them as its keyword arguments."""
     constructor = cls.__init__  # type: ignore[misc]
     # A torch module that has no constructor of its own inherits one that claims to take anything.
     inherited = constructor is object.__init__ or constructor.__module__.startswith("torch.")

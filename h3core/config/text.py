@@ -31,7 +31,7 @@ class Loader(yaml.composer.Composer, yaml.constructor.SafeConstructor, yaml.reso
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
         if self.depth > MAX_DEPTH:
-            problem = f"it is nested over {MAX_DEPTH} deep"
+            problem = f"it is nested more than {MAX_DEPTH} levels deep"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.peek_event().start_mark)
         node = super().compose_node(parent, index)
         self.depth -= 1
@@ -69,7 +69,7 @@ class Loader(yaml.composer.Composer, yaml.constructor.SafeConstructor, yaml.reso
         try:
             return super().construct_object(node, deep)
         except (ValueError, TypeError, KeyError, IndexError, OverflowError):
-            problem = f"{node.value!r:.40} is no {node.tag.removeprefix(TAG)}; put text in quotes"
+            problem = f"{node.value!r:.40} is not a valid {node.tag.removeprefix(TAG)}; put text in quotes"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
     def construct_text(self, node: Any) -> str:
@@ -130,10 +130,10 @@ def read_yaml(path: Path) -> dict[str, Any]:
         fix = "\nPut a Windows path in single quotes." if "escape" in problem else ""
         if misplaced := re.search(r"(^ *|:)\xa0", text, re.MULTILINE):  # as pasted from a web page
             line = text.count("\n", 0, misplaced.end()) + 1
-            fix += f"\nLine {line} has a no-break space. Type a plain one in its place."
+            fix += f"\nLine {line} has a no-break space. Replace it with a normal space."
         raise ConfigError("", f"{path} is not valid YAML: {problem}{fix}") from None
     if not isinstance(values, dict):
-        raise ConfigError("", f"{path} must hold `key: value` lines.")
+        raise ConfigError("", f"{path} must contain `key: value` lines.")
     return values
 
 

@@ -43,7 +43,7 @@ class OwnCaption:
 
     @classmethod
     def of(cls, text: str, heard: Sequence[str]) -> OwnCaption:
-        """`heard` are the words of the file's clips. A plain text that matches them is a transcript."""
+        """Take a caption apart. `heard` are the clips' words; a plain text that matches them is a transcript."""
         before, *named = FIELD.split(" ".join(text.split()))
         fields = {name: value.strip() for name, value in zip(named[::2], named[1::2], strict=True)}
         body = f"{before} {fields.get(DESCRIPTION, '')}".strip()
@@ -63,7 +63,7 @@ class OwnCaption:
 
 
 def words_of(text: str) -> list[str]:
-    """Each with the space after it. In Chinese and Japanese each character counts as one."""
+    """Split a text into words, each with the space after it. In Chinese and Japanese each character is a word."""
     return WORD.findall(" ".join(text.split()) + " ")
 
 
@@ -80,7 +80,7 @@ def share_heard(text: str, heard: Sequence[str]) -> float:
 
 
 def corrected(heard: Sequence[str], transcript: str) -> list[str]:
-    """Each clip's words, as the transcript has them. At a clip's ends it keeps those heard, since clips may overlap."""
+    """Correct each clip's words by the transcript. At a clip's ends, keep those heard, since clips may overlap."""
     if len(heard) == 1 and transcript:
         return [transcript]
     if share_heard(transcript, heard) < ALIKE:
@@ -109,7 +109,7 @@ def sentence(text: str) -> str:
 def compose(
     shots: Sequence[Shot], dialogue: Shot | None, soundscape: str, music: str, style: str | None, trigger: str | None
 ) -> str:
-    """`dialogue` holds the <d> element, and when the speech begins. `style` opens the first shot."""
+    """Write a caption. `dialogue` has the <d> element and its start time. `style` opens the first shot."""
     parts = []
     for number, shot in enumerate(shots, 1):
         description = sentence(shot.description)

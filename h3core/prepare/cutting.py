@@ -1,4 +1,4 @@
-"""Choose clips of the lengths that H3 takes, so that they hold all the speech and cut no word.
+"""Choose clips of the lengths that H3 takes, so that they contain all the speech and cut no word.
 
 Lengths come in steps of 17 frames, and pauses do not. So neighbouring clips may overlap, or leave out silence between
 them. The cheapest set of clips under the costs below is found exactly, in time linear in the footage.
@@ -54,7 +54,7 @@ def shot_frames(changes: Sequence[float]) -> list[int]:
 
 
 def quietest_frame(level: np.ndarray, start: float, time: float) -> int | None:
-    """Near `time`, at which Whisper has a word begin. `level` holds the phrase's ticks from `start` on."""
+    """Find the quietest frame near `time`, where Whisper starts a word. `level` has the ticks from `start` on."""
     near, loudness = frames_within(time - WORD_TIME_ERROR, time + WORD_TIME_ERROR), {}
     for frame in range(near.start, near.stop):
         tick = round((frame / FPS - start) / TICK)
@@ -85,7 +85,7 @@ def choose_pieces(
     shots: Sequence[int] = (),
     word_gaps: Sequence[int] = (),
 ) -> list[Piece]:
-    """`shots` are the frames at which one begins, and `word_gaps` those at which a phrase may be cut."""
+    """Choose the cheapest clips. `shots` are the frames where a shot begins; a phrase may be cut at `word_gaps`."""
     is_speech = np.zeros(frames, bool)
     for phrase in phrases:
         is_speech[math.floor(phrase.start * FPS) : math.ceil(phrase.end * FPS)] = True
@@ -107,9 +107,8 @@ def choose_pieces(
         first = starts.min()
         reached = best[first:end] + repeated[first:end]
         before = np.minimum.accumulate(reached[::-1])[::-1][starts - first] - repeated[starts]
-        totals = (
-            before + each_clip + cuts[starts] + cuts[end] + SHOT_CHANGE_INSIDE * (changes[end - 1] - changes[starts])
-        )
+        shot_costs = SHOT_CHANGE_INSIDE * (changes[end - 1] - changes[starts])
+        totals = before + each_clip + cuts[starts] + cuts[end] + shot_costs
         if totals.min() < best[end]:
             start = int(starts[totals.argmin()])
             best[end], last[end] = totals.min(), (Piece(start, end), start + int(reached[start - first :].argmin()))
@@ -125,7 +124,7 @@ def choose_pieces(
 
 
 def phrases_in_trouble(phrases: Sequence[Phrase], pieces: Sequence[Piece], shots: Sequence[int]) -> list[Phrase]:
-    """Those that no clip holds whole, or that a shot change falls into: they need cutting between their words."""
+    """List the phrases that must be cut between words: no clip has all of them, or a shot changes inside."""
     starts, troubled = [piece.start for piece in pieces], []
     for phrase in phrases:
         inside = frames_within(phrase.start, phrase.end)

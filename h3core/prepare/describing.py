@@ -24,7 +24,7 @@ OF_THE_SUBJECT = (
     "but never their face, hair, eyes, skin, age, build or voice."
 )
 
-# Models follow the request only mostly, so their answers are held to it.
+# Models follow the request only mostly, so their answers are corrected.
 PREAMBLE = re.compile(
     r"^(in )?(the|this|these) (image|picture|photo|video|shot|frame|scene|clip)s?"
     r"( (shows?|depicts?|features?|captures?|is of|is)|,)? (we (can )?see |there (is|are) )?",
@@ -44,9 +44,8 @@ WITH_FEATURES = re.compile(rf",? (with|who has) {ONE_FEATURE}((,|,? and) {ONE_FE
 
 class Describer:
     def __init__(self, name: str) -> None:
-        self.model, self.processor = side_models.load(
-            name, FLAG, transformers.AutoModelForImageTextToText, torch.bfloat16
-        )
+        model_class = transformers.AutoModelForImageTextToText
+        self.model, self.processor = side_models.load(name, FLAG, model_class, torch.bfloat16)
         if not getattr(self.processor, "chat_template", None):
             raise ConfigError(FLAG, f"{name} has no chat template. Give an instruction-tuned model.")
         if hasattr(self.processor.image_processor, "do_image_splitting"):
@@ -68,7 +67,7 @@ class Describer:
 
 
 def tidy(answer: str, trigger: str | None) -> str:
-    """The answer's whole sentences. With `trigger` that word stands for the subject, whose looks are left out."""
+    """Keep the answer's whole sentences. With `trigger`, that word names the subject, whose looks are left out."""
     text = PREAMBLE.sub("", " ".join(re.sub(r"[*#<>\[\]]", "", answer).split()))
     sentences = list(dict.fromkeys(re.split(r"(?<=[.!?]) ", text)))
     if len(sentences) > 1 and not sentences[-1].endswith((".", "!", "?")):  # cut off by MOST_TOKENS

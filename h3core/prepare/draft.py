@@ -66,22 +66,21 @@ class Draft:
         if not footage.seconds:
             return
         if not self.lengths():
-            raise DataError(f"it gives {footage.frames} frames at {FPS} fps, and a clip needs 5; use a longer one")
+            raise DataError(f"it has {footage.frames} frames at {FPS} fps, but a clip needs 5; use a longer one")
         phrases = self.memory.once(("phrases", footage.version), lambda: pauses.find_phrases(footage, detector()))
         self.phrases = [Phrase(*phrase) for phrase in phrases]
-        self.shots = cutting.shot_frames(
-            self.memory.once(("shots", footage.version), lambda: shots.shot_changes(footage))
-        )
+        changes = self.memory.once(("shots", footage.version), lambda: shots.shot_changes(footage))
+        self.shots = cutting.shot_frames(changes)
 
     def lengths(self) -> list[int]:
-        """Five frames only where the file has no more to give."""
+        """List the allowed clip lengths. Five frames are allowed only if the file is too short for more."""
         geometry = Geometry()
         longest = geometry.longest_fit(min(self.options.frames, self.footage.frames))
         lengths = list(range(longest, 0, -geometry.frames_per_chunk))
         return lengths[:-1] or lengths
 
     def cut(self, listener: Callable[[], Listener]) -> None:
-        """Choose the clips: at pauses if that holds all the speech, and else between words too."""
+        """Choose the clips: at pauses if that keeps all the speech, and otherwise between words too."""
         if not self.footage.seconds:
             self.pieces = [Piece(0, 0)]
             return
@@ -104,7 +103,7 @@ class Draft:
             raise DataError("it is silent, or its shots are all under a second; remove it")
 
     def word_gaps(self, start: float, end: float, listener: Callable[[], Listener]) -> Any:
-        """Whether that time `has_words`, and the `gaps` between them, as frames."""
+        """Find whether that time `has_words`, and the `gaps` between them, as frames."""
 
         def find() -> dict[str, Any]:
             sound = self.footage.sound(start, end)
@@ -121,7 +120,7 @@ class Draft:
         return self.footage.version, self.options.speech_model, self.options.language
 
     def listen(self, piece: Piece, listener: Callable[[], Listener]) -> None:
-        """Each clip is heard on its own, so its caption holds no word of its neighbours'."""
+        """Transcribe one clip on its own, so that its caption has no word from its neighbours."""
         heard = self.memory.once(("sound", *self.hearing(), piece), lambda: self.sounding(piece, listener))
         self.sounds.append(Sounding(*heard))
 
@@ -145,8 +144,8 @@ class Draft:
         heard = [sound.words for sound in self.sounds]
         own = [OwnCaption.of(text, heard) for text in self.footage.captions]
         if len(heard) > 1 and any(one.words and captions.share_heard(one.words, heard) < captions.ALIKE for one in own):
-            problem = "The dialogue in your caption of %s is too unlike what was heard to be shared out among its clips"
-            logger.warning(f"{problem}, so they have Whisper's words. Check them.", self.footage.name)
+            problem = "The dialogue in your caption of %s differs too much from what was heard to split it into clips."
+            logger.warning(f"{problem} The clips use Whisper's words instead. Check them.", self.footage.name)
         return own or [OwnCaption()]
 
     def rows(self, cell: str, describer: Callable[[], Describer], advance: Callable[[], object]) -> list[Row]:
@@ -201,11 +200,11 @@ class Draft:
         notes = []
         edges = [frame / FPS for frame in piece if 0 < frame < self.footage.frames]
         if any(phrase.start < time < phrase.end for phrase in self.phrases for time in edges):
-            notes.append("It is cut between two words, with no pause. Listen to its ends.")
+            notes.append("The clip is cut between two words, with no pause. Listen to its start and end.")
         if sound.speech_start is not None and not sound.words:
             notes.append("There may be speech, but no words were understood.")
         if sound.soundscape in (VOICE_AND_OTHER, OTHER):
-            notes.append("It has other sound or music, which no model here describes. Say what it is.")
+            notes.append("It has other sound or music, which h3core cannot describe. Describe it in the caption.")
         return notes
 
 

@@ -34,7 +34,7 @@ RATE = 16_000  # Whisper's and the voice detector's
 
 
 def list_source(source: Path) -> list[Entry]:
-    """The folder's samples, by the rules of `train`. The other files are named."""
+    """List the folder's samples by the rules of `train`, and warn about the other files."""
     config, finder, hidden = DataConfig(dataset_name=str(source), folder_repeats=False), Finder(), list[Path]()
     files = list(walk(source, None, hidden=hidden))
     layout = read_layout(source, files, config, finder)
@@ -50,7 +50,7 @@ def list_source(source: Path) -> list[Entry]:
 
 
 def version_of(entry: Entry) -> str:
-    """Changes when the entry's media do, but not when their folder is moved."""
+    """Make a digest that changes when the entry's media do, but not when their folder is moved."""
     files = [file for path in entry.media_files() for file in (frame_files(path) if path.is_dir() else [path])]
     return digest(entry.file, [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
 
@@ -76,11 +76,11 @@ class Footage:
 
     @property
     def frames(self) -> int:
-        """At 24 fps. A little under half a frame is rounded up, so that `train` never finds fewer."""
+        """Its length in frames at 24 fps. It rounds up only from 0.55 frames, so that `train` never finds fewer."""
         return math.floor(self.seconds * FPS + 0.45)
 
     def sound(self, start: float, end: float) -> np.ndarray | None:
-        """float32 (samples,), mono at `RATE`; None without a track."""
+        """Read mono sound at `RATE`, as float32 (samples,). Return None without a track."""
         count = max(1, round((end - start) * RATE))
         if self.audio_path or self.picture is None:
             sound = read_sound(self.audio_path or self.path, start, count, RATE, separate=True)
@@ -91,7 +91,7 @@ class Footage:
         return None if sound is None else sound.mean(axis=0)
 
     def images(self, start: float, end: float, count: int, longest_side: int) -> list[Image.Image]:
-        """From the middles of `count` equal parts of that time. A still gives one."""
+        """Read one frame from the middle of each of `count` equal parts of that time. A still gives one."""
         assert self.picture
         scale = min(1.0, longest_side / max(self.picture.width, self.picture.height))
         height, width = (max(1, round(side * scale)) for side in (self.picture.height, self.picture.width))

@@ -62,19 +62,19 @@ def write_page(
     notes: Mapping[str, list[str]],
     memory: Memory,
 ) -> Path:
-    """`footage` goes by the rows' `video`, and `notes` by `note_key`."""
+    """Write the page. The keys of `footage` are the rows' `video` cells, and those of `notes` are `note_key`s."""
     articles = []
     with progress("Writing the page", len(rows), transient=True) as bar:
         for line, row in enumerate(rows, 1):
             source = footage.get(str(row.get("video")))
-            own_notes = notes.get(note_key(row), []) if source else ["Its file is unusable, or not in the source."]
+            own_notes = notes.get(note_key(row), []) if source else ["Its source file is unusable or missing."]
             figure = figure_for(row, source, destination, memory) if source else "<figure></figure>"
             articles.append(f"<article>{figure}{section_for(row, line, source, own_notes)}</article>")
             bar.update()
     advice = (
         f"Models wrote these captions. Play each clip, and correct its line in {MANIFEST}: the words, who speaks, and "
         "any other sound or music. Delete the lines that you do not want. Running <code>h3core prepare</code> again "
-        "keeps your changes and renews this page."
+        "keeps your changes and updates this page."
     )
     head = f'<!doctype html><html lang="en"><meta charset="utf-8"><title>Clips</title><style>{STYLE}</style>'
     body = f"<h1>{len(rows):,} clips and stills</h1><p>{advice}</p>\n" + "\n".join(articles)
@@ -83,7 +83,7 @@ def write_page(
 
 
 def note_key(row: Row) -> str:
-    """A note holds only while its row is as it was written."""
+    """Make the key of a row's notes. It changes when the row is edited, since the notes then no longer apply."""
     return repr([row.get(column) for column in ("video", "start", "end", "caption")])
 
 

@@ -15,7 +15,7 @@ from h3core.prepare.footage import RATE, Footage
 TICK = 0.01  # seconds between two measurements
 BLOCK = 64.0  # seconds that are read at once: whole ticks, and whole windows of the detector
 WINDOW = 512  # samples that the detector judges at once
-SURE, POSSIBLE = 0.8, 0.2  # its probabilities: a phrase must reach the first, and lasts while it holds the second
+SURE, POSSIBLE = 0.8, 0.2  # its probabilities: a phrase must reach the first, and lasts while it is above the second
 MARGIN = 0.1  # seconds; the detector is late for soft consonants
 QUIET = 35.0  # decibels below the loudest sound nearby
 SHORTEST_PAUSE = 0.15  # seconds; a word's own stops are shorter
@@ -31,7 +31,7 @@ class Phrase(NamedTuple):
 
 
 def load_voice_detector() -> VoiceDetector:
-    """Silero VAD, which tells speech from music and noise. Its 2 MB come with its package."""
+    """Load Silero VAD, which tells speech from music and noise. Its 2 MB come with its package."""
     threads = torch.get_num_threads()
     import silero_vad
 
@@ -42,8 +42,7 @@ def load_voice_detector() -> VoiceDetector:
     @torch.no_grad()
     def detect(sound: np.ndarray) -> np.ndarray:
         padded = np.pad(sound, (0, -len(sound) % WINDOW))
-        probabilities: np.ndarray = model.audio_forward(torch.from_numpy(padded)[None], RATE)[0].numpy()
-        return probabilities
+        return model.audio_forward(torch.from_numpy(padded)[None], RATE)[0].numpy()
 
     return detect
 
@@ -52,8 +51,7 @@ def levels(sound: np.ndarray) -> np.ndarray:
     """The loudness of each tick, in decibels below full scale."""
     size = round(TICK * RATE)
     ticks = np.pad(sound, (0, -len(sound) % size)).reshape(-1, size)
-    decibels: np.ndarray = 10 * np.log10((ticks**2).mean(axis=1) + 1e-12)
-    return decibels
+    return 10 * np.log10((ticks**2).mean(axis=1) + 1e-12)
 
 
 def find_phrases(footage: Footage, detect: VoiceDetector) -> list[Phrase]:
@@ -72,7 +70,7 @@ def find_phrases(footage: Footage, detect: VoiceDetector) -> list[Phrase]:
 
 
 def phrases_in(level: np.ndarray, probability: np.ndarray) -> list[Phrase]:
-    """Speech is where the detector hears it, less what is quiet: the detector passes over short pauses."""
+    """Find speech where the detector hears it and the sound is not quiet. The detector misses short pauses."""
     voiced = np.zeros(len(level), bool)
     for start, end in runs(probability > POSSIBLE):
         voiced[start:end] = probability[start:end].max() > SURE
@@ -88,12 +86,10 @@ def phrases_in(level: np.ndarray, probability: np.ndarray) -> list[Phrase]:
 
 def runs(flags: np.ndarray) -> list[list[int]]:
     """The start and the end of each run of True."""
-    edges: list[list[int]] = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
-    return edges
+    return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
 
 
 def running_maximum(values: np.ndarray, seconds: float) -> np.ndarray:
-    """Over that long before and after each tick."""
+    """Take the maximum over `seconds` before and after each tick."""
     reach = round(seconds / TICK)
-    maxima: np.ndarray = sliding_window_view(np.pad(values, reach, mode="edge"), 2 * reach + 1).max(axis=1)
-    return maxima
+    return sliding_window_view(np.pad(values, reach, mode="edge"), 2 * reach + 1).max(axis=1)

@@ -36,7 +36,7 @@ class Memory:
         write_json(self.path(key), value)
 
     def once(self, key: Any, compute: Callable[[], Any]) -> Any:
-        """The result as JSON holds it."""
+        """Compute a result unless it is stored, and return it as read back from JSON."""
         if self.get(key) is None:
             self.put(key, compute())
         return self.get(key)
@@ -56,7 +56,7 @@ def read_rows(destination: Path) -> list[Row]:
     rows = list(json_rows(str(path), read_text(path, MAX_MANIFEST_BYTES))) if path.exists() else []
     for row in rows:
         if row.problem:
-            raise DataError(f"{path}, {row.where}: {row.problem}. Mend it; nothing was changed.")
+            raise DataError(f"{path}, {row.where}: {row.problem}. Fix that row. Nothing was changed.")
     return [row.cells for row in rows]
 
 
@@ -69,7 +69,7 @@ def times_of(row: Row) -> tuple[float, float]:
 
 
 def is_taken(row: Row, others: Sequence[Row]) -> bool:
-    """Whether another row covers most of it, or it most of another."""
+    """Whether another row covers most of this row, or this row covers most of another."""
     start, end = times_of(row)
     for other_start, other_end in map(times_of, others):
         shared = min(end, other_end) - max(start, other_start)
@@ -79,7 +79,7 @@ def is_taken(row: Row, others: Sequence[Row]) -> bool:
 
 
 def merge(present: Sequence[Row], written: Sequence[Row], fresh: Sequence[Row]) -> tuple[list[Row], list[Row]]:
-    """One file's rows, and what now counts as written.
+    """Merge one file's rows. Return them, and the rows that now count as written.
 
     A row that is not as it was `written` is the user's: an edited one stays, a deleted one stays away, and no `fresh`
     row takes the place of either.

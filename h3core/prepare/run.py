@@ -50,16 +50,16 @@ def prepare(source: Path, destination: Path, options: Options) -> Prepared:
         with FileLock(destination / PREPARED / "lock", blocking=False):
             return prepare_footage(footage, destination, options)
     except Timeout:
-        raise ConfigError("", f"Another `h3core prepare` is writing to {destination}. Wait for it.") from None
+        raise ConfigError("", f"Another `h3core prepare` is writing to {destination}. Wait until it ends.") from None
     except torch.OutOfMemoryError:
-        raise CheckpointError("The GPU ran out of memory. Give a smaller model; finished work is kept.") from None
+        raise CheckpointError("The GPU ran out of memory. Give a smaller model. Finished work is kept.") from None
 
 
 def check_arguments(source: Path, destination: Path, options: Options) -> None:
     if not source.is_dir():
-        raise ConfigError("", f"{source} is no folder. Give the folder of your videos, photos and sound.")
+        raise ConfigError("", f"{source} is not a folder. Give the folder of your videos, photos and sound.")
     if destination.resolve().is_relative_to(source.resolve()):
-        raise ConfigError("", f"{destination} lies in {source}, which is never changed. Choose a folder beside it.")
+        raise ConfigError("", f"{destination} is inside {source}, which must not change. Choose a folder outside it.")
     if destination.is_file():
         raise ConfigError("", f"{destination} is a file. Give a folder.")
     in_the_way = list(FOLDER_MANIFESTS[: FOLDER_MANIFESTS.index(MANIFEST)])  # `train` would read these instead
@@ -67,21 +67,21 @@ def check_arguments(source: Path, destination: Path, options: Options) -> None:
         in_the_way.append(PREPARED_PAGE)
     for name in in_the_way:
         if (destination / name).exists():
-            raise ConfigError("", f"{destination / name} is in the way. Move it, or choose another folder.")
+            raise ConfigError("", f"{destination / name} already exists. Move it, or choose another folder.")
     with under("--frames"):
         if not SHORTEST <= options.frames <= LONGEST_CLIP:
             raise ConfigError("", f"must be from {SHORTEST} to {LONGEST_CLIP}, got {options.frames}.")
         Geometry().check_num_frames(options.frames)
     for flag, text in (("--trigger", options.trigger), ("--style", options.style)):
         if text is not None and not (text.strip() and text.isprintable()):
-            raise ConfigError(flag, f"{text!r} must be a word or a few, on one line.")
+            raise ConfigError(flag, f"{text!r} must be one or a few words, on one line.")
     if options.language is not None:
         speech.language_code(options.language)
 
 
 @contextmanager
 def skipping(name: str) -> Iterator[None]:
-    """An unusable file is named, and the others go on."""
+    """Turn a DataError into a warning that names the file, so that the other files are still prepared."""
     try:
         yield
     except DataError as error:
@@ -98,7 +98,7 @@ def open_footage(source: Path) -> list[Footage]:
                 footage.append(Footage.of(entry))
             bar.update()
     if not footage:
-        raise DataError(f"{source} holds no usable video, photo or sound file.")
+        raise DataError(f"{source} contains no usable video, photo or sound file.")
     return footage
 
 
@@ -122,10 +122,10 @@ def prepare_footage(footage: Sequence[Footage], destination: Path, options: Opti
             fresh[cell] = rows
             notes |= {note_key(row): row.pop("notes") for row in rows}
     if not fresh:
-        raise DataError("No file gave a clip.")
+        raise DataError("No clip could be made from any of the files. The warnings above say why.")
     rows, edited = update_manifest(destination, fresh, memory)
     if strangers := [name for name in dict.fromkeys(str(row.get("video")) for row in rows) if name not in by_cell]:
-        logger.warning("%s keeps rows of files that are not in the source: %s.", MANIFEST, some_of(strangers))
+        logger.warning("%s keeps rows for files that are not in the source folder: %s.", MANIFEST, some_of(strangers))
     return Prepared(rows, edited, write_page(destination, rows, by_cell, notes, memory))
 
 
@@ -133,9 +133,8 @@ def announce(drafts: Sequence[Draft], total: int, options: Options) -> None:
     seconds, device = sum(draft.footage.seconds for draft in drafts), "GPU" if torch.cuda.is_available() else "CPU"
     lines = [f"{len(drafts)} of {total} files to prepare, with {seconds:,.0f} s of footage, on the {device}."]
     if seconds:
-        lines.append(
-            f"  Speech: {options.speech_model} ({side_models.describe_size(options.speech_model, speech.FLAG)})"
-        )
+        size = side_models.describe_size(options.speech_model, speech.FLAG)
+        lines.append(f"  Speech: {options.speech_model} ({size})")
     if options.describe_model and any(draft.footage.picture for draft in drafts):
         size = side_models.describe_size(options.describe_model, describing.FLAG)
         lines.append(f"  Pictures: {options.describe_model} ({size})")
@@ -154,7 +153,7 @@ def analyse(drafts: dict[str, Draft]) -> dict[str, Draft]:
 
 
 def listen(drafts: dict[str, Draft], options: Options) -> dict[str, Draft]:
-    """Whisper loads when it is first needed, and goes when this returns."""
+    """Cut and transcribe each file. Whisper loads when it is first needed, and is freed when this returns."""
     listener, done = functools.cache(lambda: speech.Listener(options.speech_model, options.language)), {}
     with progress("Cutting and listening", 0) as bar:
         for cell, draft in drafts.items():

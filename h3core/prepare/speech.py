@@ -30,20 +30,21 @@ class Heard(NamedTuple):
 
 
 def language_code(language: str) -> str:
-    """Whisper's code, from that or from the English name."""
+    """Return Whisper's code for a language, given that code or the English name."""
     code: str = TO_LANGUAGE_CODE.get(language.lower(), language.lower())
     if code not in LANGUAGES:
-        raise ConfigError("--language", f"Whisper knows no {language!r}. {suggest(language.lower(), TO_LANGUAGE_CODE)}")
+        hint = suggest(language.lower(), TO_LANGUAGE_CODE)
+        raise ConfigError("--language", f"Whisper does not know the language {language!r}. {hint}")
     return code
 
 
 def language_name(language: str) -> str:
-    """As it stands in a caption."""
+    """Return a language's name as it is written in a caption."""
     return str(LANGUAGES[language_code(language)]).title()
 
 
 def spoken_words(text: str) -> str:
-    """Without Whisper's notes on other sounds; empty if it is stuck in a loop."""
+    """Remove Whisper's notes on other sounds. Return an empty text if Whisper was stuck in a loop."""
     words = " ".join(ANNOTATION.sub(" ", text).split())
     is_loop = len(words.encode()) > LOOPING * len(zlib.compress(words.encode()))
     return words if re.search(r"\w", words) and not is_loop else ""
@@ -57,16 +58,16 @@ class Listener:
     def __init__(self, name: str, language: str | None) -> None:
         self.model, self.processor = side_models.load(name, FLAG, transformers.AutoModelForSpeechSeq2Seq, torch.float16)
         if self.model.config.model_type != "whisper":
-            raise ConfigError(FLAG, f"{name} is no Whisper model.")
+            raise ConfigError(FLAG, f"{name} is not a Whisper model.")
         self.is_multilingual = getattr(self.model.generation_config, "is_multilingual", False)
         self.language = language_code(language) if language else None
         if not self.is_multilingual and self.language not in (None, "en"):
-            raise ConfigError("--language", f"{name} hears English only.")
+            raise ConfigError("--language", f"{name} understands only English. Give a multilingual {FLAG}.")
         self.votes: dict[str, Counter[str]] = defaultdict(Counter)  # for each file's language
 
     @torch.no_grad()
     def hear(self, sound: np.ndarray, file: str) -> Heard:
-        """Of up to 30 s."""
+        """Transcribe up to 30 s of sound."""
         encoded, first_token = self.encode(sound)
         tokenizer = self.processor.tokenizer
         if first_token[tokenizer.convert_tokens_to_ids("<|notimestamps|>") - 1] > NO_SPEECH:  # its neighbour
@@ -78,7 +79,7 @@ class Listener:
 
     @torch.no_grad()
     def word_gaps(self, sound: np.ndarray, language: str) -> list[float]:
-        """About when one word gives way to the next, in up to 30 s of speech without pauses."""
+        """Estimate the times between words, in up to 30 s of speech without pauses."""
         if not hasattr(self.model.generation_config, "alignment_heads"):
             return []
         parts = {"tokenizer": self.processor.tokenizer, "feature_extractor": self.processor.feature_extractor}
@@ -98,7 +99,7 @@ class Listener:
         return encoded, model(encoder_outputs=encoded, decoder_input_ids=start).logits[0, 0].float().softmax(-1).cpu()
 
     def choose_language(self, first_token: torch.Tensor, file: str) -> str:
-        """A few words say little, so a doubtful clip goes by the file's clips so far."""
+        """Choose a clip's language. If its few words leave doubt, use the language of the file's clips so far."""
         if self.language or not self.is_multilingual:
             return self.language or "en"
         tokens = self.model.generation_config.lang_to_id

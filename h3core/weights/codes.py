@@ -18,18 +18,18 @@ CONVROT_GROUP = 256  # as in ComfyUI's files
 @dataclass(frozen=True)
 class Coding:
     scheme: Literal["int8", "fp8", "nf4"]
-    group: int = 0  # ConvRot: the codes hold the weight with each `group` columns rotated
+    group: int = 0  # ConvRot: the codes store the weight with each `group` columns rotated
 
     @classmethod
     def read(cls, description: torch.Tensor) -> Coding:
-        """Raises ValueError for one that we do not know."""
+        """Read a `.comfy_quant` tensor. Raise ValueError for a format that we do not know."""
         fields = json.loads(description.numpy().tobytes())
         if not isinstance(fields, dict) or fields.get("format") not in FORMATS:
             raise ValueError(f"the quantisation {fields!r:.100} is unknown; {' and '.join(FORMATS)} can be read")
         fields |= fields.get("params") or {}
         group = fields.get("convrot_groupsize") if fields.get("convrot") else 0
         if fields.get("convrot") and group not in [4**power for power in range(1, 7)]:
-            raise ValueError(f"the ConvRot group size {group!r} is no power of 4")
+            raise ValueError(f"the ConvRot group size {group!r} is not a power of 4")
         return cls(FORMATS[fields["format"]], group or 0)
 
     def fits(self, stored: torch.Tensor, num_scales: int) -> bool:
@@ -52,7 +52,7 @@ def fitting_group(group: int, columns: int) -> int:
 
 
 def rotation_matrix(group: int) -> torch.Tensor:
-    """Symmetric, and its own inverse."""
+    """Make ConvRot's rotation matrix, which is symmetric and its own inverse."""
     four = 1 - 2 * torch.eye(4).flip(0)
     return functools.reduce(torch.kron, [four] * round(math.log(group, 4)), torch.ones(1, 1)) / math.sqrt(group)
 

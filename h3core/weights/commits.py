@@ -43,7 +43,7 @@ _chosen: list[dict[str, str]] = [{}]  # commits by label: the process's, and tho
 
 @contextmanager
 def using_commits(recorded: Mapping[str, str] | None = None) -> Iterator[None]:
-    """The scope of one run. It keeps to the `recorded` commits, and chooses any other one once."""
+    """Open the scope of one run. It uses the `recorded` commits, and chooses any other commit only once."""
     _chosen.append(dict(recorded or {}))
     try:
         yield
@@ -52,12 +52,12 @@ def using_commits(recorded: Mapping[str, str] | None = None) -> Iterator[None]:
 
 
 def chosen_commits() -> dict[str, str]:
-    """Those of the open scope, as `using_commits` takes them."""
+    """Return the commits that the open scope has chosen, in the form that `using_commits` takes."""
     return dict(_chosen[-1])
 
 
 def at_commit(location: HubPath) -> HubPath:
-    """The same place at its commit. If neither the hub nor its cache knows one, it stays as it is."""
+    """Pin a location to its commit. If neither the hub nor its cache knows one, return it unchanged."""
     if COMMIT.fullmatch(location.revision or ""):
         return location
     commit = _chosen[-1].get(location.label) or choose_commit(location)
@@ -68,7 +68,7 @@ def at_commit(location: HubPath) -> HubPath:
 
 
 def choose_commit(location: HubPath) -> str | None:
-    """The branch's newest commit, with every file that was downloaded before and is still the same there.
+    """Choose the branch's newest commit, and link into it each downloaded file that has not changed.
 
     Without the hub, or where those files cannot be linked, it is the commit from which this machine has the most.
     """
@@ -105,7 +105,7 @@ def carry_over(location: HubPath, earlier: str, newest: str) -> None:
             else:
                 target.hardlink_to(source)  # which takes no room, and needs no special rights on Windows
     if changed := [file for file in files if file in now and file not in same]:
-        logger.warning("%s has changed on the hub, so a new run takes its new %s.", location.repo, changed[0])
+        logger.warning("%s has changed on the hub, so a new run will use its new %s.", location.repo, changed[0])
 
 
 def downloaded_files(location: HubPath, commit: str) -> set[str]:
@@ -140,7 +140,7 @@ class Notes:
         self.branch = folder / (location.revision or "main")  # other programs move this one
 
     def commits(self) -> list[str]:
-        """The newest first."""
+        """List the recorded commits, the newest first."""
         files = (file for file in (self.newest, self.fullest, self.branch) if file.is_file())
         return list(dict.fromkeys(filter(COMMIT.fullmatch, (file.read_text(errors="replace") for file in files))))
 

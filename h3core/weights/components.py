@@ -37,7 +37,7 @@ def load_vae(
     decoder: bool = True,
     device: torch.device | None = None,
 ) -> Any:
-    """The video VAE, each tensor read straight onto `device`. `dtype` is the decoder's; the encoder stays float32."""
+    """Load the video VAE straight onto `device`. `dtype` is the decoder's; the encoder stays float32."""
     if "vae" in model.single_files:
         return open_vae_file(model, "vae").load(dtype, track, decoder=decoder, device=device)
     for component in track(["vae"]):
@@ -48,7 +48,7 @@ def load_vae(
 
 
 def load_audio_vae(model: Pretrained, track: Track = iter, *, device: torch.device | None = None) -> Any:
-    """The audio VAE, its weight norms folded: each would leave a tensor on the GPU that `to("cpu")` does not see."""
+    """Load the audio VAE and fold its weight norms, which would leave tensors on the GPU after `to("cpu")`."""
     if "audio_vae" in model.single_files:
         return open_vae_file(model, "audio_vae").load(torch.float32, track, device=device)
     for component in track(["audio_vae"]):

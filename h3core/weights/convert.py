@@ -33,11 +33,14 @@ def convert(
     strength: Strength | None = None,
     merge_strengths: Sequence[Strength] = (),
 ) -> None:
-    """`qkv` and `strength` are the source's, and the others the merged LoRAs'. Nothing that exists is overwritten."""
+    """Convert `source` for diffusers or ComfyUI. Nothing that exists is overwritten.
+
+    `qkv` and `strength` apply to the source. `lora_qkv` and `merge_strengths` apply to the LoRAs in `merge`.
+    """
     if (destination := destination.resolve()) == Path.cwd().resolve():
         raise ConfigError("", "The destination is the current folder. Name a new folder or file in it.")
     if lora_qkv and not merge:
-        raise ConfigError("--lora-qkv", "goes with --merge. The source's own order is --qkv.")
+        raise ConfigError("--lora-qkv", "needs --merge. To set the QKV order of the source, use --qkv.")
     if destination.is_file() or (destination.is_dir() and any(destination.iterdir())):
         raise ConfigError("", f"{destination} exists already. Choose another destination.")
     file = lora_file_in(source)
@@ -45,11 +48,11 @@ def convert(
     is_folder = to == "diffusers" and not is_lora
     if is_folder == (destination.suffix == ".safetensors"):
         form = "a folder" if is_folder else "a .safetensors file"
-        raise ConfigError("", f"A {'LoRA' if is_lora else 'transformer'} for {to} is {form}, and {destination} is not.")
+        raise ConfigError("", f"{destination} must be {form} for a {'LoRA' if is_lora else 'transformer'} in {to}.")
     if is_lora and merge:
-        raise ConfigError("--merge", f"{source} is a LoRA. Give the transformer as the source, and the LoRA here.")
+        raise ConfigError("--merge", f"{source} is a LoRA. Give the transformer as the source, and merge the LoRA.")
     if not is_lora and strength not in (None, Strength()):
-        raise ConfigError("", f"{source} is no LoRA. Put --lora-scale and --lora-alpha after their --merge.")
+        raise ConfigError("", f"{source} is not a LoRA. Put --lora-scale and --lora-alpha after their --merge.")
     if is_lora:
         lora, about = read_lora(source, qkv, strength=strength)
         check_names(lora, source)
@@ -59,13 +62,11 @@ def convert(
     with torch.device("meta"):
         stock = MiniMaxH3Transformer3DModel.from_config(model.config)
     if is_folder and model.time_table is not None:
-        raise CheckpointError(
-            f"{source} is pruned: it has no time embedder, so it cannot become a stock model. "
-            "Start from an unpruned file."
-        )
+        problem = f"{source} is pruned: it has no time embedder, so it cannot become a stock model."
+        raise CheckpointError(f"{problem} Start from an unpruned file.")
     expected = {name for name in stock.state_dict() if model.time_table is None or not name.startswith("time_embedder")}
     if odd := expected ^ model.meta_tensors.keys():
-        raise CheckpointError(f"{source} is no whole MiniMax H3 transformer: {min(odd)} is missing or unknown.")
+        raise CheckpointError(f"{source} is not a complete MiniMax H3 transformer: {min(odd)} is missing or unknown.")
     head_dim, strengths = stock.config.attention_head_dim, merge_strengths or [Strength()] * len(merge)
     loras = [read_lora(path, lora_qkv, head_dim, own)[0] for path, own in zip(merge, strengths, strict=True)]
     for path, lora in zip(merge, loras, strict=True):
@@ -81,7 +82,7 @@ def convert(
 
 
 def check_names(lora: Lora, path: Path) -> None:
-    """With no model at hand, against the layers that H3 has at any size."""
+    """Check a LoRA's layer names without a model, against the layers that H3 has at any size."""
     with torch.device("meta"):
         model = MiniMaxH3Transformer3DModel(num_layers=1, num_refiner_layers=1)
     layers = {name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
@@ -98,7 +99,7 @@ def merged(model: DiffusersSource, loras: Sequence[Lora], name: str) -> torch.Te
 
 
 def write_single_file(path: Path, model: DiffusersSource, loras: Sequence[Lora], stock: Any) -> None:
-    """Quantised layers stay so, except those that a LoRA changes: rounding them again would lose most of it."""
+    """Write a ComfyUI file. Layers stay quantised, unless a LoRA changes them: rounding would lose most of it."""
     meta_tensors: dict[str, torch.Tensor] = {}
     loaders: dict[str, Callable[[], torch.Tensor]] = {}
 
@@ -126,5 +127,5 @@ def write_single_file(path: Path, model: DiffusersSource, loras: Sequence[Lora],
     if model.time_table is not None:
         add(TIME_TABLE, model.time_table)
     if widened:
-        logger.info("%d quantised layers take the LoRA, and are written unquantised.", widened)
+        logger.info("%d quantised layers are changed by the LoRA, so they are written unquantised.", widened)
     write_tensors(path, meta_tensors, load=lambda key: loaders[key]())

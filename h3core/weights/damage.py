@@ -44,8 +44,8 @@ def describe_zeros(shards: Shards) -> str | None:
 
 
 def describe_unfinished(path: Path) -> str | None:
-    """A sentence that says so, if a download program has not finished this file."""
+    """Return a sentence that says so if a download program has not finished this file, and otherwise None."""
     for marker in (path.with_name(path.name + ending) for ending in UNFINISHED):
         if marker.exists():
-            return f"{path} is an unfinished download: {marker.name} lies beside it."
+            return f"{path} is an unfinished download: {marker.name} is beside it."
     return None

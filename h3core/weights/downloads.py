@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from huggingface_hub import constants
 
+from h3core.device import GIB
 from h3core.errors import ConfigError
 from h3core.weights.comfyui.text_encoder import is_needed
 from h3core.weights.commits import HubPath, at_commit
@@ -15,7 +16,6 @@ from h3core.weights.hub import OutOfReach, hub_address, hub_location
 from h3core.weights.pretrained import RELEASED, Pretrained
 from h3core.weights.remote import HubFile, cached_file, files_under, find_local, is_cached, list_files
 
-GIB = 2**30
 # For when the hub cannot be reached. The text encoder's is that of the tensors that are used.
 KNOWN_GIB = {
     f"{RELEASED}/transformer": 62.0,
@@ -83,7 +83,7 @@ class DownloadSurvey:
         return Downloads(tuple(self._items), Path(constants.HF_HUB_CACHE))
 
     def add_component(self, component: str, vision: bool = False) -> None:
-        """One of the base's components, or the file that stands in for it."""
+        """Add one of the base's components, or the single file that replaces it."""
         model = self.model
         if component in model.single_files:
             self.add_named(component, model.single_files[component])
@@ -92,13 +92,13 @@ class DownloadSurvey:
             self._add(component, location, self._encoder_shards(vision) if component == "text_encoder" else None)
 
     def add_named(self, component: str, name: str) -> None:
-        """A file or folder, here or on the hub."""
+        """Add a file or folder, unless it is local."""
         location = hub_location(name)
         if location and not Path(name).exists():
             self._add(component, at_commit(location))
 
     def _add(self, component: str, location: HubPath, only: set[str] | None = None) -> None:
-        """`only` has the paths of the files that are needed, if not all are."""
+        """Add what is missing of `location`. `only` has the paths of the files that are needed, if not all are."""
         listing = self._listing(location)
         if listing is not None:
             files = files_under(location, listing)

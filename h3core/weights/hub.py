@@ -23,7 +23,7 @@ SAFE_FILES = ("*.safetensors", "*.json", "*.txt", "*.jinja")  # nothing that wou
 
 
 def looks_like_hub_id(name: str) -> bool:
-    """`owner/name`, where `owner` is no folder here: `data/clps` beside `data/` is a mistyped path."""
+    """Whether `name` is `owner/name` and `owner` is no local folder: `data/clps` beside `data/` is a typo."""
     match = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", name)
     return match is not None and not Path(match[1]).exists()
 
@@ -52,7 +52,7 @@ def hub_address(location: HubPath) -> str:
 
 
 def fetch(location: HubPath, patterns: Sequence[str], what: str) -> Path:
-    """The repository's local folder at the commit chosen for `location`, with the files that match."""
+    """Download the files that match, at the commit chosen for `location`. Return the repository's folder."""
     repo, revision, _ = at_commit(location)
     options: dict[str, Any] = {"allow_patterns": list(patterns), "revision": revision}
     with suppress(Exception):  # offline, the files that are here may do
@@ -62,7 +62,7 @@ def fetch(location: HubPath, patterns: Sequence[str], what: str) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(repo, **options))
     except Exception as error:  # the hub's client raises many kinds, and each means the same here
-        raise CheckpointError(f"The hub did not serve {what} of {repo}: {advice(error)}") from None
+        raise CheckpointError(f"Cannot download {what} of {repo} from the hub: {advice(error)}") from None
 
 
 def advice(error: BaseException) -> str:
@@ -79,7 +79,7 @@ def advice(error: BaseException) -> str:
 
 
 def locate(name: str) -> Path:
-    """A file or folder of weights, here or on the hub."""
+    """Find a file or folder of weights, and download it if it is on the hub."""
     if os.path.exists(name):
         return Path(name)
     if location := hub_location(name):
@@ -91,7 +91,7 @@ def locate(name: str) -> Path:
         try:
             found = fetch(location, patterns, path or "the files") / path
         except CheckpointError as error:
-            raise OutOfReach("", f"{name} is no file here. {error}") from None
+            raise OutOfReach("", f"{name} is not a local file. {error}") from None
         if found.exists():
             return found
     raise does_not_exist(name)

@@ -23,7 +23,7 @@ class WrongModel(ConfigError):
 
 class Kind(NamedTuple):
     description: str
-    mend: str
+    fix: str
 
 
 TRANSFORMER = Kind("H3's transformer", "Give it as transformer_path.")
@@ -31,17 +31,17 @@ TEXT_ENCODER = Kind("a Qwen3-VL text encoder", "Give it as text_encoder_path.")
 VAE = Kind("H3's video VAE", "Give it as vae_path.")
 AUDIO_VAE = Kind("H3's audio VAE", "Give it as audio_vae_path.")
 LORA = Kind("a LoRA", "Give it as lora.path, or under frozen_adapters.")
-DIFFUSERS_VAE = Kind("a VAE in diffusers' layout", f"Give the checkpoint that holds it as {BASE_KEY}.")
+DIFFUSERS_VAE = Kind("a VAE in diffusers' layout", f"Give the checkpoint that contains it as {BASE_KEY}.")
 IMAGE_MODEL = Kind(
     "part of MiniMax-H3-Image, another architecture, which makes stills without sound",
-    f"h3core trains the video model, which learns from stills too: take {RELEASED} or Comfy-Org/MiniMax-H3's files.",
+    f"h3core trains the video model, which learns from stills too: use {RELEASED} or Comfy-Org/MiniMax-H3's files.",
 )
-UNKNOWN = Kind("no part of MiniMax H3 that h3core knows", "Take the file from Comfy-Org/MiniMax-H3.")
+UNKNOWN = Kind("a file that h3core does not know as part of MiniMax H3", "Get the file from Comfy-Org/MiniMax-H3.")
 COMPONENTS = {"text_encoder": TEXT_ENCODER, "vae": VAE, "audio_vae": AUDIO_VAE}
 
 
 def identify(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> Kind:
-    """What a file is, by its header."""
+    """Tell from a file's header what it is."""
 
     def has(pattern: str) -> bool:
         return any(re.search(pattern, name) for name in tensors)
@@ -65,7 +65,7 @@ def identify(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -
 
 
 def misplaced(name: str | Path, kind: Kind, wanted: Kind) -> str:
-    return f"{name} is not {wanted.description}: it is {kind.description}. {kind.mend}"
+    return f"{name} is not {wanted.description}: it is {kind.description}. {kind.fix}"
 
 
 def partition_named(name: str) -> str | None:
@@ -124,7 +124,7 @@ def check_not_above_transformer(name: str, inside: Collection[str], partition: s
 
 
 def image_model(name: str) -> WrongModel:
-    return WrongModel(BASE_KEY, f"{name} is {IMAGE_MODEL.description.removeprefix('part of ')}. {IMAGE_MODEL.mend}")
+    return WrongModel(BASE_KEY, f"{name} is {IMAGE_MODEL.description.removeprefix('part of ')}. {IMAGE_MODEL.fix}")
 
 
 def original_layout(name: str, transformer: str) -> WrongModel:

@@ -33,34 +33,29 @@ GATE_FIRST = "swiglu_gate_first"
 
 
 def lora_file_in(path: Path) -> Path | None:
-    """The file itself, or the LoRA in a run's or peft's folder."""
-    return (
-        path
-        if path.is_file()
-        else next((path / name for name in (LORA_FILE, PEFT_FILE) if (path / name).is_file()), None)
-    )
+    """Return `path` if it is a file, or else the LoRA in a run's or peft's folder."""
+    return next((file for file in (path, path / LORA_FILE, path / PEFT_FILE) if file.is_file()), None)
 
 
 @dataclass(frozen=True)
 class Strength:
-    """What the user says of a LoRA: its `alpha` in place of the file's, and a `scale` on top."""
+    """The user's settings for a LoRA: an `alpha` that replaces the file's, and a `scale` on top of that."""
 
     scale: float = 1.0
     alpha: float | None = None
 
     def __post_init__(self) -> None:
         if not math.isfinite(self.scale) or not (self.alpha is None or 0 < self.alpha < math.inf):
-            raise ConfigError(
-                "", f"A LoRA needs a finite scale and an alpha above 0, not {self.scale} and {self.alpha}."
-            )
+            given = f"{self.scale} and {self.alpha}"
+            raise ConfigError("", f"A LoRA needs a finite scale and an alpha above 0, not {given}.")
 
 
 def read_lora(
     path: Path, qkv: native.Qkv | None = None, head_dim: int = RELEASED_HEAD_DIM, strength: Strength | None = None
 ) -> tuple[Lora, dict[str, Any]]:
-    """The LoRA in float32, and what is known about it. Without `qkv`, DiffSynth's files are taken as interleaved."""
+    """Read a LoRA in float32, with its metadata. Without `qkv`, DiffSynth's files are read as interleaved."""
     if (file := lora_file_in(path)) is None:
-        raise CheckpointError(f"{path} holds neither {LORA_FILE} nor {PEFT_FILE}. Give the LoRA's file.")
+        raise CheckpointError(f"{path} contains neither {LORA_FILE} nor {PEFT_FILE}. Give the LoRA's file.")
     tensors, metadata = read_tensors(file)
     strength = strength or Strength()
     try:
@@ -68,7 +63,7 @@ def read_lora(
         config, about = peft_config(file, metadata), json_object(metadata.get("h3core", "{}"), "its h3core metadata")
         in_native_names = any(map(is_native, layers))
         if about and in_native_names and strength.alpha:
-            raise ValueError("h3core has folded its alpha into the weights. Give a scale instead.")
+            raise ValueError("h3core has already folded its alpha into the weights. Give a scale instead of an alpha.")
         has_own_alphas = any("alpha" in parts for parts in layers.values())
         shared_alpha = None if has_own_alphas else metadata.get("alpha")
         lora = {name: pair_of(name, parts, config, shared_alpha, strength) for name, parts in layers.items()}
@@ -80,7 +75,7 @@ def read_lora(
             lora = with_value_first(lora)
         if in_native_names:
             if named_adapter and qkv is None:
-                logger.info("%s is taken as interleaved. If it was trained on a ComfyUI file, say stacked.", file)
+                logger.info("%s is read as interleaved QKV. If it was trained on a ComfyUI file, set stacked.", file)
             lora = from_native(lora, qkv or ("interleaved" if named_adapter else "stacked"), head_dim)
     except ValueError as error:
         raise CheckpointError(f"{file} cannot be read as an H3 LoRA: {error!s:.400}") from None
@@ -93,15 +88,15 @@ def read_lora(
 
 def warn_of_no_alpha(file: Path, lora: Lora) -> None:
     logger.warning(
-        "%s states no alpha, so its rank (%d) is taken. If it was trained with another, it is too strong or too weak: "
-        "give that as --lora-alpha, as `alpha` in frozen_adapters, or as `path_alpha` beside `path`.",
+        "%s states no alpha, so its rank (%d) is used. If it was trained with another alpha, it will be too strong or "
+        "too weak. Give that alpha as --lora-alpha, as `alpha` in frozen_adapters, or as `path_alpha` beside `path`.",
         file,
         max(len(pair.down) for pair in lora.values()),
     )
 
 
 def is_gate_first(config: Mapping[str, Any], metadata: Mapping[str, str]) -> bool:
-    """SimpleTuner's mark on a file whose SwiGLU rows are in MiniMax's order, whatever their names."""
+    """Whether SimpleTuner has marked the file's SwiGLU rows as being in MiniMax's order, whatever their names."""
     flag = config.get(GATE_FIRST, metadata.get(GATE_FIRST, False))
     if str(flag).lower() not in ("true", "false", "1", "0", "none"):
         raise ValueError(f"its {GATE_FIRST} is {flag!r:.80}, and must be true or false.")
@@ -109,21 +104,21 @@ def is_gate_first(config: Mapping[str, Any], metadata: Mapping[str, str]) -> boo
 
 
 def with_value_first(lora: Lora) -> Lora:
-    """Layers under native names are gate first in any case, and are turned when their names are."""
+    """Swap the SwiGLU halves of layers with diffusers' names. Native layers are swapped when they are renamed."""
     gated = {name: pair for name, pair in lora.items() if name.endswith(".ff.net.0.proj")}
     return lora | {name: pair._replace(up=native.swap_halves(pair.up)) for name, pair in gated.items()}
 
 
 def group_by_layer(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, dict[str, torch.Tensor]], bool]:
-    """Also says whether the keys carry peft's adapter name, which marks DiffSynth's files."""
+    """Group tensors by layer. Also return whether the keys have peft's adapter name, as in DiffSynth's files."""
     layers: dict[str, dict[str, torch.Tensor]] = {}
     named = False
     for key, tensor in tensors.items():
         if (match := KEY.fullmatch(WRAPPER.sub("", key))) is None:
-            raise ValueError(f"{key} is no plain LoRA key. DoRA, LoKr and full differences are not supported.")
+            raise ValueError(f"{key} is not a plain LoRA key. DoRA, LoKr and full differences are not supported.")
         tensor = tensor.float()
         if match["side"] and not tensor.isfinite().all():
-            raise ValueError(f"{key} holds values that are not finite. Its training diverged; take an earlier step.")
+            raise ValueError(f"{key} has values that are not finite. Its training diverged, so use an earlier step.")
         parts = layers.setdefault(match["layer"], {})
         if SIDES[match["side"]] in parts:
             raise ValueError(f"{key} adapts its layer a second time. Keep one adapter and one partition in a file.")
@@ -139,7 +134,7 @@ def json_object(text: str, what: str) -> dict[str, Any]:
     except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):
-        raise ValueError(f"{what} is no JSON object. Get the file again.")
+        raise ValueError(f"{what} is not a JSON object. Get the file again.")
     return value
 
 
@@ -149,7 +144,7 @@ def peft_config(file: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
         return {WRAPPER.sub("", key): value for key, value in config.items()}
     beside = read_json(file.with_name("adapter_config.json"))
     if not isinstance(beside, dict):
-        raise ValueError("its alpha is in adapter_config.json, which is not beside it, or is damaged.")
+        raise ValueError("it needs adapter_config.json beside it for its alpha, but that file is missing or damaged.")
     return beside
 
 
@@ -162,10 +157,10 @@ def pair_of(
 ) -> Pair:
     down, up = parts.get("down"), parts.get("up")
     if down is None or up is None or (down.ndim, up.ndim) != (2, 2) or len(down) != up.shape[1]:
-        raise ValueError(f"{name} needs two matrices of one rank.")
+        raise ValueError(f"{name} needs two matrices of the same rank.")
     rank = len(down)
     if not rank:
-        raise ValueError(f"{name} has rank 0, so it holds nothing. Export the LoRA again.")
+        raise ValueError(f"{name} has rank 0, so it is empty. Export the LoRA again.")
     divisor = math.sqrt(rank) if config.get("use_rslora") and "alpha" not in parts else rank
     if strength.alpha is not None:
         alpha = strength.alpha
@@ -204,7 +199,7 @@ def is_native(layer: str) -> bool:
 
 
 def from_native(lora: Lora, qkv: native.Qkv, head_dim: int) -> Lora:
-    """diffusers converts the names, and refuses those it does not know. It is given stacked rows and a scale of 1."""
+    """Convert native names through diffusers, which refuses unknown ones. It gets stacked rows and a scale of 1."""
     tensors: dict[str, torch.Tensor] = {}
     for name, (down, up, scale) in lora.items():
         if name.endswith("qkv_proj") and qkv == "interleaved":
@@ -221,16 +216,14 @@ def from_native(lora: Lora, qkv: native.Qkv, head_dim: int) -> Lora:
 
 
 def check_fits(lora: Lora, shapes: Mapping[str, tuple[int, ...]], path: Path | str) -> None:
-    """`shapes` are those of the model's linear layers. Nothing is skipped in silence."""
+    """Raise unless every layer of the LoRA is among `shapes`, the model's linear layers, with the same shape."""
     for name, pair in lora.items():
         if name not in shapes:
             raise CheckpointError(f"{path} adapts {name}, which this model does not have. {suggest(name, shapes)}")
         if (shape := (len(pair.up), pair.down.shape[1])) != tuple(shapes[name]):
-            why = (
-                "A LoRA on AdaLN fits either pruned or unpruned bases."
-                if is_adaln(name)
-                else "It is for another model."
-            )
+            why = "It is for another model."
+            if is_adaln(name):
+                why = "A LoRA on AdaLN fits either pruned or unpruned bases, not both."
             raise CheckpointError(f"{path} adapts {name} as {list(shape)}, but here it is {list(shapes[name])}. {why}")
 
 

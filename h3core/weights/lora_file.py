@@ -36,7 +36,7 @@ def own_metadata(about: Mapping[str, Any]) -> dict[str, str]:
 
 
 def peft_metadata(shapes: Mapping[str, tuple[int, float]], prefix: str) -> dict[str, str]:
-    """Each layer's rank and alpha, as diffusers reads them. Left to guess, it gives all layers one alpha."""
+    """Record each layer's rank and alpha for diffusers. Without this, it gives all layers the same alpha."""
     rank, alpha = next(iter(shapes.values()))
     config = {
         "r": rank,
@@ -60,7 +60,7 @@ def write_diffusers_lora(path: Path, lora: Lora, about: Mapping[str, Any]) -> No
 
 
 def write_comfyui_lora(path: Path, lora: Lora, about: Mapping[str, Any], dtype: torch.dtype | None = None) -> None:
-    """The scale is folded into the weights, so the file states no alpha: it would be applied twice."""
+    """Write a LoRA for ComfyUI. The scale is folded into the weights, so an alpha would be applied twice."""
     tensors: dict[str, torch.Tensor] = {}
     shapes: dict[str, tuple[int, float]] = {}
     for key, members in native.by_native_name(f"{name}.weight" for name in lora).items():

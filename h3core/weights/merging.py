@@ -22,7 +22,7 @@ LAYERS, ROWS = 6, 256  # that are measured; each row is rounded by itself
 
 
 class Survival(NamedTuple):
-    """`bf16` and `int8` are 1 less the relative error of the LoRA's effect, and never below 0."""
+    """How much of a LoRA survives. `bf16` and `int8` are 1 minus the relative error of its effect, at least 0."""
 
     change: float  # the update's size, as a share of the weights'
     bf16: float
@@ -30,7 +30,7 @@ class Survival(NamedTuple):
 
 
 def measure_survival(lora: Mapping[str, Pair], source: DiffusersSource) -> Survival | None:
-    """On a few of the layers, evenly spread. None for a LoRA that changes none of them."""
+    """Measure a few evenly spread layers. Return None for a LoRA that changes none of them."""
     # ComfyUI's int8 files quantise only the main blocks' projections.
     names = [name for name in lora if name.startswith("transformer_blocks.") and "adaln" not in name] or list(lora)
     names.sort(key=in_number_order)
@@ -57,7 +57,7 @@ def evenly(count: int, most: int) -> torch.Tensor:
 
 
 def rows_of(source: DiffusersSource, name: str, rows: torch.Tensor) -> torch.Tensor:
-    """Some rows of a weight, in float32. The others are not dequantised."""
+    """Read some rows of a weight in float32. The others are not dequantised."""
     coding = source.codings.get(name)
     if coding is None:
         return source.weight(name)[rows].float()
@@ -66,13 +66,13 @@ def rows_of(source: DiffusersSource, name: str, rows: torch.Tensor) -> torch.Ten
 
 
 def merged_in_bf16(weight: torch.Tensor, update: torch.Tensor) -> torch.Tensor:
-    """What the update becomes."""
+    """Return what is left of the update after it is merged into bf16 weights."""
     base = weight.bfloat16().float()
     return (base + update).bfloat16().float() - base
 
 
 def merged_in_int8(weight: torch.Tensor, update: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """What the update becomes in a ConvRot file. The weights are dequantised to bf16, and get new scales."""
+    """Return what is left of the update in a ConvRot file, which is dequantised to bf16 and gets new scales."""
     rotation = codes.rotation_matrix(codes.fitting_group(codes.CONVROT_GROUP, weight.shape[1]))
 
     def rounded(values: torch.Tensor, offset: torch.Tensor | float) -> torch.Tensor:

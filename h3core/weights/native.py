@@ -46,7 +46,7 @@ def rename(name: str, to_native: bool) -> str:
 
 
 def native_name(name: str) -> str:
-    """Of the tensor that holds a diffusers tensor."""
+    """Name the native tensor that contains the diffusers tensor `name`."""
     return re.sub(r"\.to_[qkv]\.", ".qkv_proj.", rename(name, to_native=True))
 
 
@@ -63,7 +63,7 @@ def by_native_name(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def take_rows(rows: torch.Tensor, name: str, qkv: Qkv, head_dim: int) -> torch.Tensor:
-    """The diffusers tensor `name`, out of the native one that holds it."""
+    """Cut the diffusers tensor `name` out of the native one that contains it."""
     part = next((index for index, part in enumerate(QKV) if f".{part}." in name), None)
     if part is None:
         return swap_halves(rows) if ".ff.net.0.proj." in name else rows
@@ -71,7 +71,7 @@ def take_rows(rows: torch.Tensor, name: str, qkv: Qkv, head_dim: int) -> torch.T
 
 
 def join_rows(parts: Sequence[torch.Tensor], native: str) -> torch.Tensor:
-    """A stacked native tensor, out of the diffusers ones in the order of `diffusers_names`."""
+    """Join diffusers tensors, in the order of `diffusers_names`, into one stacked native tensor."""
     rows = parts[0] if len(parts) == 1 else torch.cat(list(parts))
     return swap_halves(rows) if ".mlp.fc1." in native else rows
 

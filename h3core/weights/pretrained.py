@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 RELEASED = kinds.RELEASED
 MINI = "mini"
 MINI_FOLDER = Path(__file__).parent.parent / "mini" / "checkpoint"
-KEY = "pretrained_model_name_or_path"
+KEY = kinds.BASE_KEY
 PARTITIONS = ("transformer", "transformer_ref")
 PIPELINE_KEYS = ("canvas_short_edge", "canvas_max_pixels", "reference_image_short_edge")
 
@@ -48,7 +48,7 @@ class Pretrained:
         self.local = MINI_FOLDER if name == MINI else Path(name) if Path(name).is_dir() else None
         kinds.check_base(name, self.local, partition)
         if self.local is None and not looks_like_hub_id(name):
-            raise ConfigError(KEY, f"{name} is no folder. Give a checkpoint's folder, a hub id, or '{MINI}'.")
+            raise ConfigError(KEY, f"{name} is not a folder. Give a checkpoint's folder, a hub id, or '{MINI}'.")
 
     @cached_property
     def commit(self) -> str | None:
@@ -79,11 +79,10 @@ class Pretrained:
             problem = f"{self.name} has no branch, tag or commit {commit!r}. Correct it, or remove the key."
             raise kinds.WrongModel("revision", problem) from None
         except Exception as error:  # the hub's client raises many kinds, and each means the same here
-            if isinstance(error, errors.LocalEntryNotFoundError) and try_to_load_from_cache(
-                self.name, file, revision=commit
-            ):
-                return None  # offline, and the hub's cache remembers that there is no such file
-            raise ConfigError(KEY, f"{self.name} is no folder, and the hub did not serve it: {advice(error)}") from None
+            is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+            if is_offline and try_to_load_from_cache(self.name, file, revision=commit):
+                return None  # the hub's cache remembers that there is no such file
+            raise ConfigError(KEY, f"{self.name} is not a folder, and cannot be downloaded: {advice(error)}") from None
 
     def single_file(self, component: str) -> Path:
         """The file that gives this component's weights, downloaded if need be."""
@@ -106,7 +105,7 @@ class Pretrained:
         return folder
 
     def shards_with(self, component: str, needed: Callable[[str], bool]) -> list[Path]:
-        """Only the files of a transformers model that hold a needed tensor."""
+        """Fetch and list only those files of a transformers model that contain a needed tensor."""
         index = self.folder(component, ["*.json"]) / "model.safetensors.index.json"
         listed = indexed_files(index) if index.exists() else None
         names = sorted({file for name, file in listed.items() if needed(name)}) if listed else ["model.safetensors"]
@@ -131,7 +130,7 @@ class Pretrained:
         config = self.config(self.partition)
         if config is None:
             folder = f"{self.partition}/"
-            raise ConfigError(KEY, f"{self.name} has no {folder}config.json. Give the folder above {folder}.")
+            raise ConfigError(KEY, f"{self.name} has no {folder}config.json. Give the parent of {folder}.")
         return config
 
     def use_transformer(self, config: dict[str, Any]) -> None:
@@ -183,12 +182,12 @@ class Released(Pretrained):
 
 
 def dimensions_of(name: str, partition: str = "transformer") -> Pretrained:
-    """For commands that need no weights: the named model if its configs can be had, or else the released one."""
+    """Open a model for a command that needs no weights. If its configs cannot be read, use the released model's."""
     return or_released(lambda: Pretrained(name, partition), partition)
 
 
 def or_released(open_model: Callable[[], Pretrained], partition: str, has_transformer: bool = True) -> Pretrained:
-    """The model if its configs can be had, or else the released one. A model of another kind stays an error."""
+    """Open a model, or the released one if its configs cannot be read. A model of another kind is still an error."""
     try:
         model = open_model()
         if has_transformer or model.config("vae") is None:
@@ -196,6 +195,6 @@ def or_released(open_model: Callable[[], Pretrained], partition: str, has_transf
     except kinds.WrongModel:
         raise
     except ConfigError as error:
-        logger.warning("%s\nGoing by the released model's dimensions.", error)
+        logger.warning("%s\nUsing the released model's dimensions instead.", error)
         return Released(partition)
     return model

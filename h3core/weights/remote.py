@@ -26,11 +26,11 @@ class HubFile(NamedTuple):
 
 
 def list_files(repo: str, revision: str | None) -> dict[str, HubFile]:
-    """A repository's files by path. Raises OutOfReach if the hub does not tell."""
+    """List a repository's files by path. Raise OutOfReach if the hub does not answer."""
     try:
         info = huggingface_hub.model_info(repo, revision=revision, files_metadata=True, timeout=TIMEOUT_SECONDS)
     except Exception as error:  # the hub's client raises many kinds, and each means the same here
-        raise OutOfReach("", f"The hub did not list {repo}: {advice(error)}") from None
+        raise OutOfReach("", f"Cannot list the files of {repo} on the hub: {advice(error)}") from None
     return {
         file.rfilename: HubFile(file.size or 0, file.lfs.sha256 if file.lfs else str(file.blob_id))
         for file in info.siblings or ()
@@ -64,7 +64,7 @@ def is_cached(location: HubPath, file: HubFile) -> bool:
 
 
 def find_local(name: str) -> Path | None:
-    """A file or folder of weights if all of it is on this machine, be it in the hub's cache."""
+    """Find a file or folder of weights if all of it is on this machine, which includes the hub's cache."""
     if os.path.exists(name):
         return Path(name)
     location = hub_location(name)
@@ -102,7 +102,7 @@ def list_location(name: str) -> tuple[HubPath, dict[str, HubFile]]:
     try:
         files = files_under(location, list_files(location.repo, location.revision))
     except OutOfReach as error:
-        raise OutOfReach("", f"{name} is no file here. {error}") from None
+        raise OutOfReach("", f"{name} is not a local file. {error}") from None
     if not files:
         raise does_not_exist(name)
     return location, files
@@ -125,7 +125,7 @@ class RemoteShards(Shards):
                     raise ValueError("its header is too long")
                 self._headers[path] = Header.parse(self._bytes(path, 8, size).tobytes())
             except (ValueError, AttributeError, TypeError) as error:
-                raise CheckpointError(f"{self.urls[path]} is no safetensors file ({error}).") from None
+                raise CheckpointError(f"{self.urls[path]} is not a safetensors file ({error}).") from None
         return self._headers[path]
 
     def _bytes(self, path: Path, start: int, size: int) -> np.ndarray:
@@ -133,7 +133,7 @@ class RemoteShards(Shards):
         blocks = range(first, (start + size - 1) // BLOCK_BYTES + 1)
         data = b"".join(self._block(path, index) for index in blocks)
         if len(data) < start % BLOCK_BYTES + size:
-            raise CheckpointError(f"{self.urls[path]} is cut short, or no safetensors file.")
+            raise CheckpointError(f"{self.urls[path]} is cut short, or is not a safetensors file.")
         return np.frombuffer(data, np.uint8, count=size, offset=start % BLOCK_BYTES).copy()
 
     def _block(self, path: Path, index: int) -> bytes:
@@ -153,7 +153,7 @@ def read_range(url: str, start: int, size: int) -> bytes:
                 raise OSError(f"It answered a range request with status {response.status_code}.")
             return response.read()
     except Exception as error:  # as in `list_files`
-        raise OutOfReach("", f"The hub did not serve a part of {url}: {advice(error)}") from None
+        raise OutOfReach("", f"Cannot download a part of {url}: {advice(error)}") from None
 
 
 def peek(name: str) -> tuple[Path, Shards]:
@@ -169,8 +169,7 @@ def peek(name: str) -> tuple[Path, Shards]:
         path = Path(location.repo, location.path)
         return path, RemoteShards(path.parent, {path: url(location.path)})
     inside = PurePosixPath(location.path)
-    folder = fetch(location, [f"{glob.escape(str(inside))}/*.json".removeprefix("./")], name)
-    folder = folder / inside
+    folder = fetch(location, [f"{glob.escape(str(inside))}/*.json".removeprefix("./")], name) / inside
     folder.mkdir(parents=True, exist_ok=True)
     indexes = sorted(folder.glob("*.safetensors.index.json"))
     if indexes:

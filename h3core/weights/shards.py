@@ -18,7 +18,7 @@ from h3core.files import advice_on_writing, atomic, file_stamp, write_json
 
 STEM = "diffusion_pytorch_model"
 MAX_SHARD_BYTES = 5 * 10**9
-MIN_MAPPED_BYTES = 16 * 2**20  # smaller tensors are read, since each mapping holds a file descriptor
+MIN_MAPPED_BYTES = 16 * 2**20  # smaller tensors are read, since each mapping keeps a file descriptor
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool}
 DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8}
 DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
@@ -30,7 +30,7 @@ def open_tensors(path: Path) -> Iterator[Any]:
     try:
         file = safe_open(path, "pt", backend="pread")  # mapping a whole file fails above RAM plus swap
     except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"{path} is missing, cut short or no safetensors file ({error}).") from None
+        raise CheckpointError(f"{path} is missing, cut short or not a safetensors file ({error}).") from None
     with file:
         yield file
 
@@ -52,9 +52,9 @@ def write_tensors(
     metadata: Mapping[str, str] | None = None,
     load: Callable[[str], torch.Tensor] | None = None,
 ) -> None:
-    """With `load`, `tensors` only give the shapes and dtypes, and each value is asked for when its turn comes.
+    """Write a safetensors file. With `load`, `tensors` give only shapes and dtypes, and values load one by one.
 
-    The safetensors library would hold a whole file in memory, and a single-file transformer has 66 GB.
+    The safetensors library would keep a whole file in memory, and a single-file transformer has 66 GB.
     """
     codes = {dtype: code for code, dtype in DTYPES.items()}
     names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # so that every tensor is aligned
@@ -83,7 +83,7 @@ def write_shards(
     stem: str = STEM,
     max_bytes: int = MAX_SHARD_BYTES,
 ) -> None:
-    """In the layout that diffusers loads."""
+    """Write tensors as shards with an index, in the layout that diffusers loads."""
     shards: list[dict[str, torch.Tensor]] = [{}]
     size = 0
     for name, tensor in tensors.items():
@@ -112,7 +112,7 @@ def check_fit(place: Path, stored: Tensors, wanted: Tensors) -> None:
     for name in sorted(stored.keys() | wanted.keys()):
         there, here = (list(side[name].shape) if name in side else "absent" for side in (stored, wanted))
         if there != here:
-            raise CheckpointError(f"{place} does not fit this config: {name} is {there} there and {here} here.")
+            raise CheckpointError(f"{place} does not fit this config: {name} is {there} there, but {here} now.")
 
 
 class Header(NamedTuple):
@@ -133,7 +133,7 @@ def read_header(path: Path) -> Header:
     try:
         stamp = tuple(file_stamp(path))
     except OSError as error:
-        raise CheckpointError(f"{path} is missing, cut short or no safetensors file ({error}).") from None
+        raise CheckpointError(f"{path} is missing, cut short or not a safetensors file ({error}).") from None
     return _read_header(path, stamp)
 
 
@@ -151,7 +151,7 @@ class Shards(Mapping[str, torch.Tensor]):
     """
 
     def __init__(self, folder: Path, stem: str = STEM, files: Sequence[Path] | None = None) -> None:
-        """`files` replace those that the folder's index lists."""
+        """Read the headers of `files`, or by default of the files that the folder's index lists."""
         self.folder = folder
         if files is None:
             index = folder / f"{stem}.safetensors.index.json"
@@ -165,7 +165,7 @@ class Shards(Mapping[str, torch.Tensor]):
             self.metadata |= header.metadata
             for name, entry in header.entries.items():
                 if entry["dtype"] not in DTYPES:
-                    raise CheckpointError(f"{path} holds {name} as {entry['dtype']}, which cannot be read.")
+                    raise CheckpointError(f"{path} stores {name} as {entry['dtype']}, which is not supported.")
                 self.files[name] = path
                 self.meta_tensors[name] = torch.empty(entry["shape"], dtype=DTYPES[entry["dtype"]], device="meta")
 
@@ -198,7 +198,7 @@ class Shards(Mapping[str, torch.Tensor]):
 
 
 def open_weights(path: Path) -> Shards:
-    """A file, or the files in a folder: those that its index lists, or else all."""
+    """Open a file, or the files in a folder: those that its index lists, or else all."""
     if path.is_file():
         return Shards(path.parent, files=[path])
     indexes = sorted(path.glob("*.safetensors.index.json"))

@@ -34,11 +34,11 @@ def is_weights(name: str) -> bool:
 
 
 def look_up(name: str, flag: str) -> tuple[int, Path | None]:
-    """The bytes of a model's weights, and its folder if all of it is here. One that cannot be had is an error."""
+    """Return the size of a model's weights in bytes, and its folder if it is all here. Raise if it is not found."""
     if os.path.isdir(name):
         return weights_size(name, flag, sizes_in(Path(name))), Path(name)
     if not looks_like_hub_id(name):
-        raise ConfigError(flag, f"{name} is no folder and no hub id.")
+        raise ConfigError(flag, f"{name} is neither a folder nor a hub id.")
     commit = at_commit(HubPath(name)).revision
     try:
         with disable_progress_bars():
@@ -46,7 +46,7 @@ def look_up(name: str, flag: str) -> tuple[int, Path | None]:
     except Exception as error:  # the hub's client raises many kinds, and each means the same here
         if snapshot := cached_snapshot(name, commit):
             return weights_size(name, flag, sizes_in(snapshot)), snapshot
-        raise ConfigError(flag, f"The hub did not serve {name}: {advice(error)}") from None
+        raise ConfigError(flag, f"Cannot download {name} from the hub: {advice(error)}") from None
     size = weights_size(name, flag, {file.filename: file.file_size or 0 for file in files})
     return size, None if any(file.will_download for file in files) else cached_snapshot(name, commit)
 
@@ -58,13 +58,13 @@ def sizes_in(folder: Path) -> dict[str, int]:
 def weights_size(name: str, flag: str, sizes: Mapping[str, int]) -> int:
     weights = [size for file, size in sizes.items() if is_weights(file)]
     if not weights:
-        raise ConfigError(flag, f"{name} has no model.safetensors, and other weights would be unpickled.")
+        raise ConfigError(flag, f"{name} has no model.safetensors. Other formats use pickle, which is unsafe.")
     return sum(weights)
 
 
 def describe_size(name: str, flag: str) -> str:
     size, folder = look_up(name, flag)
-    return f"{size / GIB:.2f} GiB, {'here' if folder else 'to download'}"
+    return f"{size / GIB:.2f} GiB, {'already downloaded' if folder else 'to download'}"
 
 
 def check_quantization(name: str, flag: str, folder: Path) -> None:
@@ -77,7 +77,7 @@ def check_quantization(name: str, flag: str, folder: Path) -> None:
 
 
 def load(name: str, flag: str, model_class: Any, gpu_dtype: torch.dtype | None) -> tuple[Any, Any]:
-    """The model and its processor. It is on the GPU if there is one, unless `gpu_dtype` is None."""
+    """Load a model and its processor. The model goes to the GPU if there is one, unless `gpu_dtype` is None."""
     from transformers import AutoProcessor
 
     folder = look_up(name, flag)[1] or fetch(HubPath(name), FILES, "the weights")
@@ -91,4 +91,4 @@ def load(name: str, flag: str, model_class: Any, gpu_dtype: torch.dtype | None) 
     except torch.OutOfMemoryError:
         raise CheckpointError(f"{name} does not fit the GPU. Close other programs, or give a smaller {flag}.") from None
     except (OSError, ValueError, ImportError) as error:
-        raise ConfigError(flag, f"{name} cannot be loaded as such a model: {error!s:.300}") from None
+        raise ConfigError(flag, f"{name} cannot be loaded as this kind of model: {error!s:.300}") from None

@@ -22,7 +22,7 @@ WRAPPERS = ("model.diffusion_model.", "diffusion_model.", "")
 
 
 class DiffusersSource:
-    """`meta_tensors` has every weight's shape and dtype, and `weight` gives its value."""
+    """A transformer in diffusers' layout. `meta_tensors` has the shapes and dtypes, and `weight` reads a value."""
 
     qkv: native.Qkv | None = None  # the order in which it is read; diffusers' layout has none
 
@@ -48,7 +48,7 @@ class NativeSource(DiffusersSource):
         self.path, self.shards, self.qkv = path, shards, qkv
         prefix = next((wrapper for wrapper in WRAPPERS if f"{wrapper}video_patch_proj.weight" in shards), None)
         if prefix is None:
-            kind = "a LoRA" if any("lora" in name for name in shards) else "no whole MiniMax H3 transformer"
+            kind = "a LoRA" if any("lora" in name for name in shards) else "not a complete MiniMax H3 transformer"
             raise CheckpointError(f"{path} is {kind}: it lacks video_patch_proj.weight. For shards, give their folder.")
         self.prefix = prefix
         stored = {
@@ -57,11 +57,8 @@ class NativeSource(DiffusersSource):
         self.time_table = self._stored(TIME_TABLE).float().clone() if TIME_TABLE in stored else None
         self.meta_tensors, self.codings = {}, {}
         # Dequantised weights take the dtype of a projection that is never quantised. A pruned file's float16 is not it.
-        dtype = (
-            torch.float32
-            if stored.get("condition_proj.weight", torch.empty(0)).dtype == torch.float32
-            else torch.bfloat16
-        )
+        is_float32 = stored.get("condition_proj.weight", torch.empty(0)).dtype == torch.float32
+        dtype = torch.float32 if is_float32 else torch.bfloat16
         for key, form in stored.items():
             if key not in (TIME_TABLE, ROPE) and not key.endswith(SIDE_TENSORS):
                 coding, names = self._coding(key, form), native.diffusers_names(key)
@@ -73,7 +70,7 @@ class NativeSource(DiffusersSource):
             self.config = dimensions(self.meta_tensors, self._stored(ROPE) if ROPE in stored else None)
         except KeyError as error:
             missing = native.native_name(error.args[0])
-            raise CheckpointError(f"{path} is no whole MiniMax H3 transformer: it lacks {missing}.") from None
+            raise CheckpointError(f"{path} is not a complete MiniMax H3 transformer: it lacks {missing}.") from None
 
     def _stored(self, key: str) -> torch.Tensor:
         return self.shards[self.prefix + key]
@@ -113,12 +110,11 @@ class NativeSource(DiffusersSource):
 
 
 def dimensions(meta_tensors: dict[str, torch.Tensor], frequencies: torch.Tensor | None) -> dict[str, Any]:
-    """The stock class's config, from the shapes."""
+    """Work out the stock class's config from the shapes of the weights."""
 
     def count(prefix: str) -> int:
-        return 1 + max(
-            (int(match[1]) for name in meta_tensors if (match := re.match(rf"{prefix}\.(\d+)\.", name))), default=-1
-        )
+        matches = (re.match(rf"{prefix}\.(\d+)\.", name) for name in meta_tensors)
+        return 1 + max((int(match[1]) for match in matches if match), default=-1)
 
     block = "transformer_blocks.0"
     head_dim = len(meta_tensors[f"{block}.attn.norm_q.weight"])
@@ -143,12 +139,12 @@ def dimensions(meta_tensors: dict[str, torch.Tensor], frequencies: torch.Tensor 
 
 
 def open_source(path: Path, qkv: native.Qkv | None = None) -> DiffusersSource:
-    """Without `qkv`, a file is taken as stacked, like ComfyUI's, and a folder as MiniMax's interleaved shards."""
+    """Open a transformer. Without `qkv`, a file is read as stacked (ComfyUI), a folder as interleaved (MiniMax)."""
     return source_of(path, open_weights(path), qkv)
 
 
 def peek_source(name: str, qkv: native.Qkv | None = None) -> DiffusersSource:
-    """As `open_source`, here or on the hub. Of a transformer on the hub only headers and tiny tensors are read."""
+    """Like `open_source`, also for a name on the hub. From the hub it reads only headers and tiny tensors."""
     return source_of(*peek(name), qkv)
 
 

@@ -65,7 +65,7 @@ def test_a_search_that_finds_nothing_says_where_it_looked(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("sign", "words"), [(".aria2", "is an unfinished download"), (".part", ".part lies beside it"), (None, "all zeros")]
+    ("sign", "words"), [(".aria2", "is an unfinished download"), (".part", ".part is beside it"), (None, "all zeros")]
 )
 def test_an_unfinished_download_is_passed_over_for_a_whole_file(tmp_path, capsys, sign, words):
     unfinished = put_transformer(tmp_path / "ComfyUI/models/diffusion_models")
@@ -77,8 +77,7 @@ def test_an_unfinished_download_is_passed_over_for_a_whole_file(tmp_path, capsys
         unfinished.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
     assert found_by_init() == str(whole)
     assert any(
-        line.startswith(f"  Passed over: {unfinished}") and words in line
-        for line in capsys.readouterr().out.splitlines()
+        line.startswith(f"  Not used: {unfinished}") and words in line for line in capsys.readouterr().out.splitlines()
     )
 
 
@@ -86,7 +85,7 @@ def test_a_broken_paths_file_stops_the_search_only_if_it_lies_in_the_given_folde
     file = put_transformer(tmp_path / "ComfyUI/models/diffusion_models")
     write(tmp_path / "settings/ComfyUI/extra_models_config.yaml", "a: [")
     assert found_by_init() == str(file)
-    assert "Going on without the desktop app's paths file" in capsys.readouterr().err
+    assert "The paths file of ComfyUI's desktop app is ignored" in capsys.readouterr().err
     (tmp_path / "run.yaml").unlink()
     write(tmp_path / "ComfyUI/extra_model_paths.yaml", "a: [")
     assert found_by_init() is None

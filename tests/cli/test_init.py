@@ -56,7 +56,7 @@ def test_one_folder_serves_a_recipe_of_two_trainers(recipe, has_clip, stills, cl
     if has_clip:
         shutil.copy(clips / "red.mp4", tmp_path / "mine")  # without its caption
     assert main(["init", "mine", "--recipe", recipe, "--model", "mini", "--trigger", "zed"]) == 0
-    assert "trained on 'zed' alone" in capsys.readouterr().out
+    assert "caption will be only 'zed'" in capsys.readouterr().out
     items, trainers = checked_files(capsys), load_config("run.yaml").trainers
     assert sorted(item["file"] for item in items) == sorted(file.name for file in (tmp_path / "mine").iterdir())
     assert {(item["file"].endswith(".png"), item["num_frames"]) for item in items} <= {(True, 1), (False, 22)}
@@ -118,7 +118,7 @@ def test_among_many_files_the_right_ones_are_taken_and_the_rest_explained(comfyu
     assert config.audio_vae_path == str(comfyui / "vae/c.safetensors")
     for words in ("0.safetensors (nvfp4", "other partition", "h3_cut.safetensors is cut short", "MiniMax-H3-Image"):
         assert words in said
-    assert "Neither its header" not in said
+    assert "does not say whether it is FL2VA" not in said
     assert init("references_lora")[0].transformer_path == str(folder / "a_ref2va.safetensors")
     (folder / TRANSFORMER).unlink()
     (comfyui / "vae/c.safetensors").unlink()

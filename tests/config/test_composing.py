@@ -212,7 +212,7 @@ def test_without_interpolate_a_path_gets_a_warning_and_a_prompt_none(caplog):
     source = one(validation_prompts=PROMPTS) | {"output_dir": "runs/${seed}"}
     assert load_config(source).output_dir.endswith("${seed}")
     load_config(source | {"interpolate": False})
-    assert re.findall(r"(\S+) has \$\{", caplog.text) == ["output_dir"]
+    assert re.findall(r"(\S+) contains \$\{", caplog.text) == ["output_dir"]
 
 
 def test_the_launcher_sees_the_merged_and_resolved_values():

@@ -131,7 +131,7 @@ def test_overrides(minimal):
             "matches nothing",
         ),
         ("report_to=[wandbb]", "report_to.0", "'wandb'"),
-        ("pretrained_model_name_or_path=/no/such/model", "pretrained_model_name_or_path", "no folder"),
+        ("pretrained_model_name_or_path=/no/such/model", "pretrained_model_name_or_path", "not a folder"),
         ("transformer_path=/no/such/file", "transformer_path", "/no/such/file"),
     ],
 )

@@ -53,10 +53,10 @@ ALIASES = "[&a0 [x, x], " + ", ".join(f"&a{n} [*a{n - 1}, *a{n - 1}]" for n in r
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ("[" * 150 + "]" * 150, "nested over 32"),
-        ("0x_", "is no int"),
-        ("!!int abc", "is no int"),
-        ("9" * 5000, "is no int"),
+        ("[" * 150 + "]" * 150, "nested more than 32"),
+        ("0x_", "is not a valid int"),
+        ("!!int abc", "is not a valid int"),
+        ("9" * 5000, "is not a valid int"),
         ("9" * 400, "over 38 digits"),
         (ALIASES, "over 200,000 values"),
         ("&a [*a]", "32 levels"),
@@ -74,8 +74,8 @@ def test_a_malformed_value_gives_a_message(tmp_path, value, message):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("output_dir=caf\udce9", "output_dir.*no UTF-8 text"),
-        ("trainers.0.validation_prompts.0=caf\udce9", "no UTF-8 text"),
+        ("output_dir=caf\udce9", "output_dir.*not valid UTF-8 text"),
+        ("trainers.0.validation_prompts.0=caf\udce9", "not valid UTF-8 text"),
         ("seed=" + "[" * 5000, "seed: expected a whole number"),
         ("lora.rank=1000000", "at most 8192"),
         ("wandb.group=a", "unless report_to has wandb"),

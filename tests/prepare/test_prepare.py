@@ -134,7 +134,7 @@ def test_what_is_refused(source, calls, capsys):
     (manifest := source.parent / "set" / "metadata.jsonl").parent.mkdir()
     manifest.write_text('{"video": "a.mp4", "caption": "a "quote""}')
     prepare(source, code=2)
-    messages = ("never changed", "Try 39 or 56", "no 'Elvish'", "not valid JSON")
+    messages = ("must not change", "Try 39 or 56", "not know the language 'Elvish'", "not valid JSON")
     assert all(message in line for message, line in zip(messages, capsys.readouterr().err.splitlines(), strict=True))
 
 

@@ -186,7 +186,7 @@ def test_a_run_keeps_its_commit_when_the_weights_change_and_a_new_run_takes_the_
     hub.downloaded.clear()
     assert commits_of(train(values | {"output_dir": tmp_path / "new"})) == {"org/h3@main": second}
     assert list(hub.downloaded) == [f"org/h3/{shard}"]
-    assert f"a new run takes its new {shard}" in caplog.text
+    assert f"a new run will use its new {shard}" in caplog.text
     train(values | {"max_train_steps": 3})  # the old run once more
     assert offline_commit() == second
 

@@ -65,8 +65,8 @@ def test_rows_that_are_gate_first_are_turned(write):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"metadata": {"lora_adapter_metadata": "[1]"}}, "no JSON object"),
-        ({"metadata": {"h3core": "null"}}, "no JSON object"),
+        ({"metadata": {"lora_adapter_metadata": "[1]"}}, "not a JSON object"),
+        ({"metadata": {"h3core": "null"}}, "not a JSON object"),
         ({"metadata": {"lora_adapter_metadata": '{"lora_alpha": null}'}}, "must be a finite number"),
         ({"metadata": {"lora_adapter_metadata": '{"lora_alpha": 1, "alpha_pattern": {"(": 1}}'}}, "alpha_pattern"),
         ({"metadata": {"alpha": "nan"}}, "must be a finite number"),

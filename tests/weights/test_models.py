@@ -118,7 +118,7 @@ def test_bad_model_files_are_named(config, tmp_path):
         "unknown": "nvfp4",
         "bare": "without a .comfy_quant",
         "partial": "lacks.*norm2",
-        "foreign": "no whole",
+        "foreign": "not a complete",
         "cut": "cut short",
         "lora": "is a LoRA",
     }

@@ -20,16 +20,16 @@ def use_comfyui(recipe: Recipe, folder: str) -> list[str]:
     """Set the `_path` key of each component that is found under `folder`."""
     root = Path(os.path.abspath(local_path(folder, Path.cwd())))
     if not root.is_dir():
-        raise ConfigError("--comfyui", f"{folder} is no folder. Give ComfyUI's folder, or the one of its models.")
+        raise ConfigError("--comfyui", f"{folder} is not a folder. Give ComfyUI's folder, or its models folder.")
     partition = "transformer_ref" if recipe.trainers[0].data.get("task") == "ref2va" else "transformer"
     base = recipe.run.get(kinds.BASE_KEY)
     model = or_released(lambda: Pretrained(os.path.expanduser(base), partition), partition, has_transformer=False)
     with under("--comfyui"):
         folders = model_folders(root)
         findings = search(folders, model, allow_pruned=recipe.run.get("lora", {}) is not None)
-    remarks = [*places_looked_in(folders), *(f"  Passed over: {reason}" for reason in findings.passed_over)]
+    remarks = [*places_looked_in(folders), *(f"  Not used: {reason}" for reason in findings.passed_over)]
     if not findings.usable:
-        problem = f"{root} holds no usable MiniMax H3 file. They are in Comfy-Org/MiniMax-H3 on the hub."
+        problem = f"{root} contains no usable MiniMax H3 file. Download the files from Comfy-Org/MiniMax-H3 on the hub."
         raise ConfigError("--comfyui", "\n".join([problem, *remarks]))
 
     notes, previous = [f"Under {root}:"], kinds.BASE_KEY
@@ -45,12 +45,12 @@ def use_comfyui(recipe: Recipe, folder: str) -> list[str]:
         notes += [f"    or else {other}" for other in others]
         if component == "transformer" and kinds.partition_named(str(best.path)) is None:
             needed = kinds.ORIGINAL_FOLDERS[partition]
-            notes.append(f"    Neither its header nor its name tells FL2VA from Ref2VA. Make sure that it is {needed}.")
+            notes.append(f"    The file does not say whether it is FL2VA or Ref2VA. Make sure that it is {needed}.")
     return notes + remarks
 
 
 def places_looked_in(folders: list[Path]) -> list[str]:
-    """A line for each of the folders, but for those inside another that exists."""
+    """Return a line for each folder that was searched, except those inside another one that exists."""
     there = [folder for folder in folders if folder.is_dir()]
     outer = [folder for folder in folders if not any(other in folder.parents for other in there)]
     return [

@@ -1,4 +1,4 @@
-"""Fit a recipe's trainers to what one dataset holds: clips, stills or both, few or many, with captions or without."""
+"""Fit a recipe's trainers to what one dataset has: clips, stills or both, few or many, with or without captions."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def use_dataset(recipe: Recipe, dataset: str) -> list[str]:
 
 
 def list_entries(dataset: str) -> list[Entry]:
-    """The dataset's files. Empty for tables of latents or of media, which would take long to list."""
+    """List the dataset's files. Tables of latents or of media give none, since they would take long to list."""
     path = Path(dataset)
     only_tables = path.is_dir() and any(walk(path, ARCHIVE_SUFFIXES)) and not any(walk(path, MEDIA_SUFFIXES))
     if path.suffix == ".parquet" or only_tables:
@@ -65,7 +65,7 @@ def share_out(
 
 
 def take_over(of_stills: Trainer, of_clips: Trainer) -> None:
-    """As the only trainer, that of stills runs at every step, holds files out, and validates with clips."""
+    """Make the stills trainer the only one: it runs at every step, holds files out, and validates with clips."""
     of_stills.remove("training_step_interval")
     of_stills.remove("loss_weight")
     for key in ("resolution", "num_frames"):
@@ -80,26 +80,26 @@ def fit_to_count(trainer: Trainer, entries: list[Entry]) -> list[str]:
     fraction = trainer.data.get("holdout_fraction", 0)
     if fraction and count and fraction * count < 1:
         trainer.data.remove("holdout_fraction")
-        return [f"Nothing is held out of fewer than {1 / fraction:.0f} files, so the report cannot show overfitting."]
+        problem = f"With fewer than {1 / fraction:.0f} files, none is held out"
+        return [f"{problem}, so the report cannot show overfitting."]
     if trainer.get("trainer_name") == "overfit" and count > 1:
         trainer.set("file_name", entries[0].file, after="data")
-        return [f"This recipe learns one sample, and file_name picks {entries[0].file}."]
+        return [f"This recipe trains on one sample only, so file_name is set to {entries[0].file}."]
     return []
 
 
 def fit_to_cuts(trainer: Trainer, entries: list[Entry]) -> list[str]:
-    """Rows that were cut and captioned with their words, as `prepare` writes them, must be trained whole."""
+    """Raise `num_frames` to the longest row with dialogue, such as `prepare` writes. Those must be trained whole."""
     spoken = [entry for entry in entries if any("<d>" in caption for caption in entry.captions)]
     lengths = [round((entry.end - entry.start) * FPS) for entry in spoken if entry.end is not None]
     longest, own = Geometry().longest_fit(max(lengths, default=0)), trainer.data.get("num_frames", 124)
     if not 1 < own < longest <= LONGEST_CLIP:
         return []
-    trainer.data.entries["num_frames"] = (
-        f"{trainer.data.margin}num_frames: {longest}  # the longest row with dialogue\n"
-    )
+    line = f"num_frames: {longest}  # the longest row with dialogue\n"
+    trainer.data.entries["num_frames"] = trainer.data.margin + line
     return [
         f"num_frames is {longest} instead of the recipe's {own}, so that no caption loses its words. "
-        f"If that does not fit or is too slow, run `h3core prepare` with --frames {own}."
+        f"If that needs too much memory or time, run `h3core prepare` with --frames {own}."
     ]
 
 
@@ -107,7 +107,7 @@ def caption_notes(trainer: Trainer, entries: list[Entry]) -> list[str]:
     bare = [entry.file for entry in entries if not entry.captions and not entry.caption_file]
     if not bare:
         return []
-    missing = f"Without a .txt caption: {len(bare)} of {len(entries)} files, such as {bare[0]}."
+    missing = f"{len(bare)} of {len(entries)} files have no .txt caption, such as {bare[0]}."
     if trigger := trainer.data.get("trigger_word"):
-        return [f"{missing} They are trained on '{trigger}' alone."]
+        return [f"{missing} Their caption will be only '{trigger}'."]
     return [f"{missing} They cannot be trained until you write one, or set trigger_word (--trigger)."]

@@ -1,4 +1,4 @@
-"""Fit a recipe's ranges of blocks, which count the released model's, to a model of another depth."""
+"""Scale a recipe's block ranges, which are written for the released model, to a model of another depth."""
 
 from __future__ import annotations
 
@@ -27,4 +27,4 @@ def use_depth(recipe: Recipe, base: str) -> list[str]:
 
     for section in (recipe.run, *recipe.trainers):
         section.entries = {key: BLOCKS.sub(scaled, text) for key, text in section.entries.items()}
-    return [f"{base} has {depth} blocks, not {RELEASED_DEPTH}, so the recipe's ranges of blocks are scaled to that."]
+    return [f"{base} has {depth} blocks, not {RELEASED_DEPTH}, so the recipe's block ranges were scaled to fit."]

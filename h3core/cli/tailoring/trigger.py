@@ -10,14 +10,14 @@ from h3core.errors import ConfigError
 def use_trigger(recipe: Recipe, trigger: str) -> None:
     trigger = trigger.strip()
     if not trigger or not trigger.isprintable():
-        raise ConfigError("--trigger", f"{trigger!r} must be a word or a few, on one line.")
+        raise ConfigError("--trigger", f"{trigger!r} must be one or a few words, on one line.")
     for trainer in recipe.trainers:
         put_in_prompts(trainer, trigger)
         trainer.data.set("trigger_word", trigger, after="dataset_name")
 
 
 def put_in_prompts(trainer: Trainer, trigger: str) -> None:
-    """In place of the recipe's own word, or else into the first prompt. The others show what stays untouched."""
+    """Replace the recipe's trigger word, or else add one to the first prompt. The others show what is unchanged."""
     placeholder = trainer.data.get("trigger_word")
 
     def edit(index: int, prompt: str) -> str:

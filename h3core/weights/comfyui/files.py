@@ -18,9 +18,9 @@ from h3core.weights.side_models import NO_DOWNLOADED_KERNELS
 
 
 def check_single_file(model: Pretrained, component: str, name: str) -> None:
-    """Raise unless the file `name` is this component and fits the base. A file on the hub stays there."""
+    """Raise unless the file `name` is this component and fits the base. A file on the hub is not downloaded."""
     if os.path.isdir(name) or not (name.endswith(".safetensors") or os.path.isfile(name)):
-        raise ConfigError("", f"{name} is no .safetensors file. Give one of ComfyUI's, here or as owner/repo/path.")
+        raise ConfigError("", f"{name} is not a .safetensors file. Give a ComfyUI file, local or as owner/repo/path.")
     path, shards = peek(name)
     weights = weights_of(component, path, shards)
     if not isinstance(shards, RemoteShards):  # there, each layer's description could take a request
@@ -46,7 +46,7 @@ def open_vae_file(model: Pretrained, component: str) -> VaeFile:
 
 
 def open_encoder_weights(model: Pretrained, vision: bool) -> EncoderWeights:
-    """From the file that stands in for the text encoder, or else from those of the base's shards that are needed."""
+    """Open the text encoder's single file if one is set, or else those of the base's shards that are needed."""
     if "text_encoder" in model.single_files:
         path = model.single_file("text_encoder")
         weights = weights_of("text_encoder", path, open_weights(path))

@@ -23,9 +23,9 @@ WSL_DRIVES = Path("/mnt")
 
 
 def local_path(name: str, start: Path) -> Path:
-    """A path as this system sees it, from `start` if it is relative. Under WSL, `D:\\models` is `/mnt/d/models`.
+    """Translate a path for this system, from `start` if it is relative. Under WSL, `D:\\models` is `/mnt/d/models`.
 
-    Elsewhere outside Windows such a path stays as it was written, and names nothing.
+    On Linux and macOS, a Windows path stays as it was written, and so does not exist.
     """
     name = os.path.expandvars(os.path.expanduser(name))
     if host_system() == "windows":
@@ -37,7 +37,7 @@ def local_path(name: str, start: Path) -> Path:
 
 
 def model_folders(root: Path) -> list[Path]:
-    """Where the ComfyUI under `root` keeps its models, even if those are missing. Any other folder is taken whole."""
+    """List the model folders of the ComfyUI under `root`, even missing ones. Any other folder is searched whole."""
     # The second is the portable build's.
     home = next((home for home in (root, root / "ComfyUI") if (home / "models").is_dir()), None)
     added = [folder for name in (PATHS_FILE, DESKTOP_FILE) for folder in folders_named_in((home or root) / name)]
@@ -45,7 +45,7 @@ def model_folders(root: Path) -> list[Path]:
         try:
             added += folders_named_in(file)
         except (ConfigError, OSError) as error:  # it may belong to another ComfyUI than the one that was given
-            logger.warning("Going on without the desktop app's paths file: %s", error)
+            logger.warning("The paths file of ComfyUI's desktop app is ignored: %s", error)
     return list(dict.fromkeys([home / "models" if home else root, *added]))
 
 

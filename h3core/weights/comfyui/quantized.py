@@ -40,10 +40,8 @@ class QuantizedWeights:
                 found = list(stored.shape)
                 fits = found == list(shape)
             if not fits:
-                raise CheckpointError(
-                    f"{self.place} holds {name} as {found}, but the base's config says {list(shape)}. "
-                    "It is for another model, or quantised in a way that cannot be read."
-                )
+                problem = f"{self.place} has {name} as {found}, but the base's config says {list(shape)}."
+                raise CheckpointError(f"{problem} It is for another model, or its quantisation is not supported.")
 
     def check_formats(self) -> None:
         """Raise for a quantised layer that cannot be read."""
@@ -52,7 +50,7 @@ class QuantizedWeights:
                 self._coding(name)
 
     def weight(self, name: str, shape: Sequence[int], device: torch.device | str = "cpu") -> torch.Tensor:
-        """A weight on `device`: as stored, or in float32 if it was quantised. `shape` tells nvfp4's padding."""
+        """Read a weight onto `device`, as stored or dequantised to float32. `shape` removes nvfp4's padding."""
         weight = self.shards[name].to(device)
         if self._has(name, "comfy_quant"):
             scales = self._side(name, "weight_scale").to(device)
@@ -67,7 +65,7 @@ class QuantizedWeights:
         return weight
 
     def rows(self, name: str, indices: torch.Tensor) -> torch.Tensor:
-        """Rows of an embedding table. The others are neither read nor dequantised."""
+        """Read some rows of an embedding table. The others are neither read nor dequantised."""
         table = self.shards[name]
         if not self._has(name, "comfy_quant"):
             return table[indices]
@@ -122,7 +120,7 @@ def dequantize_nvfp4(packed: torch.Tensor, scales: torch.Tensor, tensor_scale: t
     """uint8 (rows, columns / 2) -> float32 (rows, columns)"""
     magnitudes = torch.tensor(FP4_MAGNITUDES, device=packed.device)
     values = torch.cat([magnitudes, -magnitudes])
-    pairs = torch.cartesian_prod(values, values)  # by byte: the high nibble holds the even column
+    pairs = torch.cartesian_prod(values, values)  # by byte: the high nibble is the even column
     weight = torch.nn.functional.embedding(packed.int(), pairs).view(len(packed), -1, FP4_BLOCK)
     scales = untile(scales.float())[: weight.shape[0], : weight.shape[1]]
     return weight.mul_((scales * tensor_scale.float())[..., None]).flatten(1)

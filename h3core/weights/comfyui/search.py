@@ -51,7 +51,7 @@ def find_components(files: Iterable[Path], model: Pretrained, *, allow_pruned: b
             shards = open_weights(path)
         except CheckpointError:
             if "h3" in path.name.lower():
-                unreadable = f"{path} is cut short, a broken link or no safetensors file."
+                unreadable = f"{path} is cut short, a broken link, or not a safetensors file."
                 findings.passed_over.append(describe_unfinished(path) or unreadable)
             continue
         kind = kinds.identify(shards.meta_tensors, shards.metadata)
@@ -91,7 +91,7 @@ def precision_of(shards: Shards) -> str:
 
 
 def rank(component: str, candidate: Candidate, partition: str) -> tuple[bool | int | str, ...]:
-    """Lower is better. A file under its published name goes before what may be somebody's fine-tune or merge."""
+    """Make a sort key, best first. A published name comes before what may be somebody's fine-tune or merge."""
     is_transformer = component == "transformer"
     preference = TRANSFORMER_PREFERENCE if is_transformer else ENCODER_PREFERENCE
     return (
@@ -108,9 +108,9 @@ def check_transformer(candidate: Candidate, model: Pretrained, allow_pruned: boo
     path = candidate.path
     if kinds.partition_named(str(path)) not in (None, model.partition):
         needed = kinds.ORIGINAL_FOLDERS[model.partition]
-        raise ConfigError("", f"{path} is by its name the other partition; this recipe trains {needed}.")
+        raise ConfigError("", f"{path} is named like the other partition, but this recipe trains {needed}.")
     if candidate.pruned and not allow_pruned:
-        raise ConfigError("", f"{path} is pruned, and so takes only a LoRA; this recipe trains the weights.")
+        raise ConfigError("", f"{path} is pruned, so it can only train a LoRA, but this recipe trains full weights.")
     try:
         model.check_transformer(open_source(path).config)
     except ConfigError as error:
@@ -118,7 +118,7 @@ def check_transformer(candidate: Candidate, model: Pretrained, allow_pruned: boo
 
 
 def check_encoder_size(path: Path, findings: Findings, model: Pretrained) -> None:
-    """Other models bring smaller Qwen3-VL files, and offline there is no base config to tell them by."""
+    """Refuse the smaller Qwen3-VL files of other models. Offline, there is no base config to compare them with."""
     transformers = findings.usable.get("transformer")
     width = open_source(transformers[0].path).config["text_dim"] if transformers else None
     if width is None and model.config("text_encoder") is None:
@@ -126,4 +126,4 @@ def check_encoder_size(path: Path, findings: Findings, model: Pretrained) -> Non
     tensors = open_weights(path).meta_tensors
     table = next(tensor for name, tensor in tensors.items() if name.endswith(TABLE))
     if width not in (None, table.shape[1]) or not any(f"layers.{TEXT_LAYER - 1}." in name for name in tensors):
-        raise ConfigError("", f"{path} is a Qwen3-VL of another size than the transformer needs.")
+        raise ConfigError("", f"{path} is a Qwen3-VL model of the wrong size for this transformer.")

@@ -1,4 +1,4 @@
-"""Which of Qwen3-VL's tensors H3 uses, and under which names a file holds them: ComfyUI's or transformers'."""
+"""Which of Qwen3-VL's tensors H3 uses, and under which names a file stores them: ComfyUI's or transformers'."""
 
 from __future__ import annotations
 

@@ -47,15 +47,13 @@ class VaeFile:
             self.shapes[stored] = [3 * len(tensor), *tensor.shape[1:]] if ".to_qkv." in stored else list(tensor.shape)
         weights.check_shapes(self.shapes)
         if unknown := set(weights.names) - self.shapes.keys() - UNUSED:
-            raise CheckpointError(
-                f"{weights.place} holds {min(unknown)}, for which the base's {component}/config.json has no place. "
-                "It is for another model."
-            )
+            problem = f"{weights.place} has {min(unknown)}, which the base's {component}/config.json does not expect."
+            raise CheckpointError(f"{problem} It is for another model.")
 
     def load(
         self, dtype: torch.dtype, track: Track = iter, *, decoder: bool = True, device: torch.device | None = None
     ) -> Any:
-        """The stock class, each tensor read straight onto `device`. `dtype` is the video decoder's."""
+        """Load the stock class, reading each tensor straight onto `device`. `dtype` is the video decoder's."""
         model = self._empty_model()
         if not decoder:
             model.decoder = None
@@ -95,10 +93,8 @@ class VaeFile:
             raise CheckpointError(f"The metadata of {place} is damaged ({error}). Download it again.") from None
         for key in ("clip_length", "token_drop"):  # no shape shows them
             if key in config and about.get(f"vae_{key}", config[key]) != config[key]:
-                raise CheckpointError(
-                    f"{place} has a {key} of {about[f'vae_{key}']}, but the base's config says {config[key]}. "
-                    "It is for another model."
-                )
+                problem = f"{place} has a {key} of {about[f'vae_{key}']}, but the base's config says {config[key]}."
+                raise CheckpointError(f"{problem} It is for another model.")
         return {key: about[key] for key in STATISTICS if key in about}
 
 
