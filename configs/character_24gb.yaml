@@ -2,7 +2,7 @@
 # With ComfyUI's pruned int8 file as `transformer_path` it fits 32 GB of RAM, also on Windows and WSL; in bf16 it needs
 # 64 GB. `h3core plan --config run.yaml` shows what it takes on this machine.
 #
-# Caption what should stay changeable (place, clothes, light, other sounds), and leave the face and the voice to the
+# Caption what prompts should be able to change (place, clothes, light, other sounds). Leave face and voice to the
 # trigger word. Put what is said in <d> tags, word for word, after its language. clips/market.txt might read:
 #   integrated_multimodal_description: [Shot 1] Live-action, [trigger] in a green raincoat stands at a market stall,
 #   filmed from the chest up on a grey morning. She (S1) says: <d>[English] These are the first plums of the year.</d>
@@ -18,7 +18,7 @@ comfyui_dtype: bf16
 lora: {rank: 16, alpha: 16}
 optimizer: {learning_rate: 1.0e-4, lr_warmup_steps: 50}
 memory:
-  int8_products: auto  # with an int8 file, rounds activations and gradients if this card is measured to gain by it
+  int8_products: auto  # with an int8 file, also rounds activations and gradients if that is faster on this card
 trainers:
   - trainer_name: audio_video
     name: speech
@@ -26,15 +26,15 @@ trainers:
       dataset_name: clips/  # only this person speaking; sound files without a picture teach the voice alone
       trigger_word: m4ren
       resolution: [480, 832]
-      num_frames: 73  # 3 s. A caption must hold only the words that are said within them
+      num_frames: 73  # 3 s. A caption must contain only the words that are spoken in that time
       holdout_fraction: 0.1  # so that the health report can show overfitting
     preservation:
-      share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
-      class_word: a person  # the captions with this for the trigger word. "a woman" or "a dog" is better
+      share: 0.375  # keeps the base model's results for other prompts; tested only on the miniature
+      class_word: a person  # replaces the trigger word in preserved captions. "a woman" or "a dog" is better
       builtin_prompts: true
     guidance_loss:
       scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
-    likeness_model: facebook/dinov2-small  # scores the samples, for the report's best step
+    likeness_model: facebook/dinov2-small  # scores the samples, so that the report can name the best step
     validation:
       interval: 500
       num_inference_steps: 20
@@ -46,7 +46,7 @@ trainers:
           overall_soundscape: The wheels clatter.
 
           non_diegetic_music: N/A
-        - |-  # he should stay a stranger
+        - |-  # this man should not start to look like your character
           integrated_multimodal_description: [Shot 1] Live-action, an old man mends a net in a harbour. He (S1) says: <d>[English] Storm is coming.</d>
 
           overall_soundscape: Gulls cry.
@@ -55,7 +55,7 @@ trainers:
     attn_config:
       attention: {type: dense, backend: auto}
       mlp: {type: chunked, chunk_size: 1024}
-      # This would halve the time. It is off, since it softened the miniature's fine detail, and a face is that.
+      # Routing would halve the time. It is off because it blurred fine detail on the miniature, and faces need it.
       # routing: {type: random, share: 0.5, blocks: [2, 46]}
   - trainer_name: video_only
     name: photos

@@ -1,5 +1,5 @@
-# A LoRA on picture and sound, for about 0.4 of the usual work. Each commented line trades something for time.
-# If fine detail comes out soft, remove `routing` first. docs/benchmarks.md has what each was measured to cost.
+# A LoRA on picture and sound, for about 0.4 of the usual work. Each commented line gives up something for speed.
+# If fine detail comes out soft, remove `routing` first. docs/benchmarks.md has the measured cost of each line.
 pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
 output_dir: runs/fast
 max_train_steps: 1500
@@ -7,10 +7,10 @@ checkpointing_steps: 250
 comfyui_dtype: bf16
 lora:
   rank: 32
-  blocks: [20, 49]  # no backward pass through the blocks before; it learns a little more slowly
+  blocks: [20, 49]  # no backward pass through the earlier blocks; it learns a little more slowly
 optimizer: {learning_rate: 1.0e-4}
 memory:
-  # Rounds activations and gradients, if this card is measured to gain by it. It needs int8 weights: ComfyUI's int8
+  # Rounds activations and gradients, if that is measured to be faster here. It needs int8 weights: ComfyUI's int8
   # file as `transformer_path`, or else `quantize: int8_convrot` here.
   int8_products: auto
 trainers:
@@ -20,7 +20,7 @@ trainers:
       resolution: [480, 832]
       num_frames: 124
     preservation:
-      share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
+      share: 0.375  # keeps the base model's results for other prompts; tested only on the miniature
     guidance_loss:
       scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
     validation:

@@ -10,11 +10,11 @@ trainers:
     data:
       dataset_name: clips/
       task: fl2va
-      keyframes: {first: 0.5, last: 0.1, both: 0.2}  # the other 0.2 is t2va
+      keyframes: {first: 0.5, last: 0.1, both: 0.2}  # the other 0.2 of the samples get no keyframe (t2va)
       resolution: [480, 832]
       num_frames: 124
     preservation:
-      share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
+      share: 0.375  # keeps the base model's results for other prompts; tested only on the miniature
     guidance_loss:
       scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
     validation:

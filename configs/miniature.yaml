@@ -6,7 +6,7 @@ checkpointing_steps: 240
 comfyui_dtype: bf16
 lora:
   rank: 32
-  target_modules: [attn, ff, proj_in, proj_out, context_embedder]  # so small a model needs its projections too
+  target_modules: [attn, ff, proj_in, proj_out, context_embedder]  # a model this small needs its projections too
 optimizer: {learning_rate: 4.0e-3, weight_decay: 0.5, adam_beta2: 0.99, lr_scheduler: cosine, lr_warmup_steps: 10}
 trainers:
   - trainer_name: audio_video
@@ -16,7 +16,7 @@ trainers:
       num_frames: 22
     guidance_loss:
       scale: 2.5
-      min_level: 0.15  # pays for the longer prompts below
+      min_level: 0.15  # saves the time that the longer prompts below cost
     preservation:
       weight: 4
       prompts:  # the built-in list is in H3's format, which the miniature cannot read

@@ -4,7 +4,7 @@ output_dir: runs/one-shot-edit
 max_train_steps: 300
 checkpointing_steps: 100
 comfyui_dtype: bf16
-lora: {rank: 64, target_modules: [.to_q]}  # or `lora: null` with `trainable_modules: [.to_q]`, at 32 GiB more
+lora: {rank: 64, target_modules: [.to_q]}  # or `lora: null` with `trainable_modules: [.to_q]`, for 32 GiB more
 optimizer: {learning_rate: 1.0e-4}
 trainers:
   - trainer_name: overfit
@@ -19,7 +19,7 @@ trainers:
       prompts:
         - prompt: A panda skis down a slope. Snow hisses.
           edit: clip.mp4
-          strength: 0.8  # higher changes more
+          strength: 0.8  # a higher value changes the clip more
     attn_config:
-      attention: {type: frames, frames: [first, -1], window: 0}  # the first frame, the one before, and itself
+      attention: {type: frames, frames: [first, -1], window: 0}  # each frame sees the first, the previous and itself
       mlp: {type: chunked, chunk_size: 1024}

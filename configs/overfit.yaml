@@ -1,5 +1,5 @@
-# FastVideo's overfit run: a full fine-tune on one clip, to prove a setup.
-# If the sample does not come to match the target, the setup is wrong. The released model's weights and training
+# FastVideo's overfit run: a full fine-tune on one clip, to test that a setup works.
+# If the sample does not end up matching the clip, the setup is wrong. The released model's weights and training
 # state take 555 GiB, so on 64 GPUs add `parallel.shard=64 parallel.sequence=8` (examples/launch/slurm.sh). On one
 # GPU, add `lora.rank=32 optimizer.learning_rate=1e-4`.
 pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
@@ -19,7 +19,7 @@ trainers:
       resolution: [768, 1344]
       aspect_buckets: false
       num_frames: 124
-    file_name: null  # which sample, where there are several
+    file_name: null  # the sample to train on, if there are several
     manifest_path: null  # a videos2caption.json that a Parquet row's caption must agree with
     validation:
       interval: 100

@@ -11,7 +11,7 @@ trainers:
       dataset_name: clips/
       task: ref2va
       reference_dirs: [faces/, voices/]  # faces/a.png and voices/a.wav belong to clips/a.mp4, in that order
-      reference_sizes: comfyui  # a picture shrinks to the clip's area, and is never enlarged. Remove it for diffusers
+      reference_sizes: comfyui  # shrinks a picture to the clip's area, never enlarges. Remove this for diffusers
       resolution: [480, 832]
       num_frames: 124
     validation:

@@ -1,6 +1,6 @@
 # A visual style under a trigger word, from clips and stills. Prompts without the word, and the sound, stay as they are.
 #
-# Vary the subjects widely. Caption what each file shows, and never how it looks: that is left to the trigger word.
+# Vary the subjects widely. Caption what each file shows, but never its style: the trigger word stands for that.
 pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
 output_dir: runs/style
 max_train_steps: 2000
@@ -20,7 +20,7 @@ trainers:
       holdout_fraction: 0.1  # a style must carry over to subjects that were not trained
     audio_anchor_weight: 1.0
     preservation:
-      share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
+      share: 0.375  # keeps the base model's results for other prompts; tested only on the miniature
     guidance_loss:
       scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
     validation:

@@ -1,5 +1,5 @@
 # Two trainers on one LoRA: speaking clips at every step, and sharper stills at every second one.
-# Where both run, their gradients add up before the one optimizer step.
+# In a step where both run, their gradients are added before the single optimizer step.
 pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
 output_dir: runs/two-trainers
 max_train_steps: 2000
@@ -14,7 +14,7 @@ trainers:
       resolution: [480, 832]
       num_frames: 124
     preservation:
-      share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
+      share: 0.375  # keeps the base model's results for other prompts; tested only on the miniature
     guidance_loss:
       scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
     validation:
@@ -41,4 +41,4 @@ trainers:
     guidance_loss:
       scale: 3
     attn_config:
-      mlp: {type: plain}  # a still has few rows
+      mlp: {type: plain}  # a still has few rows, so it needs no chunks

@@ -1,4 +1,4 @@
-# A LoRA for a motion or an effect. The clips' sound, or silence, is context and gets no loss.
+# A LoRA for a motion or an effect. The model is given the clips' sound, or silence, but it gets no loss.
 pretrained_model_name_or_path: MiniMaxAI/MiniMax-H3
 output_dir: runs/video-only-lora
 max_train_steps: 1500
@@ -14,7 +14,7 @@ trainers:
       num_frames: 73
       long_clips: windows  # use all of a long clip, not only its start
     preservation:
-      share: 0.375  # keeps other prompts as the base has them; the miniature is the only evidence for it
+      share: 0.375  # keeps the base model's results for other prompts; tested only on the miniature
     guidance_loss:
       scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
     validation:
