@@ -109,12 +109,13 @@ def test_a_fresh_lora_is_not_measured_twice_and_every_pass_moves_a_bar(make_conf
     trainer = {"health_samples": 1, "validation_prompts": ["red"], "validation_guidance_scales": [1, 2]}
     assembly = assemble(make_config(trainer | {"num_frames": 5}))
     calls, (trainer,) = record_calls(assembly.transformer), assembly.trainers
-    trainer._open_data(0, 0)
+    (runner,) = assembly.blueprint.runners
+    runner.open_data(0, 0)
     trainer.do_validation(0)
     assert [(bar.n, bar.total) for bar in bars] == [(6, 6), (6, 6)]
     assert len(calls) == 12
 
-    del trainer.health
+    del runner.health
     with torch.no_grad():
         for weight in assembly.trained_weights().values():
             weight.add_(0.1)

@@ -11,7 +11,7 @@ from h3core.reporting.charts import BOX, chart
 pytestmark = pytest.mark.quick
 
 DEFAULT = Protection(guidance_scale=4)
-PRESERVED = Protection(guidance_scale=4, preserved_share=0.4, generates_clips=True)
+PRESERVED = Protection(guidance_scale=4, preserves=True, generates_clips=True)
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ PRESERVED = Protection(guidance_scale=4, preserved_share=0.4, generates_clips=Tr
         ({"audio_guidance_gap": 13}, PRESERVED, "lower guidance_loss_scale from 4", "raise"),
         ({"prompt_leak": 0.8}, DEFAULT, "turn preservation on", "raise"),
         ({"prompt_leak": 0.8}, PRESERVED, "raise preservation_weight", "turn preservation on"),
-        ({"prompt_leak": 0.8}, Protection(preserved_share=0.4), "preservation_latents to generated", "turn"),
+        ({"prompt_leak": 0.8}, Protection(preserves=True), "preservation_latents to generated", "turn"),
         ({"prompt_leak": 0.8}, Protection(has_class_dataset=True), "class dataset's loss_weight", "preservation"),
     ],
 )

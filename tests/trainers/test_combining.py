@@ -11,15 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from h3core import ConfigError, TrainingError, load_config, train
-from h3core.data.order import StreamSampler
+from h3core.data.order import StreamSampler, Swaps
 from h3core.engine.stages.blueprint import make_blueprint
 from h3core.engine.stages.data import scan_data
 from h3core.flow import add_noise
 from h3core.packing import audio_to_rows
 from h3core.trainers import AudioVideoTrainer, StepNeeds, setting
 from h3core.trainers.components.varied_prompts import VARIED_PROMPTS
-from h3core.trainers.preservation import samples
-from h3core.trainers.preservation.config import PreservationConfig
 from tests.support import assemble, read_metrics, record_calls
 from tests.trainers.support import moved
 
@@ -95,16 +93,11 @@ def test_a_late_change_that_cannot_be_repeated_is_refused(make_config):
 def test_preservation_starves_no_file(size, groups, share):
     count, epochs = size * groups, 300
     sampler = StreamSampler([index // size for index in range(count)], [1] * count, seed=0, batch_size=1)
-    config = PreservationConfig(dataset_name="clips", preservation_share=share)
-    preservation, trained = samples.Preservation(config, ["a"], [], None, sampler.units), Counter()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(samples, "under_prompt", lambda *_: None)
-        patch.setattr(samples, "replace", lambda *_, **__: None)
-        for position, draw in enumerate(itertools.islice(sampler.stream(0), count * epochs)):
-            trained[preservation.swap(draw.item, position)] += 1
+    swaps, draws = Swaps(share, sampler.units), itertools.islice(sampler.stream(0), count * epochs)
+    trained = Counter(draw.item if swaps.number_at(place) is None else None for place, draw in enumerate(draws))
     assert trained.pop(None) / (count * epochs) == pytest.approx(share, abs=0.02)
     assert min(trained[index] for index in range(count)) > 0.4 * (1 - share) * epochs
-    assert size > 1 or not preservation.shifts  # single files keep the released order
+    assert size > 1 or not swaps.shifts  # single files keep the released order
 
 
 def test_no_preserved_prompt_has_a_trigger_word_of_the_run(make_config, caplog):
@@ -120,7 +113,7 @@ def test_no_preserved_prompt_has_a_trigger_word_of_the_run(make_config, caplog):
     assert len(expected) == len(VARIED_PROMPTS) - 2
     assert "are not preserved, such as 'a robot'" in caplog.text
     with pytest.raises(ConfigError, match="every prompt to preserve has a trigger word"):
-        samples.held_prompts(PreservationConfig(dataset_name="a", trigger_word="Shot", preservation_share=0.5), [])
+        scan_data(make_blueprint(load_config(make_config({"trigger_word": "Shot", "preservation_share": 0.5}))))
 
 
 @pytest.mark.parametrize("shape", [(28, 1), (1, 96), (1, 28, 1), (1, 1)])

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,10 +13,11 @@ from h3core import ConfigError, load_config, preprocess, train
 from h3core.cli import main
 from h3core.config.schema import to_plain
 from h3core.config.text import to_yaml
-from h3core.data.dataset import Sample
 from h3core.data.items import Item
+from h3core.data.order import Swaps
 from h3core.data.scan.review import misfits
-from h3core.engine.stages import class_clips
+from h3core.data.scan.survey import Survey
+from h3core.engine.stages import base_clips
 from h3core.engine.stages.blueprint import make_blueprint
 from h3core.engine.stages.data import scan_data
 from h3core.evaluation.damage import Protection
@@ -23,9 +25,9 @@ from h3core.evaluation.health import Health
 from h3core.evaluation.leak import leak_prompts
 from h3core.files import derive_seed
 from h3core.media.clip import Cut
+from h3core.trainers import AudioVideoTrainer, Preservation
+from h3core.trainers.components import BaseClip
 from h3core.trainers.components.varied_prompts import VARIED_PROMPTS
-from h3core.trainers.preservation.config import PreservationConfig
-from h3core.trainers.preservation.samples import Preservation, held_prompts
 from tests.support import read_metrics, record_calls, stock_pipeline
 from tests.trainers.support import assert_same_loss, moved, mse, outputs
 
@@ -38,28 +40,37 @@ def item(*captions):
     return Item("a", "a", Cut(0.0, 22, 64, 64), "video", "audio", captions=captions)
 
 
-class Texts:
-    def text(self, prompt):
-        return prompt
+def set_up(config, *items):
+    """The config's preservation, on a trainer whose samples are their own prompts."""
+    shared = SimpleNamespace(with_prompt=lambda sample, prompt: prompt)
+    trainer = SimpleNamespace(cfg=config, shared_modules=shared)
+    (preservation,) = config.preservation_from_keys() or [Preservation(share=0)]
+    preservation.setup(trainer, [trainer])
+    preservation.select_data(Survey(list(items)))
+    preservation.start([])
+    return preservation
+
+
+def trainer_config(**keys):
+    return AudioVideoTrainer.TrainerConfig(trainer_name="audio_video", dataset_name="a", **keys)
 
 
 @given(st.floats(0.05, 0.9), st.integers(1, 7))
 def test_the_share_is_exact_and_every_prompt_and_the_blank_get_their_turn(share, count):
-    config = PreservationConfig(dataset_name="a", preservation_share=share)
-    preservation = Preservation(config, list(map(str, range(count))), [], Texts())
-    sample = Sample("a", "own", None, None, "own", has_audio=True, seed=0)
-    drawn = [preservation.swap(sample, position) for position in range(2000)]
-    held = [each.text for each in drawn if each.preserved]
+    prompts = list(map(str, range(count)))
+    preservation = set_up(trainer_config(preservation_share=share, preservation_prompts=prompts), item("own"))
+    numbers = [number for number in map(Swaps(share, [[0]]).number_at, range(2000)) if number is not None]
+    held = [preservation.swap(None, number) for number in numbers]
+    assert numbers == list(range(len(numbers)))
     assert abs(len(held) - 2000 * share) <= 1
-    assert set(held) == {" ", *preservation.prompts}
+    assert set(held) == {" ", *prompts}
     assert held.count(" ") == len(held) // 3
-    assert all(each is sample for each in drawn if not each.preserved)
 
 
 def test_the_three_sources_of_prompts():
     def prompts(**keys):
-        config = PreservationConfig(dataset_name="a", trigger_word="m4ren", **keys)
-        return held_prompts(config, [item("m4ren meets m4rena", "m4ren, m4ren"), item("m4ren, m4ren")])
+        items = item("m4ren meets m4rena", "m4ren, m4ren"), item("m4ren, m4ren")
+        return list(set_up(trainer_config(trigger_word="m4ren", **keys), *items).needs.prompts[1:])
 
     assert prompts() == prompts(preservation_share=0, preservation_prompts=["a"]) == []
     assert prompts(preservation_share=0.2) == list(VARIED_PROMPTS)
@@ -72,8 +83,8 @@ def test_the_three_sources_of_prompts():
     ("keys", "words"),
     [
         ({"preservation_class_word": "a dog"}, "preservation_class_word: replaces the trigger"),
-        ({"preservation_prompts": ["a", "a zorb"], "trigger_word": "zorb"}, r"prompts\.1: holds the trigger word"),
-        ({"health_prompts": ["[trigger]"], "health_samples": 1}, r"health_prompts\.0: holds the trigger word"),
+        ({"preservation_prompts": ["a", "a zorb"], "trigger_word": "zorb"}, r"prompts\.1: contains the trigger word"),
+        ({"health_prompts": ["[trigger]"], "health_samples": 1}, r"health_prompts\.0: contains the trigger word"),
         ({"health_prompts": ["a"]}, "health_prompts: has no effect"),
         ({"preservation_prompts": [" "]}, "is empty"),
         ({"preservation_prompts": ["a"] * 1001}, "over the limit"),
@@ -103,7 +114,7 @@ def test_an_unset_guidance_scale_is_lowered_beside_preservation_only(make_config
 def test_a_preserved_sample_has_the_bases_prediction_as_its_only_target(make_config, base, name, lora):
     trainer = moved(make_config(HELD | {"trainer_name": name, "preservation_weight": 2}, lora=lora))
     own = trainer.load_dataset()[0]
-    sample = Preservation(trainer.cfg, ["circle"], [], trainer.shared_modules).swap(own, 2)
+    sample = replace(trainer.shared_modules.with_prompt(own, "circle"), preserved=True)  # by its released name
     inputs = trainer.pack(trainer.add_noise(own), trainer.shared_modules.text("circle"))
     expected = 2 * sum(map(mse, outputs(trainer.transformer, inputs), outputs(base, inputs)))
     calls = record_calls(trainer.transformer)
@@ -113,16 +124,16 @@ def test_a_preserved_sample_has_the_bases_prediction_as_its_only_target(make_con
 
 def test_a_generated_clip_is_the_stock_pipelines_whatever_was_learned(make_config, checkpoint):
     trainer = moved(make_config(HELD))
-    trainer.survey.train = [replace(each, cut=Cut(0.0, 124, 32, 32)) for each in trainer.survey.train]
     generator = torch.Generator().manual_seed(derive_seed("preservation", "circle"))
     options = {"height": 32, "width": 32, "num_frames": 124, "num_inference_steps": 3, "generator": generator}
     expected = stock_pipeline(checkpoint)(prompt="circle", **options).get("latents")[0]
-    torch.testing.assert_close(class_clips.generate(trainer, "circle").video, expected, atol=1e-4, rtol=1e-4)
+    generated = base_clips.generate(trainer, BaseClip("circle", 124, 32, 32, 3))
+    torch.testing.assert_close(generated.video, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_clips_are_generated_once_planned_kept_and_resumed_exactly(make_config, tmp_path, monkeypatch, capsys):
-    made, generate = [], class_clips.generate
-    monkeypatch.setattr(class_clips, "generate", lambda *given: made.append(given[1]) or generate(*given))
+    made, generate = [], base_clips.generate
+    monkeypatch.setattr(base_clips, "generate", lambda *given: made.append(given[1].prompt) or generate(*given))
     config = make_config(HELD, max_train_steps=8, cache_dir=tmp_path / "cache", optimizer={"learning_rate": 0.01})
     (path := tmp_path / "run.yaml").write_text(to_yaml(to_plain(config)))
     assert main(["plan", "--config", str(path), "--gpu", "h100", "--json"]) == 0

@@ -83,14 +83,14 @@ def known_entries(blueprint: Blueprint, trainer: BasicTrainer) -> list[str]:
 def generate_clips(blueprint: Blueprint, trainer: BasicTrainer, wanted: Sequence[BaseClip], base: str) -> CachedClips:
     """Generate the clips that the cache lacks, and return all of them. The replicas divide the work."""
     cache, processes = blueprint.shared.cache, blueprint.processes
-    entries = clip_entries(blueprint, trainer, wanted, base) if wanted else []
-    lacking = (
-        largest([entry not in cache for entry in entries]) if entries else []
-    )  # nodes may have caches of their own
+    if not wanted:
+        return CachedClips(cache, [])
+    entries = clip_entries(blueprint, trainer, wanted, base)
+    lacking = largest([entry not in cache for entry in entries])  # nodes may have caches of their own
     missing = [index for index, lacks in enumerate(lacking) if lacks]
     if not missing:
         return CachedClips(cache, entries)
-    run_on_all_ranks(lambda: cache.require_writable(len(missing), "Start the run once where it can."))
+    run_on_all_ranks(lambda: cache.require_writable(len(missing), "Start the run once where the cache is writable."))
     passes = sum(wanted[index].num_inference_steps - 1 for index in processes.share_of(missing))
     logger.info("The base generates %d clip(s) for trainer '%s', once.", len(missing), trainer.name)
     with counting_passes(trainer.transformer, "Generating clips", passes):

@@ -201,9 +201,8 @@ def build_runners(blueprint: Blueprint) -> tuple[TrainerRunner, ...]:
         with under(f"trainers.{index}"), own_randomness(blueprint.device, derive_seed(config.seed, "parameters")):
             config.check_against(blueprint.model.geometry)
             arguments = (blueprint.accelerator, own_logger, blueprint.transformer, config, blueprint.dtype, index)
-            runners.append(
-                TrainerRunner(partial(build_trainer, trainer_class(config.trainer_name), context, arguments))
-            )
+            build = partial(build_trainer, trainer_class(config.trainer_name), context, arguments)
+            runners.append(TrainerRunner(build))
     for runner in runners:
         with under(f"trainers.{runner.trainer.index}"):
             runner.setup([other.trainer for other in runners])
