@@ -19,6 +19,7 @@ from diffusers.utils import apply_lora_scale
 from h3core import stock
 from h3core.custom_modules.attn_config import AttnConfig, BlockSpecs, ProcessorSpec, names_only_adapters
 from h3core.custom_modules.block import ConfigurableBlock
+from h3core.custom_modules.block_runner import BlockRunner
 from h3core.custom_modules.lora.switching import AdapterState, Strength, adapter_layers, set_strength
 from h3core.custom_modules.memory.compiling import Compiler
 from h3core.custom_modules.memory.folding import look_up
@@ -28,7 +29,6 @@ from h3core.custom_modules.modulation import MODALITIES
 from h3core.custom_modules.parallel.sequence import SequenceGroup
 from h3core.custom_modules.passes import CURRENT_VISIT, Reports
 from h3core.custom_modules.rows import PackedSequence
-from h3core.custom_modules.runner import BlockRunner
 from h3core.errors import ConfigError, suggest
 from h3core.layout import PackedLayout, current_layout
 

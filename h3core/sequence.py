@@ -79,6 +79,18 @@ class Example(NamedTuple):
             audio_row_times=self.audio.row_times,
         )
 
+    def has_inputs_of(self, other: Example) -> bool:
+        """Whether the model is shown the same in both examples, whatever their targets and weights."""
+
+        def inputs(example: Example) -> list[torch.Tensor]:
+            streams, (given_video, given_audio) = (example.video, example.audio), example.condition_rows
+            times = (torch.as_tensor(each.time if each.row_times is None else each.row_times) for each in streams)
+            return [example.sample.text.embeds, *(each.rows for each in streams), *times, *given_video, *given_audio]
+
+        ours, theirs = inputs(self), inputs(other)
+        pairs = zip(ours, theirs, strict=True)
+        return len(ours) == len(theirs) and all(a is b or torch.equal(a, b.to(a.device)) for a, b in pairs)
+
     def predict(self, transformer: torch.nn.Module, inputs: dict[str, Any]) -> Prediction:
         """Run the transformer on this example's packed `inputs`, and return the velocities of the target's rows."""
         described = inputs["token_tags"], inputs["timestep_indices"], inputs["position_ids"]

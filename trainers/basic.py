@@ -18,7 +18,6 @@ from torch.utils.data import DataLoader
 
 from h3core.compat.trainer import ReleasedTrainer
 from h3core.custom_modules import AttnConfig, ConfigurableH3Transformer
-from h3core.custom_modules.parallel.collectives import largest
 from h3core.custom_modules.parallel.processes import Processes
 from h3core.data.dataset import LatentDataset, Sample
 from h3core.data.scan.prompts import Request
@@ -110,7 +109,6 @@ class BasicTrainer(ReleasedTrainer):
         self.accelerator, self.logger, self.weight_dtype, self.index = accelerator, logger, weight_dtype, index
         self.cfg = config
         self.name: str = config.name or config.trainer_name.rpartition(":")[2]
-        self._warned_of_late_change = False
         self.validate_trainer_config()
         self.configure()
         for number, objective in enumerate(self.listed_objectives):
@@ -237,13 +235,6 @@ class BasicTrainer(ReleasedTrainer):
             return noised
         changed = stages.apply_in_stages(components, self.listed_objectives, noised, self.consult, self._must_repeat)
         return noised if is_swapped else changed
-
-    def _must_repeat(self, inputs_changed: bool) -> bool:
-        if inputs_changed and not self._warned_of_late_change:
-            self._warned_of_late_change = True
-            message = "In trainer '%s', %s, so all objectives run twice. %s"
-            self.logger.warning(message, self.name, stages.LATE_CHANGE, stages.FIX)
-        return bool(largest([inputs_changed])[0]) if self.processes.in_lockstep else inputs_changed
 
     def pack(self, noised: Example, text: Text | None = None) -> dict[str, Any]:
         """Build the transformer's keyword arguments, with the sample's caption or with `text`."""

@@ -13,7 +13,7 @@ from h3core.data.scan.prompts import ValidationPrompt, read_prompts
 from h3core.errors import ConfigError
 from h3core.geometry import Geometry, parse_resolution
 from h3core.trainers.components.base import check_other_prompts
-from h3core.trainers.components.keys import ObjectiveSpec
+from h3core.trainers.components.config import ObjectiveSpec
 from h3core.trainers.components.registry import BuiltInKeys, read_objectives
 from h3core.trainers.optimizer_config import OptimizerConfig
 

@@ -7,7 +7,7 @@ import os
 import shlex
 from pathlib import Path
 
-from h3core.cli.tailoring.trigger import use_trigger
+from h3core.cli.recipe_edits.trigger import use_trigger
 from h3core.config.recipe import Recipe, recipe_files
 from h3core.errors import ConfigError, suggest
 
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     if output.exists():
         raise ConfigError("--output", f"{output} already exists. Choose another name.")
     recipe = Recipe(known[args.recipe])
-    notes = tailor(recipe, args)
+    notes = fit_recipe(recipe, args)
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(str(recipe), encoding="utf-8")
     for note in notes:
@@ -38,13 +38,13 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def tailor(recipe: Recipe, args: argparse.Namespace) -> list[str]:
+def fit_recipe(recipe: Recipe, args: argparse.Namespace) -> list[str]:
     """Apply the arguments, and return what the user should know. The late imports keep torch out of a plain copy."""
     notes = []
     if args.dataset is not None and not Path(args.dataset).exists():
         raise ConfigError("", f"{args.dataset} does not exist. Give a folder of clips, or a manifest.")
     if args.model is not None:
-        from h3core.cli.tailoring.depth import use_depth
+        from h3core.cli.recipe_edits.depth import use_depth
 
         recipe.run.set("pretrained_model_name_or_path", args.model)
         notes += use_depth(recipe, args.model)
@@ -53,11 +53,11 @@ def tailor(recipe: Recipe, args: argparse.Namespace) -> list[str]:
     elif placeholder := recipe.trainers[0].data.get("trigger_word"):
         notes.append(f"The config uses the recipe's trigger word, '{placeholder}'. Set your own with --trigger.")
     if args.comfyui is not None:
-        from h3core.cli.tailoring.comfyui import use_comfyui
+        from h3core.cli.recipe_edits.comfyui import use_comfyui
 
         notes += use_comfyui(recipe, args.comfyui)
     if args.dataset is not None:
-        from h3core.cli.tailoring.dataset import use_dataset
+        from h3core.cli.recipe_edits.dataset import use_dataset
 
         notes += use_dataset(recipe, args.dataset)
     if missing := [name for name in files_named(recipe) if not os.path.exists(name)]:

@@ -8,6 +8,11 @@ from typing import Any
 
 import torch
 
+from h3core.compat.unstaged import FIX, LATE_CHANGE
+from h3core.custom_modules.parallel.collectives import largest
+from h3core.custom_modules.parallel.processes import Processes
+from h3core.device import SizeWatcher
+
 
 class TrainerState(torch.nn.Module, ABC):
     @property
@@ -25,14 +30,20 @@ class ValidationHooks(TrainerState):
 
 
 class FlowPasses(TrainerState):
-    pass
+    _warned_of_late_change = False
+
+    def _must_repeat(self: Any, inputs_changed: bool) -> bool:
+        """Say whether any process must apply its objectives again, since one without a stage changed the inputs."""
+        if inputs_changed and not self._warned_of_late_change:
+            self._warned_of_late_change = True
+            self.logger.warning("In trainer '%s', %s, so all objectives run twice. %s", self.name, LATE_CHANGE, FIX)
+        return bool(largest([inputs_changed])[0]) if self.processes.in_lockstep else inputs_changed
 
 
 class ReleasedTrainer(FlowPasses, ValidationHooks):
     def _work_alone(self, accelerator: Any) -> Any:
         """Give a trainer that was built outside a run what a run would give it, and return its runner."""
-        from_module = importlib.import_module
-        vars(self).setdefault("processes", from_module("h3core.custom_modules.parallel.processes").Processes())
+        vars(self).setdefault("processes", Processes())
         vars(self).setdefault("batches_per_step", 1)
-        vars(self).setdefault("size_watcher", from_module("h3core.device").SizeWatcher(accelerator.device))
-        return from_module("h3core.engine.runner.runner").TrainerRunner(lambda _: self)
+        vars(self).setdefault("size_watcher", SizeWatcher(accelerator.device))
+        return importlib.import_module("h3core.engine.runner.runner").TrainerRunner(lambda _: self)  # it imports us

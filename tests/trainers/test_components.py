@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from h3core import ConfigError, load_config, train
+from h3core import ConfigError, TrainingError, load_config, train
 from h3core.cli import main
 from h3core.config.schema import to_plain
 from h3core.config.text import to_yaml
@@ -194,6 +194,16 @@ def test_rows_with_their_own_times_and_weights_train_as_on_the_stock_model(make_
     torch.testing.assert_close(predicted[0], outputs(base, inputs)[0][-28:], atol=1e-4, rtol=1e-4)
     with pytest.raises(ValueError, match=r"row_times have the shape \(3,\)"):
         trainer.pack(noised._replace(video=replace(noised.video, row_times=torch.ones(3))))
+
+
+class ForgetsItsStage(LastFrameGiven):
+    stage = Component.stage
+
+
+def test_a_component_that_changes_the_inputs_too_late_is_refused(make_config):
+    trainer = moved(make_config({"objectives": [f"{__name__}:ForgetsItsStage"]}))
+    with pytest.raises(TrainingError, match=r'ForgetsItsStage changes .* stage = "condition"'):
+        trainer.forward_step(trainer.load_dataset()[0], trainer.shared_modules)
 
 
 class ShiftsText(AudioVideoTrainer):

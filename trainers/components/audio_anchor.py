@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from h3core.config.schema import setting
 from h3core.errors import ConfigError
 from h3core.trainers.components import Component, Consult, Example, Protection, StepNeeds
-from h3core.trainers.components.keys import ComponentKeys
+from h3core.trainers.components.config import ComponentKeys
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Literal
 from h3core.config.schema import setting
 from h3core.errors import ConfigError
 from h3core.trainers.components import Component, Consult, Example, Protection, StepNeeds
-from h3core.trainers.components.keys import ComponentKeys
+from h3core.trainers.components.config import ComponentKeys
 
 
 class ClassDataset(Component):

@@ -11,7 +11,7 @@ from h3core.config.schema import Unset, setting
 from h3core.errors import ConfigError
 from h3core.trainers.components import BLANK, Component, Consult, Example, Protection, StepNeeds, derive_seed
 from h3core.trainers.components.base import protection_of
-from h3core.trainers.components.keys import ComponentKeys
+from h3core.trainers.components.config import ComponentKeys
 
 if TYPE_CHECKING:
     from h3core.trainers.basic import BasicTrainer

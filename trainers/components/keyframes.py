@@ -17,7 +17,7 @@ from h3core.data.sources.unused import some_of
 from h3core.errors import ConfigError
 from h3core.packing import Kind, condition_rows
 from h3core.trainers.components import Component, Example, StepNeeds, derive_seed
-from h3core.trainers.components.keys import ComponentKeys
+from h3core.trainers.components.config import ComponentKeys
 
 if TYPE_CHECKING:
     from h3core.trainers.basic import BasicTrainer

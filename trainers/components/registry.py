@@ -9,11 +9,11 @@ from h3core.config.schema import convert, find_object, parsed, typed_options, un
 from h3core.errors import ConfigError
 from h3core.trainers.components.audio_anchor import AudioAnchor
 from h3core.trainers.components.class_dataset import BaseTarget
+from h3core.trainers.components.config import ObjectiveSpec
 from h3core.trainers.components.guidance import GuidanceLoss
 from h3core.trainers.components.keyframes import KeyframeKeys
-from h3core.trainers.components.keys import ObjectiveSpec
 from h3core.trainers.components.preservation.component import Preservation
-from h3core.trainers.components.preservation.keys import PreservationConfig
+from h3core.trainers.components.preservation.config import PreservationConfig
 from h3core.trainers.components.teacher import TeacherMatching
 
 NAMED: dict[str, Any] = {

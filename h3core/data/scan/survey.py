@@ -13,9 +13,9 @@ from h3core.data.items import Item
 from h3core.data.scan import listings, review
 from h3core.data.scan.inspection import inspect_all
 from h3core.data.scan.selection import Skipped, in_whole_groups, split, without
-from h3core.data.sources.companions import unmatched_companions, with_companions
 from h3core.data.sources.entries import Entry
 from h3core.data.sources.listing import Contents, is_hub_dataset, is_still, list_contents
+from h3core.data.sources.matching_files import unmatched_companions, with_companions
 from h3core.data.sources.unused import HIDDEN, Unused, describe_unused
 from h3core.errors import ConfigError, DataError
 from h3core.geometry import Geometry

@@ -20,7 +20,7 @@ from h3core.custom_modules.parallel.collectives import gather, run_on_all_ranks
 from h3core.custom_modules.parallel.processes import Processes
 from h3core.engine.optim.optimization import Optimization
 from h3core.engine.optim.scheduled import ScheduledOptimizer
-from h3core.engine.output.packing import pack_value, unpack_value
+from h3core.engine.output.plain_state import pack_value, unpack_value
 from h3core.errors import CheckpointError
 from h3core.files import PARTIAL, digest, file_digest, finish, partial_path, read_json, remove, rename, write_json
 from h3core.reporting.console import progress

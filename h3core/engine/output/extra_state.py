@@ -11,7 +11,7 @@ import torch
 from h3core.custom_modules.parallel.collectives import run_on_all_ranks
 from h3core.custom_modules.parallel.processes import Processes
 from h3core.engine.output.checkpoints import Checkpoint
-from h3core.engine.output.packing import pack_value, unpack_value
+from h3core.engine.output.plain_state import pack_value, unpack_value
 from h3core.errors import ConfigError
 
 logger = logging.getLogger(__name__)

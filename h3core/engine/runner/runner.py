@@ -17,7 +17,7 @@ from h3core.data.scan.survey import survey
 from h3core.device import own_randomness, peak_memory_gib, seed_globally
 from h3core.engine.runner import batches
 from h3core.engine.runner.plans import SizedPlan, StepPlans
-from h3core.engine.runner.samples import sample_and_log
+from h3core.engine.runner.validation_samples import sample_and_log
 from h3core.errors import ConfigError, TrainingError
 from h3core.evaluation.health import Health
 from h3core.evaluation.likeness import Likeness

@@ -26,7 +26,7 @@ from h3core.engine.optim.ownership import Assignment, assign_weights
 from h3core.engine.planning.time.cards import Speed
 from h3core.engine.runner.runner import TrainerRunner
 from h3core.engine.stages.adapter_set import AdapterSet
-from h3core.engine.stages.layout import check_layout
+from h3core.engine.stages.process_layout import check_layout
 from h3core.engine.stages.storage import choose_storage
 from h3core.errors import ConfigError
 from h3core.files import derive_seed

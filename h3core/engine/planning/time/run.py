@@ -15,7 +15,7 @@ from h3core.engine.planning.time.cards import GIGA, Rates, Speed
 from h3core.engine.planning.time.estimate import ASSUMED_FILES, Hours, RunTime
 from h3core.engine.planning.time.step import call_seconds
 from h3core.engine.planning.workload import Workload
-from h3core.engine.runner.samples import passes_for
+from h3core.engine.runner.validation_samples import passes_for
 from h3core.errors import DataError
 from h3core.evaluation.health import BANDS, health_sample_count
 from h3core.evaluation.leak import LEAK_PROMPTS

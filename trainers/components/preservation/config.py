@@ -8,7 +8,7 @@ from typing import Any, Literal
 from h3core.compat.config import ReleasedPreservationMembers
 from h3core.errors import ConfigError
 from h3core.trainers.components import Component
-from h3core.trainers.components.keys import ComponentKeys
+from h3core.trainers.components.config import ComponentKeys
 from h3core.trainers.components.preservation.component import Preservation
 
 OPTIONS = {option.name: option for option in fields(Preservation)}
