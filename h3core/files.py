@@ -124,6 +124,7 @@ def digest(*parts: Any) -> str:
 
 
 def derive_seed(*parts: Any) -> int:
+    """Make a seed that depends only on these values, and so is the same on every process and after a resume."""
     return int(digest(*parts)[:15], 16)
 
 

@@ -46,8 +46,8 @@ class BasicTrainer(ReleasedTrainer):
 
     A subclass defines `init_shared_modules`, `init_train_dataloader` and `forward_step`, and for validation
     `construct_pipeline`, `pipeline_forward` and `batched_validation_forward`. From `configure` on it has `cfg`,
-    `transformer`, `accelerator`, `logger` and the fields of `TrainerContext`. Whatever torch's `get_extra_state`
-    returns is checkpointed, and comes back through `set_extra_state`.
+    `transformer`, `accelerator`, `logger`, `processes`, `shared_modules` and `output_dir`. What torch's
+    `get_extra_state` returns is checkpointed, and comes back through `set_extra_state`.
     """
 
     #: False for a trainer that reads its own data; `dataset_name` is then not looked at.

@@ -29,13 +29,12 @@ def test_the_example_attn_config_and_prompts_read():
 
 def test_the_guides_trainer_trains_and_its_configs_read(make_config, tmp_path, monkeypatch):
     (tmp_path / "my_trainer.py").write_text(snippets("extending.md", "python")[0])
-    (tmp_path / "my_module.py").write_text(
-        "from my_trainer import NearTheBase as Critic, NearTheBase as Student\nclass MyObjective:\n __call__ = print"
-    )
+    aliases = "from my_trainer import NearTheBase as Critic, NearTheBase as Student"
+    (tmp_path / "my_module.py").write_text(snippets("extending.md", "python")[1] + aliases)
     monkeypatch.syspath_prepend(tmp_path)
-    result = train(make_config({"trainer_name": "my_trainer:NearTheBase", "num_frames": 5}))
-    assert [line["NearTheBase/distance"] > 0 for line in read_metrics(result.output_dir)] == [False, True]
     objectives, turns = map(yaml.safe_load, snippets("extending.md"))
+    result = train(make_config({"trainer_name": "my_trainer:NearTheBase", "num_frames": 5} | objectives))
+    assert [line["NearTheBase/distance"] > 0 for line in read_metrics(result.output_dir)] == [False, True]
     assert len(load_config(make_config(objectives)).trainers[0].objectives) == 3
     assert list(load_config(make_config() | turns).exported_adapters()) == ["default"]
 

@@ -286,7 +286,7 @@ def test_unusable_files_say_why(tmp_path):
         "empty.mp4": "damaged",
         "cut.mp4": "damaged",
         "text.png": "as an image",
-        "short.mp4": "gives 4 frames",
+        "short.mp4": "has 4 frames",
         "huge.png": "over the limit",
     }
     for name, reason in reasons.items():

@@ -66,7 +66,7 @@ class Shaping:
         length = 1 if self.num_frames == 1 else self.geometry.longest_fit(min(available, self.num_frames))
         if not length:
             least = self.geometry.latents_per_chunk
-            raise DataError(f"it gives {available} frames at {FPS} fps, and a clip needs {least}; use a longer one")
+            raise DataError(f"it has {available} frames at {FPS} fps, but a clip needs {least}; use a longer one")
         spare = max(0, available - length)
         offsets = [spare // 2 if self.long_clips == "middle" else 0]
         if self.long_clips == "windows":
