@@ -73,7 +73,7 @@ def training(report: Report, folder: Path, size: Size, budget_gib: float, overri
         plan = plan_from_samples(encoded)
         planned = plan.to_dict()
         report({"planned_gib": planned["device_gib"], "planned_host_gib": planned["host_gib"]})
-        report({"rows": planned["rows"], "settings": planned["settings"]})
+        report({"rows": planned["rows"], "settings": planned["settings"], "planned_step_s": planned["step_seconds"]})
         return plan
 
     def note_step(progress: Progress) -> None:
