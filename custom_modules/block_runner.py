@@ -116,10 +116,8 @@ class BlockRunner:
 
     def warn_of_hooks(self, block: ConfigurableBlock) -> None:
         """Warn once, whatever this plan recomputes: another card's plan may recompute more."""
-        if self.model.warned_of_hooks:
-            return
-        hooked = next((name for name, part in block.named_modules() if name and stock.has_users_hooks(part)), None)
-        if hooked:
+        if not self.model.warned_of_hooks and any(map(stock.has_users_hooks, stock.parts_of(block)[1:])):
+            hooked = next(name for name, part in block.named_modules() if name and stock.has_users_hooks(part))
             self.model.warned_of_hooks = True
             logger.warning(
                 "The hook on transformer_blocks.%d.%s may run again in the backward pass. If it reads a value that "

@@ -70,8 +70,18 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 def has_users_hooks(module: torch.nn.Module) -> bool:
     """Whether something other than torch has put a forward hook on this module itself."""
+    if not (module._forward_pre_hooks or module._forward_hooks):  # as nearly always
+        return False
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     return not all((getattr(hook, "__module__", None) or "").startswith("torch.") for hook in hooks)
+
+
+def parts_of(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """List a module and all that are within it. Every step does that, and torch's `modules` is far slower."""
+    parts = [module]
+    for part in parts:
+        parts += [child for child in part._modules.values() if child is not None]
+    return parts
 
 
 def changes_in_place(tensor: torch.Tensor) -> int | None:

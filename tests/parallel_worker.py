@@ -67,7 +67,7 @@ class Poisoned(AudioVideoTrainer):
 
     def forward_step(self, batch, shared_modules):
         loss = super().forward_step(batch, shared_modules)
-        return loss * float("nan") if (self.global_step, self._current) == (2, 1) else loss
+        return loss * float("nan") if (self.global_step, self._runner.place) == (2, 1) else loss
 
 
 class Mortal(AudioVideoTrainer):

@@ -20,7 +20,7 @@ Strength = float | Mapping[str, float]
 
 
 def adapter_layers(module: torch.nn.Module) -> list[Any]:
-    return [layer for layer in module.modules() if isinstance(layer, BaseTunerLayer)]
+    return [layer for layer in dict.fromkeys(stock.parts_of(module)) if isinstance(layer, BaseTunerLayer)]
 
 
 class LayerState(NamedTuple):

@@ -100,7 +100,7 @@ def test_init_writes_a_config_that_trains(name, capsys):
     assert load_config("run.yaml").trainers[0].dataset_name.endswith(name)
     assert main(["train", "--config", "run.yaml", *SHORT]) == 0
     assert main(["init", name]) == main(["init", "absent", "--output", "b.yaml"]) == 2
-    assert "run.yaml exists" in capsys.readouterr().err
+    assert "run.yaml already exists" in capsys.readouterr().err
 
 
 def test_init_lists_and_copies_every_recipe(capsys, tmp_path):
