@@ -21,12 +21,9 @@ class FrozenBase:
         self.copies = [(weight, local(weight).clone()) for weight in needing_copies(transformer)]
 
     def equals_model(self) -> bool:
-        """Whether nothing has been learned yet, as with a fresh LoRA, whose second matrices are zero."""
-        for adapter in self.adapters:
-            if any(
-                weight.any() for name, weight in lora_weights(self.transformer, adapter).items() if ".lora_B." in name
-            ):
-                return False
+        """Tell whether the model has learned nothing yet."""
+        if any(has_learned(self.transformer, adapter) for adapter in self.adapters):
+            return False
         return all(torch.equal(local(weight), copy) for weight, copy in self.copies)
 
     @contextmanager
@@ -39,6 +36,11 @@ class FrozenBase:
             self.transformer.activate(replace(config, adapters=frozen)),
         ):
             yield
+
+
+def has_learned(transformer: ConfigurableH3Transformer, adapter: str) -> bool:
+    """Tell whether an adapter changes the model. A new one does not, because its B matrices are zero."""
+    return any(weight.any() for name, weight in lora_weights(transformer, adapter).items() if ".lora_B." in name)
 
 
 def needing_copies(transformer: ConfigurableH3Transformer) -> list[torch.nn.Parameter]:

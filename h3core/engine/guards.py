@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 
-from h3core.custom_modules.lora.adapters import lora_weights
 from h3core.engine.training import Training
 from h3core.errors import TrainingError
+from h3core.trainers.frozen_base import has_learned
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +31,6 @@ def check_adapters_move(training: Training) -> None:
             max(cfg.steps_taken_by(step) for cfg in users)
             for step in (training.step - 1, training.step, training.config.max_train_steps)
         )
-        if before < now == max(2, min(FIRST_STEPS, end)):
-            weights = lora_weights(training.transformer, name)
-            if not any(weight.any() for key, weight in weights.items() if ".lora_B." in key):
-                mend = "Check its learning rate, and that the loss depends on the transformer."
-                raise TrainingError(f"The adapter '{name}' is still all zero after {now} steps of training. {mend}")
+        if before < now == max(2, min(FIRST_STEPS, end)) and not has_learned(training.transformer, name):
+            mend = "Check its learning rate, and that the loss depends on the transformer."
+            raise TrainingError(f"The adapter '{name}' is still all zero after {now} steps of training. {mend}")

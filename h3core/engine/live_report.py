@@ -60,8 +60,8 @@ class LiveReport:
         )
         write_report(folder, status)
         self.due_at = max(self.due_at, began + (time.monotonic() - began) / MOST_TIME)
-        if best and state == "finished":
-            logger.info("The best step is %d. %s", best.step, best.rule)
         if state == "finished":
+            if best:
+                logger.info("The best step is %d. %s", best.step, best.rule)
             for warning in (*merge_warnings(status.merges, best.step if best else None), *self.base_warnings):
                 logger.warning("%s", warning)

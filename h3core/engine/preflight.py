@@ -16,7 +16,7 @@ from h3core.engine.base_model import Downloads, list_downloads
 from h3core.engine.config import RunConfig
 from h3core.engine.output.export import COMFYUI_DTYPES
 from h3core.engine.planning import demand
-from h3core.engine.planning.jobs import plan_from_config, plan_from_files, plan_from_samples
+from h3core.engine.planning.jobs import plan_from_config, plan_from_samples, plan_run
 from h3core.engine.planning.plan import Placement, Plan
 from h3core.engine.stages.blueprint import Blueprint, weight_dtype
 from h3core.engine.stages.data import EncodedData, ScannedData, scan_data
@@ -124,13 +124,11 @@ def check_disk(blueprint: Blueprint, use: DiskUse) -> None:
     """Refuse downloads that are certain and have no room. A full cache spares the encoders', so those warn."""
     folder, free = use.downloads.folder, free_disk(use.downloads.folder)
     mend = "Make room, set HF_HOME to a folder on a larger disk, or give ComfyUI's files (h3core init --comfyui)."
-    if use.downloads.total_bytes > free:
-        certain = list_downloads(blueprint.config, blueprint.model, encoders=False, vaes=False).total_bytes
-        if certain > free:
-            raise ConfigError("", f"{folder} has {free / GIB:.1f} GiB free, too little for the downloads. {mend}")
     shares_disk = nearest_folder(folder).stat().st_dev == nearest_folder(use.output_dir).stat().st_dev
     needed = use.output_bytes + (use.downloads.total_bytes if shares_disk else 0)
     if use.downloads.total_bytes > free:
+        if list_downloads(blueprint.config, blueprint.model, encoders=False, vaes=False).total_bytes > free:
+            raise ConfigError("", f"{folder} has {free / GIB:.1f} GiB free, too little for the downloads. {mend}")
         logger.warning("%s may fill up during the downloads. %s", folder, mend)
     elif needed > free_disk(use.output_dir):
         logger.warning("The disk of %s may fill up. Make room, or raise checkpointing_steps.", use.output_dir)
@@ -158,22 +156,22 @@ def preflight(blueprint: Blueprint) -> ScannedData:
         logger.info("By the config: %s", plan)
     use = disk_use(blueprint)
     logger.info("%s", use)
-    if plan and not plan.fits and not can_look:
+    if plan is None or plan.fits:
+        check_disk(blueprint, use)
+        return scan_data(blueprint)
+    if not can_look:
         raise does_not_fit(blueprint, plan)
     check_disk(blueprint, use)
-    if plan and not plan.fits:
-        logger.info("The configured sizes do not fit. Looking whether the data is smaller.")
+    logger.info("The sizes in the config do not fit in memory. Checking whether the real clips are smaller.")
     scanned = scan_data(blueprint)
-    if plan and not plan.fits:
-        plan = plan_from_files(scanned)
-        if not plan.fits:
-            raise does_not_fit(blueprint, plan)
+    if not (plan := plan_run(blueprint, "scanned")).fits:
+        raise does_not_fit(blueprint, plan)
     return scanned
 
 
 def final_plan(encoded: EncodedData) -> Placement:
     """The plan that the run follows, now that its samples are known."""
-    blueprint = encoded.scanned.blueprint
+    blueprint = encoded.blueprint
     fixed = fixed_plan(blueprint)
     if fixed:
         return fixed

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -17,13 +16,6 @@ from h3core.trainers.basic import BasicTrainer, Outcome
 MOST_NAMED = 8  # samples, in a message
 
 
-class StepReport(NamedTuple):
-    """The same on every process."""
-
-    metrics: dict[str, float]
-    fault: str | None  # what was not finite
-
-
 class StepReporter:
     """Averages the outcomes of all processes. They agree on the metrics' names once, and then send numbers only."""
 
@@ -31,7 +23,10 @@ class StepReporter:
         self.trainers, self.device = trainers, device
         self.names: list[str] = []
 
-    def report(self, outcomes: list[Outcome], norms: Mapping[ScheduledOptimizer, torch.Tensor]) -> StepReport:
+    def report(
+        self, outcomes: list[Outcome], norms: Mapping[ScheduledOptimizer, torch.Tensor]
+    ) -> tuple[dict[str, float], str | None]:
+        """Return the step's metrics, and what was not finite, if anything. Every process gets the same answer."""
         outcomes, norm_by_owner = self.read_from_device(outcomes, norms)
         values = defaultdict(list)
         for outcome in outcomes:
@@ -58,11 +53,11 @@ class StepReporter:
             **{f"{owner}/grad_norm": norm for owner, norm in norm_by_owner.items() if owner},
         }
         if not any_broken and math.isfinite(metrics["grad_norm"]):
-            return StepReport(metrics, None)
+            return metrics, None
         suspects = [f"trainer '{part.trainer}' on {part.sample}" for part in (broken if any_broken else outcomes)]
         samples = list(dict.fromkeys(gather_texts(suspects)))[:MOST_NAMED]
         fault = f"a {'loss' if any_broken else 'gradient'} that is not finite, with a peak of {allocated:.1f} GiB"
-        return StepReport(metrics | {"dropped": 1}, f"{fault}: {'; '.join(samples)}")
+        return metrics | {"dropped": 1}, f"{fault}: {'; '.join(samples)}"
 
     def read_from_device(
         self, outcomes: list[Outcome], norms: Mapping[ScheduledOptimizer, torch.Tensor]

@@ -10,7 +10,7 @@ from h3core.trainers.components.base import Objective, Protection, protection_of
 # docs/benchmarks.md has the runs that these limits separate.
 LEAST_GAP = 0.7
 MOST_GAP = 1.5
-MOST_HELD_GAP = 4.0  # where the blank prompt is held in place, the concept's prompt must move further from it
+MOST_PRESERVED_GAP = 4.0  # where the blank prompt is preserved, the concept's prompt must move further from it
 MOST_LEAK = 0.35
 USUAL_GUIDANCE_SCALE = 4
 GAPS = {"guidance_gap": "picture", "audio_guidance_gap": "sound"}
@@ -27,21 +27,22 @@ def keeps_other_prompts(protection: Protection) -> bool:
     return protection.preserves or protection.has_class_dataset
 
 
-def limits(metric: str, protection: Protection) -> tuple[float | None, float | None]:
-    """Find the lowest and the highest value of a metric that give no warning."""
+def most_gap(protection: Protection) -> float:
+    return MOST_PRESERVED_GAP if keeps_other_prompts(protection) else MOST_GAP
+
+
+def limits(metric: str, protection: Protection) -> list[float]:
+    """List the values of a metric past which there is a warning."""
     if metric in GAPS:
-        return LEAST_GAP, MOST_HELD_GAP if keeps_other_prompts(protection) else MOST_GAP
-    return None, MOST_LEAK if metric == "prompt_leak" else None
+        return [LEAST_GAP, most_gap(protection)]
+    return [MOST_LEAK] if metric == "prompt_leak" else []
 
 
 def damage(metrics: Mapping[str, float], protection: Protection) -> float:
     """The worst metric's distance from the base's value, where 1 is the distance at which it is warned of."""
     amounts = [metrics.get("prompt_leak", 0.0) / MOST_LEAK]
     for name in GAPS.keys() & metrics.keys():
-        least, most = limits(name, protection)
-        assert least is not None
-        assert most is not None
-        amounts += [(1 - metrics[name]) / (1 - least), (metrics[name] - 1) / (most - 1)]
+        amounts += [(1 - metrics[name]) / (1 - LEAST_GAP), (metrics[name] - 1) / (most_gap(protection) - 1)]
     return max(amounts)
 
 
@@ -55,14 +56,14 @@ def damage_warnings(trainer: str, step: int, metrics: Mapping[str, float], prote
             f"{leak:.0%} as far as those prompts move the base model. {leak_advice(protection)}"
         )
     for name, stream in GAPS.items():
-        gap, (least, most) = metrics.get(name, 1.0), limits(name, protection)
+        gap = metrics.get(name, 1.0)
         opening = f"At step {step} the model's {stream} responds to the prompts of trainer '{trainer}'"
-        if least is not None and gap < least:
+        if gap < LEAST_GAP:
             warnings.append(
                 f"{opening} only {gap:.0%} as strongly as the base model's. Its built-in guidance is wearing off, so "
                 f"it may come out washed out and ignore the prompt. {weak_gap_advice(protection, stream)}"
             )
-        elif most is not None and gap > most:
+        elif gap > most_gap(protection):
             warnings.append(
                 f"{opening} {gap:.1f} times as strongly as the base model's, so it may come out exaggerated. "
                 f"{strong_gap_advice(protection)}"

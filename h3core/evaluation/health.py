@@ -102,7 +102,8 @@ class Health:
             with own_randomness(trainer.accelerator.device, index):  # so that each validation draws the same
                 for component in of_stage(trainer.all_components(), "condition"):
                     noised = component(noised, trainer.consult)
-            prompted, blank = self.predictions(noised, base)
+            prompted = trainer.consult(noised, base=base)
+            blank = trainer.consult(noised, base=base, blank=True) if noised.sample.blank else None
             return Reading(band, self.errors(noised, prompted, blank), traces(index, noised, prompted, blank))
 
         passes = len(trainer.processes.share_of(probes)) * (2 if trainer.uses_blank else 1)
@@ -124,16 +125,11 @@ class Health:
         """Each stream's loss with the built-in guidance taken out. Sound is measured even where it is not trained."""
         scale = self.trainer.built_in_guidance if blank else 1.0
         errors = {}
-        for stream, prediction, unprompted in zip(
-            (noised.video, noised.audio), prompted, blank or (None, None), strict=True
-        ):
+        streams = (noised.video, noised.audio)
+        for stream, prediction, unprompted in zip(streams, prompted, blank or (None, None), strict=True):
             if stream.weight or (stream is noised.audio and noised.sample.has_audio):
                 errors[stream.name] = replace(stream, guidance=scale, blank=unprompted).error(prediction).item()
         return errors
-
-    def predictions(self, noised: Example, base: bool) -> tuple[Prediction, Prediction | None]:
-        prompted = self.trainer.consult(noised, base=base)
-        return prompted, self.trainer.consult(noised, base=base, blank=True) if noised.sample.blank else None
 
     def find_baseline(self, now: Tensors) -> Tensors:
         """The base's traces. A full fine-tune keeps no base, so what it measured at step 0 is stored."""

@@ -82,8 +82,8 @@ def write_report(folder: Path, status: Status) -> None:
     health_lines = MetricsFile(folder / "validation" / "metrics.jsonl").read()
     health, sampled = by_step(health_lines), sampled_steps(folder)
     best = status.best.step if status.best else None
-    warnings = [*status.base_warnings, *latest_warnings(health, status.protections)]
-    warnings += merge_warnings(status.merges, best)
+    last_steps = {trainer: step for step in sorted(health) for trainer in health[step]}
+    warnings = [*status.base_warnings, *warnings_at(health, last_steps, status), *merge_warnings(status.merges, best)]
     if dropped := training.pop("dropped", None):
         warnings.append(f"{len(dropped)} step(s) were not finite and were dropped, the last at step {dropped[-1][0]}.")
     columns, rows = table(health, sampled)
@@ -93,7 +93,7 @@ def write_report(folder: Path, status: Status) -> None:
         now=datetime.now().astimezone(),
         refresh=REFRESH_SECONDS,
         warnings=warnings,
-        best_warnings=warnings_at(health, best, status.protections) if best else [],
+        best_warnings=warnings_at(health, dict.fromkeys(health[best], best), status) if best else [],
         samples={trainer: strips(steps, best) for trainer, steps in sampled.items()},
         hides_steps=any(len(steps) > MOST_SHOWN_STEPS for steps in sampled.values()),
         sections={"Health": charts(curves(health_lines), status), "Training": charts(training, status)},
@@ -124,21 +124,12 @@ def duration(seconds: float) -> str:
     return f"{hours} h {minutes} min" if hours else f"{minutes} min"
 
 
-def warnings_at(health: Mapping[int, Metrics], step: int, protections: Mapping[str, Protection]) -> list[str]:
+def warnings_at(health: Mapping[int, Metrics], steps: Mapping[str, int], status: Status) -> list[str]:
+    """List the warnings of each trainer, at the step that `steps` gives for it."""
     return [
         warning
-        for trainer, metrics in health[step].items()
-        for warning in damage_warnings(trainer, step, metrics, protections.get(trainer, Protection()))
-    ]
-
-
-def latest_warnings(health: Mapping[int, Metrics], protections: Mapping[str, Protection]) -> list[str]:
-    """Those of each trainer's last validation."""
-    last = {trainer: step for step in sorted(health) for trainer in health[step]}
-    return [
-        warning
-        for trainer, step in last.items()
-        for warning in damage_warnings(trainer, step, health[step][trainer], protections.get(trainer, Protection()))
+        for name, step in steps.items()
+        for warning in damage_warnings(name, step, health[step][name], status.protections.get(name, Protection()))
     ]
 
 
@@ -163,9 +154,7 @@ def charts(found: Mapping[str, Curve], status: Status) -> list[Chart]:
             continue
         trainer, _, metric = name.rpartition("/")
         bands = {f"{band[1:]} noise": found[name + band] for band in BANDS if name + band in found}
-        limits = [
-            limit for limit in damage.limits(metric, status.protections.get(trainer, Protection())) if limit is not None
-        ]
+        limits = damage.limits(metric, status.protections.get(trainer, Protection()))
         best = status.best.step if status.best else None
         drawn.append(chart(name, MEANINGS.get(kind_of(name) or "", ""), {"all": found[name], **bands}, limits, best))
     return drawn
@@ -207,7 +196,6 @@ def table(
     rows = []
     for step in sorted({*health, *(step for steps in sampled.values() for step in steps)}):
         values = [health.get(step, {}).get(trainer, {}).get(name) for trainer, name in columns]
-        rows.append(
-            Row(step, values, {name: steps[step] / "grid.png" for name, steps in sampled.items() if step in steps})
-        )
+        grids = {name: steps[step] / "grid.png" for name, steps in sampled.items() if step in steps}
+        rows.append(Row(step, values, grids))
     return columns, rows

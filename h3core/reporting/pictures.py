@@ -89,9 +89,8 @@ def film_strip(clip: Clip, columns: int, tallest: int = LARGEST_CELL) -> Image.I
     size = (len(picks) * (cell[0] + GAP) - GAP, cell_height + GAP + (0 if sound is None else WAVE_HEIGHT))
     strip = Image.new("RGB", size, PAPER)
     for column, index in enumerate(picks):
-        strip.paste(
-            Image.fromarray(clip.frames[index]).resize(cell, Image.Resampling.BICUBIC), (column * (cell[0] + GAP), 0)
-        )
+        frame = Image.fromarray(clip.frames[index]).resize(cell, Image.Resampling.BICUBIC)
+        strip.paste(frame, (column * (cell[0] + GAP), 0))
     if sound is not None:
         pen, middle = ImageDraw.Draw(strip), cell_height + GAP + WAVE_HEIGHT // 2
         for x, part in enumerate(np.array_split(np.abs(sound).max(axis=0), strip.width)):
@@ -103,7 +102,6 @@ def film_strip(clip: Clip, columns: int, tallest: int = LARGEST_CELL) -> Image.I
 def label(title: str, width: int, colour: tuple[int, int, int] = INK) -> Image.Image:
     lines = textwrap.wrap(title, width * 9 // (5 * FONT_SIZE), max_lines=2, placeholder=" ...") or [""]
     image = Image.new("RGB", (width, len(lines) * (FONT_SIZE + GAP) + 2 * GAP), PAPER)
-    ImageDraw.Draw(image).multiline_text(
-        (0, GAP), "\n".join(lines), fill=colour, font=ImageFont.load_default(FONT_SIZE)
-    )
+    font = ImageFont.load_default(FONT_SIZE)
+    ImageDraw.Draw(image).multiline_text((0, GAP), "\n".join(lines), fill=colour, font=font)
     return image

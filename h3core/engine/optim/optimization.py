@@ -25,11 +25,8 @@ class Optimization:
     """
 
     def __init__(self, blueprint: Blueprint, state_on_host: bool = False) -> None:
-        run, processes, weights = (
-            blueprint.config,
-            blueprint.processes,
-            blueprint.trained_weights(blueprint.transformer),
-        )
+        run, processes = blueprint.config, blueprint.processes
+        weights = blueprint.trained_weights(blueprint.transformer)
         self.weights, self.ema_decay, self.processes = weights, run.ema_decay, processes
         self.masters = {name: master_of(weight) for name, weight in weights.items()}
         self.sharded = {name for name, weight in weights.items() if isinstance(weight, DTensor)}

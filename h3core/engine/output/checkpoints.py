@@ -20,9 +20,10 @@ from h3core.custom_modules.parallel.collectives import gather, run_on_all_ranks
 from h3core.custom_modules.parallel.processes import Processes
 from h3core.engine.optim.optimization import Optimization
 from h3core.engine.optim.scheduled import ScheduledOptimizer
+from h3core.engine.output.marker import read_record
 from h3core.engine.output.plain_state import pack_value, unpack_value
 from h3core.errors import CheckpointError
-from h3core.files import PARTIAL, digest, file_digest, finish, partial_path, read_json, remove, rename, write_json
+from h3core.files import PARTIAL, digest, file_digest, finish, partial_path, remove, rename, write_json
 from h3core.reporting.console import progress
 from h3core.weights.shards import Shards, check_fit, write_shards
 
@@ -80,8 +81,8 @@ def step_of(folder: Path) -> int:
     """By its name, or else by its state. 0 for one that was not finished."""
     if not folder.name.endswith(PARTIAL):
         return int(folder.name.removeprefix("step-"))
-    state = read_json(folder / STATE) if folder.is_dir() else None
-    return state["step"] if isinstance(state, dict) and isinstance(state.get("step"), int) else 0
+    step = read_record(folder / STATE).get("step")
+    return step if isinstance(step, int) else 0
 
 
 def all_checkpoints(root: Path) -> list[Path]:
@@ -110,13 +111,12 @@ def give_name(partial: Path) -> Path:
 def numbered(root: Path) -> list[Path]:
     """Our checkpoint folders, oldest first."""
     found = (path for path in root.glob("step-*") if re.fullmatch(r"step-\d+", path.name) and path.is_dir())
-    return sorted(found, key=lambda path: int(path.name[5:]))
+    return sorted(found, key=step_of)
 
 
 def open_whole(folder: Path, processes: Processes) -> Checkpoint | None:
     """The checkpoint in `folder`, or None if it is damaged. The processes share the checking of its files."""
-    state = read_json(folder / STATE) if (folder / STATE).is_file() else None
-    state = state if isinstance(state, dict) else {}
+    state = read_record(folder / STATE)
     version = state.get("format_version")
     if isinstance(version, int) and version > CHECKPOINT_VERSION:
         raise CheckpointError(f"{folder} was written by a newer h3core. Upgrade to resume from it.")
@@ -175,9 +175,8 @@ def save(
         return give_name(partial)
 
     try:
-        files = {
-            name: sha for part in run_on_all_ranks(write_part if rank < parts else dict) for name, sha in part.items()
-        }
+        written = run_on_all_ranks(write_part if rank < parts else dict)
+        files = {name: sha for part in written for name, sha in part.items()}
         state = {"format_version": CHECKPOINT_VERSION, **state, **optimizers, "parts": parts, "files": files}
         return Checkpoint(run_on_all_ranks(Path if rank else write_state)[0], state)
     finally:

@@ -9,9 +9,8 @@ from h3core.custom_modules.parallel.collectives import gather
 from h3core.custom_modules.parallel.processes import Processes
 from h3core.engine.config import RunConfig
 from h3core.engine.output.checkpoints import STATE, all_checkpoints
-from h3core.engine.output.marker import HUB_COMMITS, RUN_MARKER
+from h3core.engine.output.marker import HUB_COMMITS, RUN_MARKER, read_record
 from h3core.errors import ConfigError
-from h3core.files import read_json
 from h3core.weights.commits import COMMIT, chosen_commits, using_commits
 
 
@@ -22,9 +21,7 @@ def using_recorded_commits(config: RunConfig, folder: Path) -> AbstractContextMa
     if config.resume_from_checkpoint:
         files.append(Path(config.resume_from_checkpoint, STATE))
     for file in files:
-        record = read_json(file) if file.is_file() else None
-        commits = record.get(HUB_COMMITS) if isinstance(record, dict) else None
-        if isinstance(commits, dict):
+        if isinstance(commits := read_record(file).get(HUB_COMMITS), dict):
             return using_commits({label: sha for label, sha in commits.items() if COMMIT.fullmatch(str(sha))})
     return using_commits()
 

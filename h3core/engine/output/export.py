@@ -169,9 +169,8 @@ def load_export(assembly: Assembly, folder: Path) -> None:
         files[folder / EXTRA_FILE] = extra
     for path, targets in files.items():
         stored = Shards(path.parent, files=[path])
-        check_fit(
-            path, {key: meta for key, meta in stored.meta_tensors.items() if not key.endswith(EXTRA_STATE)}, targets
-        )
+        metas = {key: meta for key, meta in stored.meta_tensors.items() if not key.endswith(EXTRA_STATE)}
+        check_fit(path, metas, targets)
         for name, target in targets.items():  # one at a time: Windows charges for every open mapping of a file in full
             target.detach().copy_(stored[name])
         for key in stateful.keys() & stored.keys():

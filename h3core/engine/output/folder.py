@@ -17,9 +17,9 @@ from filelock import FileLock, Timeout
 from h3core.config.schema import to_plain
 from h3core.config.text import to_yaml
 from h3core.engine.config import RunConfig
-from h3core.engine.output.checkpoints import CONFIGURED, Checkpoint, is_unnamed, numbered
+from h3core.engine.output.checkpoints import CONFIGURED, Checkpoint, is_unnamed, numbered, step_of
 from h3core.engine.output.export import lora_path
-from h3core.engine.output.marker import HUB_COMMITS, RUN_MARKER, is_run_folder, read_marker
+from h3core.engine.output.marker import HUB_COMMITS, RUN_MARKER, is_run_folder, read_record
 from h3core.errors import ConfigError
 from h3core.files import PARTIAL, atomic, remove, rename, write_json, write_text
 from h3core.reporting.side_files import SideFiles
@@ -70,7 +70,7 @@ def owning(config: RunConfig) -> Iterator[None]:
 def begin(config: RunConfig, finished: bool) -> str:
     """Mark the folder, clear what a killed run left half written, and write the config. Returns the run's id."""
     folder = Path(config.output_dir)
-    marker = {"format_version": RUN_VERSION, "id": uuid.uuid4().hex[:12]} | read_marker(folder)
+    marker = {"format_version": RUN_VERSION, "id": uuid.uuid4().hex[:12]} | read_record(folder / RUN_MARKER)
     marker |= {"output_dir": config.output_dir, HUB_COMMITS: chosen_commits()}
     write_json(folder / RUN_MARKER, marker if finished else marker | {"result": None})
     for leftover in [*folder.glob(f".*{PARTIAL}"), *(p for n in OUR_NAMES for p in (folder / n).rglob(f".*{PARTIAL}"))]:
@@ -96,14 +96,14 @@ def note(config: RunConfig, **steps: int | None) -> None:
     """Record in the marker the step whose `result` is whole or whose `first_save` is under way, or the last
     one that left `unsaved_loras` before the first checkpoint.
     """
-    folder = Path(config.output_dir)
-    write_json(folder / RUN_MARKER, read_marker(folder) | steps)
+    marker = Path(config.output_dir, RUN_MARKER)
+    write_json(marker, read_record(marker) | steps)
 
 
 def recover_result(config: RunConfig) -> bool:
     """Whether the last step's export is there. LoRA files that were taken away come back from that step's copies."""
     folder, step = Path(config.output_dir), config.max_train_steps
-    if read_marker(folder).get("result") != step:
+    if read_record(folder / RUN_MARKER).get("result") != step:
         return False
     places = [lora_path(Path(), name) for name in config.exported_adapters()]
     places += [place.with_name(COMFYUI_FILE) for place in places]
@@ -132,9 +132,8 @@ def identity(config: RunConfig) -> dict[str, Any]:
     }
     for name, lora in config.adapters_in_use().items():
         section = "lora" if lora is config.lora else f"adapters.{name}"
-        values |= {f"{section}.{key}": value for key, value in to_plain(lora).items()} | {
-            f"{section}.alpha": lora.alpha or lora.rank
-        }
+        values |= {f"{section}.{key}": value for key, value in to_plain(lora).items()}
+        values[f"{section}.alpha"] = lora.alpha or lora.rank
     for index, trainer in enumerate(config.trainers):
         values |= {f"trainers.{index}.{key}": getattr(trainer, key) for key in ("dataset_name", "seed")}
         values[f"trainers.{index}.optimizer"] = "its own" if trainer.optimizer else "the run's"
@@ -158,11 +157,9 @@ def check_nothing_is_lost(config: RunConfig) -> Path | None:
     results = [name for name in (LORA_FILE, "adapters", *PARTITIONS, "loras") if (folder / name).exists()]
     earlier = folder / "config.yaml"
     same_run = earlier.exists() and earlier.read_text(encoding="utf-8", errors="replace") == config_text(config)
-    marker = read_marker(folder)
+    marker = read_record(folder / RUN_MARKER)
     last_unsaved = max(marker.get(key) or 0 for key in ("first_save", "unsaved_loras"))
-    are_unsaved = results == ["loras"] and all(
-        int(path.name[5:]) <= last_unsaved for path in numbered(folder / "loras")
-    )
+    are_unsaved = results == ["loras"] and all(step_of(path) <= last_unsaved for path in numbered(folder / "loras"))
     if are_unsaved and not same_run and marker.get("unsaved_loras"):
         return folder / "loras"
     if results and not (same_run and are_unsaved):

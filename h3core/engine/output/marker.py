@@ -15,19 +15,18 @@ RUN_MARKER = ".h3core"
 HUB_COMMITS = "hub_commits"  # a key of the marker, and of a checkpoint's state
 
 
-def read_marker(folder: Path) -> dict[str, Any]:
-    """Empty if it is absent or damaged."""
-    marker = read_json(folder / RUN_MARKER) if folder.is_dir() else None
-    return marker if isinstance(marker, dict) else {}
+def read_record(file: Path) -> dict[str, Any]:
+    """Read a JSON mapping. The result is empty if the file is missing or damaged."""
+    record = read_json(file) if file.is_file() else None
+    return record if isinstance(record, dict) else {}
 
 
 def recorded_place(folder: Path) -> str | None:
     """The `output_dir` under which the run in `folder` last ran, by its marker or else by a checkpoint."""
-    place = read_marker(folder).get("output_dir")
+    place = read_record(folder / RUN_MARKER).get("output_dir")
     for file in () if place else sorted(folder.glob("checkpoints/step-*/state.json"), key=os.path.getmtime):
-        state = read_json(file)
-        if isinstance(state, dict) and isinstance(state.get("identity"), dict):
-            place = state["identity"].get("output_dir")
+        if isinstance(identity := read_record(file).get("identity"), dict):
+            place = identity.get("output_dir")
     return place if isinstance(place, str) else None
 
 
@@ -57,12 +56,8 @@ def follow(value: Any, old: str, new: Path) -> Any:
         return {key: follow(item, old, new) for key, item in value.items()}
     if isinstance(value, list):
         return [follow(item, old, new) for item in value]
-    if (
-        isinstance(value, str)
-        and os.path.isabs(value)
-        and not os.path.exists(value)
-        and Path(value).drive == Path(old).drive
-    ):
+    is_gone = isinstance(value, str) and os.path.isabs(value) and not os.path.exists(value)
+    if is_gone and Path(value).drive == Path(old).drive:
         there = os.path.normpath(new / os.path.relpath(value, old))
         return there if os.path.exists(there) else value
     return value

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from h3core.engine.config import RunConfig
-from h3core.engine.output.checkpoints import numbered
+from h3core.engine.output.checkpoints import numbered, step_of
 from h3core.engine.output.export import comfyui_name, exported_step, lora_path
 from h3core.evaluation.best_step import BestStep, by_step, pick_best_step
 from h3core.evaluation.damage import Protection, protection_in_run
@@ -17,7 +17,7 @@ from h3core.weights.lora_file import COMFYUI_FILE
 def saved_steps(config: RunConfig, folder: Path) -> dict[int, Path]:
     """The folder of each step that can be sampled: its LoRAs, or a full fine-tune's export or checkpoint."""
     places = ["loras"] if config.lora else ["checkpoints", "exports"]
-    saved = {int(path.name[5:]): path for place in places for path in numbered(folder / place)}
+    saved = {step_of(path): path for place in places for path in numbered(folder / place)}
     if config.lora is None and (step := exported_step(config, folder)):
         saved[step] = folder / config.partition
     return dict(sorted(saved.items()))

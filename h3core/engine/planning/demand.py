@@ -73,11 +73,6 @@ def saved_by_sharding(model: ConfigurableH3Transformer, sharded: Container[str],
 
 
 def movable_bytes(model: ConfigurableH3Transformer, storage: Storage) -> list[int]:
-    return [
-        total(
-            w
-            for name, w in block.named_parameters(f"transformer_blocks.{block.index}")
-            if storage.is_movable(base_name(name))
-        )
-        for block in model.transformer_blocks
-    ]
+    """Count, for each block, the bytes of the weights that may be streamed."""
+    blocks = (block.named_parameters(f"transformer_blocks.{block.index}") for block in model.transformer_blocks)
+    return [total(weight for name, weight in block if storage.is_movable(base_name(name))) for block in blocks]

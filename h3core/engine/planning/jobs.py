@@ -18,7 +18,7 @@ from h3core.engine.planning.time.cards import USUAL_CARD
 from h3core.engine.planning.time.run import run_time
 from h3core.engine.planning.workload import Tracer, workloads_of
 from h3core.engine.stages.blueprint import Blueprint
-from h3core.engine.stages.data import EncodedData, ScannedData
+from h3core.engine.stages.data import EncodedData
 
 logger = logging.getLogger(__name__)
 
@@ -32,13 +32,8 @@ def plan_from_config(
     return plan_run(blueprint, "config", text_rows, gpu, advice)
 
 
-def plan_from_files(scanned: ScannedData) -> Plan:
-    """Plan for the clips' real sizes, and the fewest tokens that their captions can have."""
-    return plan_run(scanned.blueprint, "scanned")
-
-
 def plan_from_samples(encoded: EncodedData) -> Plan:
-    return plan_run(encoded.scanned.blueprint, "encoded")
+    return plan_run(encoded.blueprint, "encoded")
 
 
 def plan_run(
@@ -48,6 +43,7 @@ def plan_run(
     gpu: Budgets | None = None,
     advice: bool = True,
 ) -> Plan:
+    """Plan with what is `known`. A scan gives the clips' real sizes, and the fewest tokens that a caption can have."""
     memory, trains = blueprint.config.memory, blueprint.trains
     machine = gpu or machine_budgets(blueprint.device)
     if gpu is None and blueprint.device.type == "cuda" and (memory.budget_gib or 0) * GIB > machine.device:

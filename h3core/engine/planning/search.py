@@ -163,7 +163,7 @@ class Search:
         )
         if self.config.offload_activations == "auto":
             starts = [offload_as_needed(plans, room) for plans in starts]
-        fitting = [keep_more(plans, room) if is_free else plans for plans in starts if room.holds(plans)]
+        fitting = [keep_more(plans, room) if is_free else plans for plans in starts if room.fits(plans)]
 
         def seconds(plans: Plans) -> float:
             share = pageable_share(on_host + offloaded(costs, plans), self.budgets.pinned)
@@ -194,7 +194,7 @@ class Room(NamedTuple):
     device: float
     host: float
 
-    def holds(self, plans: Plans) -> bool:
+    def fits(self, plans: Plans) -> bool:
         return activation_peak(self.costs, plans) <= self.device and offloaded(self.costs, plans) <= max(0, self.host)
 
 
@@ -218,6 +218,6 @@ def keep_more(plans: Plans, room: Room) -> Plans:
         for index, plan in reversed(list(enumerate(plans))):
             if plan.keep == poorer and not (richer == "all" and plan.offload):
                 trial = [*plans[:index], replace(plan, keep=richer), *plans[index + 1 :]]
-                if room.holds(trial):
+                if room.fits(trial):
                     plans = trial
     return plans

@@ -66,9 +66,8 @@ def sample_sizes(trainer: BasicTrainer, known: Known, text_rows: int) -> dict[Sa
         return {by_config(trainer, (frames, *trainer.cfg.resolution), text_rows): 1.0}
     prompts = [(item, Prompt(text, next(iter(item.variants())))) for item in items for text in item.captions]
     longest = heapq.nlargest(LONGEST_CAPTIONS, prompts, key=lambda pair: pair[1].rough_rows(shared.geometry))
-    others = heapq.nlargest(
-        LONGEST_CAPTIONS, trainer.total_step_needs().prompts, key=lambda prompt: len(prompt.encode())
-    )
+    declared = trainer.total_step_needs().prompts
+    others = heapq.nlargest(LONGEST_CAPTIONS, declared, key=lambda prompt: len(prompt.encode()))
     if known == "encoded":
         entries = {entry for item, prompt in longest for entry in shared.cache_keys.texts(item, prompt.conditions)}
         entries.update(map(shared.cache_keys.text, others))

@@ -36,7 +36,7 @@ class Workload:
     declared: bool  # or else `needs` are a guess
     calls: float  # of `forward_step` in a step that the trainer takes part in, on this process
     turns: float  # the share of the steps that it takes part in
-    consults_blank_only: bool  # then the passes without gradient have one text row
+    predicts_blank_only: bool  # then the passes without gradient have one text row
     validation_attn_config: AttnConfig
     validation_size: SampleSize | None
 
@@ -52,10 +52,8 @@ def workloads_of(trainer: BasicTrainer, run: RunConfig, trains: bool, known: Kno
     cfg, needs = trainer.cfg, trainer.total_step_needs()
     validation_size = largest_validation(trainer, known, text_rows) if trainer.validates else None
     if trains:
-        sizes, needs = (
-            sample_sizes(trainer, known, text_rows),
-            replace(needs, gradient_passes=max(1, needs.gradient_passes)),
-        )
+        sizes = sample_sizes(trainer, known, text_rows)
+        needs = replace(needs, gradient_passes=max(1, needs.gradient_passes))
     else:
         assert validation_size
         sizes, needs = {validation_size: 1.0}, StepNeeds(extra_gib=needs.extra_gib)
@@ -74,7 +72,7 @@ def workloads_of(trainer: BasicTrainer, run: RunConfig, trains: bool, known: Kno
             declared=declared,
             calls=share * (cfg.train_batch_size * trainer.batches_per_step if trains else 1),
             turns=cfg.steps_taken_by(run.max_train_steps) / run.max_train_steps,
-            consults_blank_only=only_blank and not size.conditions,
+            predicts_blank_only=only_blank and not size.conditions,
             validation_attn_config=trainer.active_in["validation"],
             validation_size=validation_size if place == 0 else None,
         )
@@ -97,10 +95,9 @@ class Tracer:
         else:
             costs = self.without_gradient(workload.attn_config, size)
         if needs.no_grad_passes:
-            consulted = replace(size, text_rows=1) if workload.consults_blank_only else size
-            costs = costs.with_extra_passes(
-                self.without_gradient(workload.attn_config, consulted), needs.no_grad_passes
-            )
+            predicted = replace(size, text_rows=1) if workload.predicts_blank_only else size
+            forward = self.without_gradient(workload.attn_config, predicted)
+            costs = costs.with_extra_passes(forward, needs.no_grad_passes)
         sampling_peak, sampled = 0, workload.validation_size
         if sampled and sampled.rows(geometry) > size.rows(geometry):
             forward = self.without_gradient(workload.validation_attn_config, sampled)
@@ -116,9 +113,8 @@ class Tracer:
     def one_pass(self, attn_config: AttnConfig, size: SampleSize, with_gradient: bool) -> StepCosts:
         key = (attn_config, size, with_gradient, self.model.sequence_group)
         if key not in self._known:
-            self._known[key] = self._trace(
-                attn_config, self._forward(size, with_gradient), KEEPS if with_gradient else ("all",)
-            )
+            keeps: tuple[Keep, ...] = KEEPS if with_gradient else ("all",)
+            self._known[key] = self._trace(attn_config, self._forward(size, with_gradient), keeps)
         return self._known[key]
 
     def _trace(self, attn_config: AttnConfig, forward: Forward, keeps: tuple[Keep, ...]) -> StepCosts:

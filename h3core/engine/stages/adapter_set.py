@@ -61,9 +61,8 @@ class AdapterSet:
             with under(f"frozen_adapters.{index}"):
                 strength = Strength(frozen.scale, frozen.alpha)
                 start = read_for(model, frozen.path, frozen.qkv, strength, config.partition)
-            self.adapters.append(
-                Adapter(f"{FROZEN_PREFIX}{index}", LoraConfig(rank=largest_rank(start)), list(start), start, frozen.use)
-            )
+            lora = LoraConfig(rank=largest_rank(start))
+            self.adapters.append(Adapter(f"{FROZEN_PREFIX}{index}", lora, list(start), start, frozen.use))
 
     @property
     def targets(self) -> set[str]:

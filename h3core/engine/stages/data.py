@@ -27,7 +27,7 @@ class ScannedData:
 class EncodedData:
     """The cache holds all of it."""
 
-    scanned: ScannedData
+    blueprint: Blueprint
 
 
 def scan_data(blueprint: Blueprint) -> ScannedData:
@@ -64,4 +64,4 @@ def encode_data(scanned: ScannedData) -> EncodedData:
     blueprint = scanned.blueprint
     keys = blueprint.shared.cache_keys
     fill_cache(scanned.items, scanned.prompts, keys, blueprint.device, blueprint.dtype, scanned.optional_prompts)
-    return EncodedData(scanned)
+    return EncodedData(blueprint)

@@ -120,6 +120,6 @@ def load_model(
 
 def assemble(loaded: LoadedModel, encoded: EncodedData) -> Assembly:
     """Let each trainer load what it shares. It may use both the weights and the cache for that."""
-    for runner in encoded.scanned.blueprint.runners:
+    for runner in encoded.blueprint.runners:
         runner.meet_weights(loaded.base, loaded.placement.by_trainer.get(runner.trainer.name, ()))
     return Assembly(loaded.blueprint, loaded.source, loaded.placement)

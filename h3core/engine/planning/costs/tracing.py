@@ -53,9 +53,7 @@ class StepCosts:
     first_trained: int = 0  # the blocks before it keep nothing, and have no backward pass
     passes: int = 1  # that are held together
     extra_passes: float = 0  # forward only, on average
-    extra_flops: int = 0  # of all those, the next two included
-    extra_attention_flops: int = 0
-    extra_int8_flops: int = 0
+    extra: Flops = field(default_factory=Flops)  # of all those extra passes
 
     def flops(self, keeps: Sequence[Keep]) -> int:
         return self.flops_by_kind(keeps).total
@@ -63,21 +61,15 @@ class StepCosts:
     def flops_by_kind(self, keeps: Sequence[Keep]) -> Flops:
         parts = [self.before, *(block[keep] for block, keep in zip(self.blocks, keeps, strict=True)), self.after]
         return Flops(
-            self.passes * sum(part.flops for part in parts) + self.extra_flops,
-            self.passes * sum(part.attention_flops for part in parts) + self.extra_attention_flops,
-            self.passes * sum(part.int8_flops for part in parts) + self.extra_int8_flops,
+            self.passes * sum(part.flops for part in parts) + self.extra.total,
+            self.passes * sum(part.attention_flops for part in parts) + self.extra.attention,
+            self.passes * sum(part.int8_flops for part in parts) + self.extra.int8,
         )
 
     def with_extra_passes(self, forward: StepCosts, count: float) -> StepCosts:
         """These costs, with `count` passes without gradient that each cost `forward`."""
         each = forward.flops_by_kind(["all"] * len(forward.blocks))
-        return replace(
-            self,
-            extra_passes=count,
-            extra_flops=round(count * each.total),
-            extra_attention_flops=round(count * each.attention),
-            extra_int8_flops=round(count * each.int8),
-        )
+        return replace(self, extra_passes=count, extra=Flops(*(round(count * flops) for flops in each)))
 
 
 @dataclass

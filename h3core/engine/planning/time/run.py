@@ -48,12 +48,8 @@ def run_time(problem: Problem, plan: Plan, speed: Speed, encoded: bool) -> RunTi
         return Hours(training / HOUR, validation / HOUR, encoding / HOUR, generation / HOUR)
 
     hours = (hours_at(speed.fastest), hours_at(speed.slowest))
-    return RunTime(
-        speed,
-        (plan.step_seconds(speed.fastest), plan.step_seconds(speed.slowest)),
-        hours,
-        encoded or all(counts.values()),
-    )
+    step_seconds = (plan.step_seconds(speed.fastest), plan.step_seconds(speed.slowest))
+    return RunTime(speed, step_seconds, hours, counted=encoded or all(counts.values()))
 
 
 def count_samples(trainer: BasicTrainer) -> int | None:

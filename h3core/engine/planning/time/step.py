@@ -34,7 +34,7 @@ def call_seconds(
     def seconds_of(cost: Cost) -> float:
         return costs.passes * compute_seconds(cost.flops, cost.int8_flops, rates)
 
-    extra_a_block = compute_seconds(costs.extra_flops, costs.extra_int8_flops, rates) / len(plans)
+    extra_a_block = compute_seconds(costs.extra.total, costs.extra.int8, rates) / len(plans)
     seconds = seconds_of(costs.before) + seconds_of(costs.after)
     for index, plan in enumerate(plans):
         computing = seconds_of(costs.blocks[index][plan.keep]) + extra_a_block
