@@ -36,11 +36,13 @@ class AudioVideoTrainer(BasicTrainer):
 
     @dataclass(kw_only=True)
     class TrainerConfig(ClassDatasetKeys, AudioAnchorKeys, GuidanceKeys, BasicTrainer.TrainerConfig):
-        audio_loss_weight: float = setting(1.0, "The loss is the video mean plus this times the audio mean.", least=0)
-        noise: NoiseConfig = setting(NoiseConfig, "The noise levels. Default: those of inference.")
-        still_noise: NoiseConfig | None = setting(None, "The same for stills. Default: `noise`.")
+        audio_loss_weight: float = setting(1.0, "The weight of the audio loss. The video loss has weight 1.", least=0)
+        noise: NoiseConfig = setting(NoiseConfig, "The noise levels to train at. Default: those of inference.")
+        still_noise: NoiseConfig | None = setting(None, "The noise levels for stills. Default: `noise`.")
         health_samples: int | None = setting(
-            None, "Samples that the health report measures; 0 turns it off. Default: 16 held out, or else 4.", least=0
+            None,
+            "How many samples the health report measures; 0 turns it off. Default: 16 held out, or else 4.",
+            least=0,
         )
 
         def resolve_beside(self, trainers: Sequence[trainer_config.TrainerConfig]) -> None:

@@ -1,4 +1,4 @@
-"""The model as it was before training, for a moment."""
+"""Turn the model back into what it was before training, for a moment."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class FrozenBase:
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        """Use it before the forward pass with gradients, never between that and its backward pass."""
+        """Act as the base. Use it before the forward pass with gradients, never between that and its backward pass."""
         config = self.transformer.attn_config
         frozen = [name for name in config.adapters or () if name not in self.adapters]
         with (
@@ -49,7 +49,7 @@ def needing_copies(transformer: ConfigurableH3Transformer) -> list[torch.nn.Para
 
 @contextmanager
 def swapped(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> Iterator[None]:
-    """Each pair has exchanged its values within the scope."""
+    """Exchange the values of each pair within the scope."""
 
     @torch.no_grad()
     def swap() -> None:

@@ -18,12 +18,18 @@ from h3core.trainers.shared import SharedModules
 
 @dataclass(kw_only=True)
 class NoiseConfig:
-    distribution: Literal["uniform", "logit_normal"] = setting("uniform", "Of the base level, before the shifts.")
-    logit_mean: float = setting(0.0, "For logit_normal.", least=-10, most=10)
-    logit_std: float = setting(1.0, "For logit_normal.", above=0)
+    distribution: Literal["uniform", "logit_normal"] = setting(
+        "uniform", "How the base noise level is drawn, before the shifts."
+    )
+    logit_mean: float = setting(0.0, "The mean of logit_normal.", least=-10, most=10)
+    logit_std: float = setting(1.0, "The standard deviation of logit_normal.", above=0)
     range: tuple[float, float] = setting((0.0, 1.0), "The lowest and highest base level; 1 is noise.", least=0, most=1)
-    video_shift: float | None = setting(None, "Default: the scheduler's, 12 for H3.", above=0)
-    audio_shift: float | None = setting(None, "Default: the audio scheduler's, 3 for H3.", above=0)
+    video_shift: float | None = setting(
+        None, "The shift of the video's noise level. Default: the scheduler's, 12 for H3.", above=0
+    )
+    audio_shift: float | None = setting(
+        None, "The shift of the audio's noise level. Default: its scheduler's, 3 for H3.", above=0
+    )
 
     def __post_init__(self) -> None:
         if self.range[0] > self.range[1]:

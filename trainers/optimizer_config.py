@@ -20,28 +20,32 @@ Schedule = Literal[
 
 @dataclass(kw_only=True)
 class ParamGroup:
-    pattern: str = setting(REQUIRED, "Which trained parameters: `lora_B`, `attn`, an adapter's name.")
-    learning_rate: float = setting(REQUIRED, "Their learning rate.", least=0)
-    weight_decay: float | None = setting(None, "Their weight decay. Default: the optimizer's.", least=0)
+    pattern: str = setting(
+        REQUIRED, "The trained parameters in this group, such as `lora_B`, `attn` or an adapter's name."
+    )
+    learning_rate: float = setting(REQUIRED, "The group's learning rate.", least=0)
+    weight_decay: float | None = setting(None, "The group's weight decay. Default: the optimizer's.", least=0)
 
 
 @dataclass(kw_only=True)
 class OptimizerConfig:
-    name: str = setting("adamw", "adamw, adamw_8bit, adafactor, or package.module:Class.")
+    name: str = setting("adamw", "The optimizer: adamw, adamw_8bit, adafactor, or package.module:Class.")
     learning_rate: float = setting(1e-4, "The learning rate after warm-up.", above=0)
     scale_lr: bool = setting(False, "Multiply learning rates by processes x accumulation x the largest batch size.")
-    weight_decay: float = setting(1e-4, "Decoupled weight decay.", least=0)
-    adam_beta1: float = setting(0.9, "For adamw and adamw_8bit.", least=0, most=0.999999)
-    adam_beta2: float = setting(0.999, "For adamw and adamw_8bit.", least=0, most=0.999999)
-    adam_epsilon: float = setting(1e-8, "For adamw and adamw_8bit.", above=0)
-    options: dict[str, Any] = setting(dict, "Further keyword arguments of the optimizer's class.")
+    weight_decay: float = setting(1e-4, "The decoupled weight decay.", least=0)
+    adam_beta1: float = setting(0.9, "The first beta of adamw and adamw_8bit.", least=0, most=0.999999)
+    adam_beta2: float = setting(0.999, "The second beta of adamw and adamw_8bit.", least=0, most=0.999999)
+    adam_epsilon: float = setting(1e-8, "The epsilon of adamw and adamw_8bit.", above=0)
+    options: dict[str, Any] = setting(dict, "More keyword arguments for the optimizer's class.")
     param_groups: list[ParamGroup] = setting(list, "Other learning rates for some parameters; the first match wins.")
     max_grad_norm: float = setting(1.0, "Clip the global gradient norm to this. 0 turns clipping off.", least=0)
-    lr_scheduler: Schedule = setting("constant", "One of diffusers' schedules.")
-    lr_warmup_steps: int = setting(0, "Optimizer steps of linear warm-up.", least=0)
-    lr_num_cycles: int = setting(1, "For cosine_with_restarts.", least=1)
-    lr_power: float = setting(1.0, "For polynomial.", above=0)
-    lr_step_rules: str | None = setting(None, "For piecewise_constant: '1:100,0.1' is 1 until step 100, then 0.1.")
+    lr_scheduler: Schedule = setting("constant", "The learning rate's schedule, one of diffusers'.")
+    lr_warmup_steps: int = setting(0, "The number of steps of linear warm-up.", least=0)
+    lr_num_cycles: int = setting(1, "The number of cycles of cosine_with_restarts.", least=1)
+    lr_power: float = setting(1.0, "The power of the polynomial schedule.", above=0)
+    lr_step_rules: str | None = setting(
+        None, "piecewise_constant's factors: '1:100,0.1' is 1 until step 100, then 0.1."
+    )
 
     @property
     def steps_weights_apart(self) -> bool:
@@ -54,7 +58,7 @@ class OptimizerConfig:
             try:
                 import bitsandbytes
             except ImportError:
-                raise ConfigError("name", "adamw_8bit needs bitsandbytes: pip install bitsandbytes") from None
+                raise ConfigError("name", "adamw_8bit needs bitsandbytes. Run: pip install bitsandbytes") from None
             known["adamw_8bit"] = bitsandbytes.optim.AdamW8bit
         with under("name"):
             return find_class(self.name, known, torch.optim.Optimizer)
@@ -68,7 +72,7 @@ class OptimizerConfig:
         if self.name in ("adamw", "adamw_8bit"):
             arguments |= {"betas": (self.adam_beta1, self.adam_beta2), "eps": self.adam_epsilon}
         if self.name == "adamw":
-            arguments["fused"] = True  # the other forms hold a temporary of the parameters' size
+            arguments["fused"] = True  # the other forms keep a temporary of the parameters' size
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
             for key in self.options.keys() - accepted.keys():
                 raise ConfigError(f"options.{key}", f"unknown key for {cls.__name__}. {suggest(key, accepted)}")
@@ -81,7 +85,7 @@ class OptimizerConfig:
         """The learning rate's factor at a step, counted from 1. It has no state, so a resumed run needs none."""
         name = "constant_with_warmup" if self.lr_scheduler == "constant" and self.lr_warmup_steps else self.lr_scheduler
         if (name == "piecewise_constant") != (self.lr_step_rules is not None):
-            raise ConfigError("lr_step_rules", "goes with lr_scheduler: piecewise_constant. Set both or neither.")
+            raise ConfigError("lr_step_rules", "belongs with lr_scheduler: piecewise_constant. Set both or neither.")
         if name == "piecewise_constant" and self.lr_warmup_steps:
             raise ConfigError("lr_warmup_steps", "piecewise_constant has no warm-up. Write it into lr_step_rules.")
         try:

@@ -26,9 +26,9 @@ class OverfitTrainer(AudioVideoTrainer):
 
     @dataclass(kw_only=True)
     class TrainerConfig(AudioVideoTrainer.TrainerConfig):
-        guidance_loss_scale: float = setting(1.0, "The plain flow loss, by default.", least=1)
-        file_name: str | None = setting(None, "The sample to learn, where the dataset has several.")
-        manifest_path: str | None = setting(None, "A manifest whose caption the sample's must equal.")
+        guidance_loss_scale: float = setting(1.0, "The guidance scale of the loss. 1 is the plain flow loss.", least=1)
+        file_name: str | None = setting(None, "The sample to learn, if the dataset has several.")
+        manifest_path: str | None = setting(None, "A manifest to check the sample's caption against.")
 
     def validate_trainer_config(self) -> None:
         for key in ("caption_dropout", "holdout_fraction"):
@@ -49,17 +49,15 @@ class OverfitTrainer(AudioVideoTrainer):
                 raise ConfigError("file_name", f"the dataset has no {wanted!r}. {suggest(wanted, files)}")
         if (count := sum(len(item.captions) for item in items)) > 1:
             files = {item.file for item in items}
-            mend = (
-                f"Set it to one, such as {min(files)!r}." if len(files) > 1 else "Give it one caption and one window."
-            )
-            raise ConfigError("file_name", f"overfit needs exactly one sample, and the dataset gives {count}. {mend}")
+            fix = f"Set it to one, such as {min(files)!r}." if len(files) > 1 else "Give it one caption and one window."
+            raise ConfigError("file_name", f"overfit needs exactly one sample, but the dataset gives {count}. {fix}")
         if items:
             cls.check_caption(config, items[0])
         return Survey(items, survey.held_out, skipped)
 
     @staticmethod
     def check_caption(config: Any, item: Item) -> None:
-        """A Parquet row keeps the embedding of the caption it was made with, whatever the manifest says now."""
+        """Check the caption against the manifest. A Parquet row keeps the embedding that it was made with."""
         manifest = Path(config.manifest_path or Path(config.dataset_name, "videos2caption.json"))
         if not config.manifest_path and (item.row is None or not manifest.is_file()):
             return
@@ -70,7 +68,7 @@ class OverfitTrainer(AudioVideoTrainer):
         if item.captions[0].strip() not in listed:
             raise DataError(
                 f"{item.file} was encoded with the caption {item.captions[0]!r}, but {manifest.name} says "
-                f"{listed[0]!r}. Preprocess it again, or mend the manifest."
+                f"{listed[0]!r}. Preprocess it again, or fix the manifest."
             )
 
     def validation_shape(self) -> tuple[int, int, int]:
@@ -99,7 +97,7 @@ class OverfitTrainer(AudioVideoTrainer):
 
 
 def closeness(sample: Latents, target: Latents) -> dict[str, float]:
-    """For the streams whose shapes agree, which a validation size of its own may prevent."""
+    """Compute the cosine of each stream whose shapes agree. They may not if validation has a size of its own."""
     pairs = {"video": (sample.video, target.video), "audio": (sample.audio, target.audio)}
     return {
         name: torch.cosine_similarity(a.flatten(), b.flatten(), dim=0).item()

@@ -56,7 +56,7 @@ class SharedModules(dict[str, Any]):
         return self[name]
 
     def frozen_tensors(self) -> set[torch.Tensor]:
-        """The tensors of the modules with nothing to train. A trainer that holds such a module does not save it."""
+        """The tensors of the modules with nothing to train. A trainer that has such a module does not save it."""
         modules = (module for module in self.values() if isinstance(module, torch.nn.Module))
         frozen = (module for module in modules if not any(weight.requires_grad for weight in module.parameters()))
         return {tensor for module in frozen for tensor in (*module.parameters(), *module.buffers())}
@@ -68,7 +68,7 @@ class SharedModules(dict[str, Any]):
 
     @cached_property
     def cache_keys(self) -> Keys:
-        """Which cache entry holds what."""
+        """The names of the cache's entries."""
         return Keys(self.model, self.cache)
 
     def text(self, prompt: str, conditions: Sequence[Source] = ()) -> Text:
@@ -94,16 +94,16 @@ class SharedModules(dict[str, Any]):
         """Turn latents into frames and sound.
 
         On a GPU the VAEs are read from disk for each clip, which takes far less time than sampling it did and leaves
-        the host's memory to the streamed blocks. If a trainer holds them, they visit the device instead.
+        the host's memory to the streamed blocks. If a trainer has loaded them, they visit the device instead.
         """
         if self.device.type == "cpu":
             return decode_latents(latents, self["vae"], self["audio_vae"], self.geometry)
-        held = {name: next(self[name].parameters()).device for name in ("vae", "audio_vae") if name in self}
+        places = {name: next(self[name].parameters()).device for name in ("vae", "audio_vae") if name in self}
         release_memory()  # what the allocator has cached is of other sizes
         try:
             return decode_latents(latents, self._on_device("vae"), self._on_device("audio_vae"), self.geometry)
         finally:
-            for name, place in held.items():
+            for name, place in places.items():
                 torch.nn.Module.to(self[name], place)
             release_memory()
 

@@ -23,48 +23,60 @@ def optional_resolution(value: Any) -> tuple[int, int] | None:
 
 
 def check_name(name: str) -> None:
-    """Names become folders and tags."""
+    """Refuse a name that cannot be used for a folder or a tag."""
     if not re.fullmatch(r"\w[\w-]{0,63}", name):
         raise ConfigError("", f"{name!r} must be 1 to 64 letters, digits, '_' or '-'.")
 
 
 @dataclass(kw_only=True)
 class TrainerConfig(BuiltInKeys):
-    trainer_name: str = setting(REQUIRED, "audio_video, video_only, overfit, or package.module:Class.")
-    name: str | None = setting(None, "Keys its logs and validation folder. Default: from trainer_name.")
+    trainer_name: str = setting(REQUIRED, "The trainer: audio_video, video_only, overfit, or package.module:Class.")
+    name: str | None = setting(None, "Its name in the logs and the validation folder. Default: from trainer_name.")
     attn_config: AttnConfig = setting(AttnConfig, "The processors and adapters that are active for this trainer.")
     train_batch_size: int = setting(
-        1, "Samples for each process and accumulation step, run one by one.", least=1, most=2**16
+        1, "The number of samples for each process and accumulation step. They run one by one.", least=1, most=2**16
     )
     training_step_interval: int = setting(1, "Train at the steps that are multiples of this.", least=1, most=10**6)
     training_step_offset: int = setting(0, "Train this many steps after those multiples, to take turns.", least=0)
-    max_train_steps: int = setting(-1, "Finish after taking part in this many steps. -1: no bound.", least=-1)
-    loss_weight: float = setting(1.0, "Multiplies this trainer's loss.", above=0)
+    max_train_steps: int = setting(-1, "Finish after taking part in this many steps. -1 means no limit.", least=-1)
+    loss_weight: float = setting(1.0, "The factor for this trainer's loss.", above=0)
     objectives: list[ObjectiveSpec] = setting(
-        list, "Components to add: each a name or an import path, or `type` with options.", parse=read_objectives
+        list, "The components to add. Each is a name, an import path, or `type` with options.", parse=read_objectives
     )
-    optimizer: OptimizerConfig | None = setting(None, "Its own optimizer, for its adapters and parameters.")
-    dataloader_num_workers: int = setting(0, "Processes that read the cache ahead.", least=0, most=256)
+    optimizer: OptimizerConfig | None = setting(None, "A separate optimizer for this trainer's weights.")
+    dataloader_num_workers: int = setting(0, "How many processes read the cache ahead.", least=0, most=256)
     debug: bool = setting(False, "Save each sample's tensors under debug/.")
 
     validation_prompts: list[str | ValidationPrompt] = setting(
-        list, "Texts, or mappings with files. Without any, nothing is sampled.", parse=read_prompts
+        list,
+        "The prompts to sample: texts, or mappings with files. Without any, nothing is sampled.",
+        parse=read_prompts,
     )
-    validation_interval: int = setting(250, "Steps between validations; also at step 0 and the end.", least=1)
+    validation_interval: int = setting(
+        250, "The number of steps between validations. Step 0 and the last step are validated too.", least=1
+    )
     validation_seeds: list[int] = setting(lambda: [0], "Each prompt is sampled with each seed.", least=0, most=2**63)
-    validation_guidance_scales: list[float] = setting(lambda: [1.0], "Above 1 is true guidance.", least=1)
-    validation_resolution: tuple[int, int] | None = setting(None, "Default: resolution.", parse=optional_resolution)
-    validation_num_frames: int | None = setting(None, "Default: num_frames.", least=1)
-    validation_num_inference_steps: int = setting(
-        30, "As in the stock pipeline, the final zero counts.", least=2, most=10_000
+    validation_guidance_scales: list[float] = setting(
+        lambda: [1.0], "The guidance scales to sample at. Above 1 is true guidance.", least=1
     )
-    validation_attn_config: AttnConfig | None = setting(None, "Default: attn_config. Without `adapters`, it has those.")
+    validation_resolution: tuple[int, int] | None = setting(
+        None, "The resolution of validation samples. Default: resolution.", parse=optional_resolution
+    )
+    validation_num_frames: int | None = setting(
+        None, "The frames of a validation sample. Default: num_frames.", least=1
+    )
+    validation_num_inference_steps: int = setting(
+        30, "The number of sampling steps. As in the stock pipeline, the final zero counts.", least=2, most=10_000
+    )
+    validation_attn_config: AttnConfig | None = setting(
+        None, "The attn_config for validation. Default: attn_config. Without `adapters`, it uses those of attn_config."
+    )
     health_samples: int | None = setting(
-        0, "Samples that the health report measures. 0 turns it off; null is 16 held out, or else 4.", least=0
+        0, "How many samples the health report measures. 0 turns it off; null is 16 held out, or else 4.", least=0
     )
     health_prompts: list[str] = setting(list, "Prompts without the concept, on which `prompt_leak` is measured.")
     likeness_model: str | None = setting(
-        None, "A DINOv2 model, as a hub id or a folder, to score how like the training data validation's samples look."
+        None, "A DINOv2 model (hub id or folder) that scores how much the samples look like the training data."
     )
 
     def __post_init__(self) -> None:
@@ -89,18 +101,19 @@ class TrainerConfig(BuiltInKeys):
         if self.validation_attn_config and self.validation_attn_config.routing:
             raise ConfigError("validation_attn_config.routing", "applies in training only. Remove it.")
         if self.max_train_steps == 0:
-            raise ConfigError("max_train_steps", "must be -1 for no bound, or at least 1.")
+            raise ConfigError("max_train_steps", "must be -1 for no limit, or at least 1.")
         for index, prompt in enumerate(self.validation_prompts):
             if (isinstance(prompt, ValidationPrompt) and bool(prompt.references)) != (self.task == "ref2va"):
                 raise ConfigError(
-                    f"validation_prompts.{index}", "`references` go with task: ref2va, where every prompt needs some."
+                    f"validation_prompts.{index}",
+                    "`references` need task: ref2va, and in that task every prompt needs them.",
                 )
 
     def resolve_beside(self, trainers: Sequence[TrainerConfig]) -> None:
         """Settle the keys whose defaults depend on the run's trainers. `load_config` calls it."""
 
     def attn_configs(self) -> dict[str, AttnConfig]:
-        """Those that the trainer uses, by their keys."""
+        """Return the AttnConfigs that the trainer uses, by their keys."""
         if self.validation_attn_config is None:
             return {"attn_config": self.attn_config}
         return {"attn_config": self.attn_config, "validation_attn_config": self.validation_attn_config}

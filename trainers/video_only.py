@@ -14,7 +14,7 @@ class VideoOnlyTrainer(AudioVideoTrainer):
 
     @dataclass(kw_only=True)
     class TrainerConfig(AudioVideoTrainer.TrainerConfig):
-        audio_loss_weight: float = setting(0.0, "Always 0.")
+        audio_loss_weight: float = setting(0.0, "The weight of the audio loss. It must be 0 for this trainer.")
 
     def validate_trainer_config(self) -> None:
         if self.cfg.audio_loss_weight:
