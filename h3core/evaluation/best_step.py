@@ -22,7 +22,7 @@ class BestStep(NamedTuple):
 
 
 def by_step(lines: Sequence[Mapping[str, float | None]]) -> dict[int, Metrics]:
-    """The lines of `validation/metrics.jsonl`, where each trainer's names begin with its own and a slash."""
+    """Group the lines of `validation/metrics.jsonl` by step and trainer. Each name there is `<trainer>/<metric>`."""
     steps: dict[int, Metrics] = {}
     for line in lines:
         trainers = steps.setdefault(int(line["step"] or 0), {})
@@ -50,7 +50,7 @@ def mean_by_step(steps: Mapping[int, Metrics], names: Collection[str]) -> dict[i
 
 
 def most_like(steps: Sequence[int], likeness: Mapping[int, float], slack: float) -> list[int]:
-    """Those of the steps that miss their largest gain in likeness by no more than this share of it."""
+    """Keep the steps that miss the largest gain in likeness by no more than the share `slack` of it."""
     highest = max(likeness[step] for step in steps)
     gain = max(0.0, highest - likeness.get(0, min(likeness.values())))
     return [step for step in steps if likeness[step] >= highest - slack * gain]
@@ -76,7 +76,7 @@ def pick_best_step(
         if preferred:
             conditions.append("that have no warning")
         candidates = most_like(preferred or scored, likeness, LIKENESS_SLACK)
-        conditions.append(f"whose likeness has made {1 - LIKENESS_SLACK:.0%} of the largest gain among them")
+        conditions.append(f"whose likeness has reached {1 - LIKENESS_SLACK:.0%} of the largest gain among them")
 
     losses = mean_by_step(steps, HELD_OUT_LOSSES)
     if scored := [step for step in candidates if step in losses]:
@@ -87,5 +87,5 @@ def pick_best_step(
     if conditions:
         rule = f"It is the least damaged of the steps {' and '.join(conditions)}."
         return BestStep(min(candidates, key=lambda step: (damages[step], -step)), rule)
-    rule = "Without likeness_model or held-out data, it is just the last step with no warning, or else the last."
+    rule = "There is no likeness_model or held-out data, so it is the last step with no warning, or else the last."
     return BestStep(max(unharmed or candidates), rule)

@@ -47,7 +47,7 @@ def damage(metrics: Mapping[str, float], protection: Protection) -> float:
 
 
 def damage_warnings(trainer: str, step: int, metrics: Mapping[str, float], protection: Protection) -> list[str]:
-    """One for each metric that is past its limit."""
+    """Write a warning for each metric that is past its limit."""
     warnings = []
     leak = metrics.get("prompt_leak", 0.0)
     if leak > MOST_LEAK:
@@ -85,7 +85,7 @@ def weak_gap_advice(protection: Protection, stream: str) -> str:
     fixes = []
     if stream == "sound" and not (protection.trains_sound or protection.has_audio_anchor):
         fixes.append("set audio_anchor_weight to 1")
-    # A higher scale overshoots where the base holds the model on real clips.
+    # A higher scale overshoots where the model is preserved on real clips.
     safe_scale = 2 if keeps_other_prompts(protection) and not protection.generates_clips else USUAL_GUIDANCE_SCALE
     if protection.guidance_scale < safe_scale:
         fixes.append(f"raise guidance_loss_scale from {protection.guidance_scale:g} to {safe_scale}")
@@ -104,4 +104,4 @@ def strong_gap_advice(protection: Protection) -> str:
 
 def advice(*fixes: str) -> str:
     *first, last = (*fixes, "lower the learning rate")
-    return f"Take an earlier step, or train again and {', '.join(first)}{' or ' if first else ''}{last}."
+    return f"Use an earlier step, or train again and {', '.join(first)}{' or ' if first else ''}{last}."

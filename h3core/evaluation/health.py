@@ -52,7 +52,7 @@ def counting_passes(transformer: torch.nn.Module, title: str, total: int) -> Ite
 
 
 class Reading(NamedTuple):
-    """Of one sample at one noise band."""
+    """What is measured on one sample at one noise band."""
 
     band: str
     errors: dict[str, float]
@@ -72,7 +72,7 @@ class Health:
         self.baseline: Tensors | None = None
 
     def measure(self) -> dict[str, float]:
-        """The losses by noise band, and how guidance, sound and other prompts have moved from the base's."""
+        """Measure the losses by noise band, and how guidance, sound and other prompts have moved from the base's."""
         if not self.picks:
             return {}
         losses, now = defaultdict(list), Tensors()
@@ -132,7 +132,7 @@ class Health:
         return errors
 
     def find_baseline(self, now: Tensors) -> Tensors:
-        """The base's traces. A full fine-tune keeps no base, so what it measured at step 0 is stored."""
+        """Find the base's traces. A full fine-tune keeps no base, so what it measured at step 0 is stored."""
         trainer = self.trainer
         if trainer.base is not None:
             if trainer.global_step == 0 and trainer.base.equals_model():

@@ -28,10 +28,10 @@ def leak_prompts(trainer: BasicTrainer, trainers: Sequence[BasicTrainer]) -> lis
     triggers = [trigger_pattern(other.cfg.trigger_word) for other in trainers if other.cfg.trigger_word]
     validated = [request.text for request in trainer.requests if request.text.strip() and cfg.trigger_word]
     swapping = [needs for other in trainers if (needs := other.total_step_needs()).swapped_share]
-    held = [prompt for needs in swapping for prompt in needs.prompts if prompt.strip()]
-    held += [item.captions[0] for other in trainers if other.is_regularisation for item in other.survey.train]
+    preserved = [prompt for needs in swapping for prompt in needs.prompts if prompt.strip()]
+    preserved += [item.captions[0] for other in trainers if other.is_regularisation for item in other.survey.train]
     prompts: list[str] = []
-    for source in (validated, held or VARIED_PROMPTS):
+    for source in (validated, preserved or VARIED_PROMPTS):
         others = [text for text in source if text not in prompts and not any(t.search(text) for t in triggers)]
         prompts += spread(list(dict.fromkeys(others)), LEAK_PROMPTS - len(prompts))
     return prompts

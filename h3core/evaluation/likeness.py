@@ -26,8 +26,8 @@ class FrameEmbedder:
         self.model: Any
         self.model, self.processor = side_models.load(name, KEY, AutoModel, gpu_dtype=None)
         if not self.model.config.model_type.startswith("dinov"):
-            mend = "Give one such as facebook/dinov2-small."
-            raise ConfigError(KEY, f"{name} is a {self.model.config.model_type} model, not DINOv2. {mend}")
+            fix = "Use one such as facebook/dinov2-small."
+            raise ConfigError(KEY, f"{name} is a {self.model.config.model_type} model, not DINOv2. {fix}")
 
     @torch.no_grad()
     def __call__(self, frames: np.ndarray) -> torch.Tensor:

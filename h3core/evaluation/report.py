@@ -28,11 +28,11 @@ BANDS = ("_low", "_mid", "_high")
 MEANINGS = {
     "likeness": "How much the samples of the concept look like the training data.",
     "prompt_leak": "How far prompts without the concept have moved from the base model. It should stay near 0.",
-    "guidance_gap": "How far the prompt moves the picture, as a share of the base model's.",
-    "audio_guidance_gap": "How far the prompt moves the sound, as a share of the base model's.",
+    "guidance_gap": "How strongly the prompt changes the picture. The base model has 1.",
+    "audio_guidance_gap": "How strongly the prompt changes the sound. The base model has 1.",
     "audio_drift": "How far the audio prediction is from the base model's, as a share of its size.",
-    "held_out": "On held-out samples and fixed noise, by noise band. A rise means overfitting.",
-    "training_data": "On training data, since nothing is held out: it cannot show overfitting.",
+    "held_out": "The loss on held-out samples with fixed noise, by noise band. A rise means overfitting.",
+    "training_data": "The loss on training data, because nothing is held out. It cannot show overfitting.",
 }
 TABLE_METRICS = ("likeness", "held_out_video_loss", "prompt_leak", "guidance_gap", "audio_guidance_gap")
 
@@ -70,7 +70,7 @@ class Strip(NamedTuple):
 
 
 class Row(NamedTuple):
-    """Of the table of all validations."""
+    """One row of the table of all validations."""
 
     step: int
     values: list[float | None]
@@ -85,7 +85,8 @@ def write_report(folder: Path, status: Status) -> None:
     last_steps = {trainer: step for step in sorted(health) for trainer in health[step]}
     warnings = [*status.base_warnings, *warnings_at(health, last_steps, status), *merge_warnings(status.merges, best)]
     if dropped := training.pop("dropped", None):
-        warnings.append(f"{len(dropped)} step(s) were not finite and were dropped, the last at step {dropped[-1][0]}.")
+        last = dropped[-1][0]
+        warnings.append(f"{len(dropped)} step(s) were dropped because they were not finite. The last was step {last}.")
     columns, rows = table(health, sampled)
     page = template().render(
         name=folder.name,
@@ -143,7 +144,7 @@ def curves(lines: Sequence[Mapping[str, float | None]]) -> dict[str, Curve]:
 
 
 def charts(found: Mapping[str, Curve], status: Status) -> list[Chart]:
-    """Those with a known meaning come first. A loss shares its chart with its noise bands."""
+    """Lay out the charts, those with a known meaning first. A loss shares its chart with its noise bands."""
 
     def kind_of(name: str) -> str | None:
         return next((kind for kind in MEANINGS if name.rpartition("/")[2].startswith(kind)), None)
@@ -171,7 +172,7 @@ def sampled_steps(folder: Path) -> dict[str, dict[int, Path]]:
 
 
 def strips(steps: Mapping[int, Path], best: int | None) -> list[Strip]:
-    """With the first step, the last, the best, and evenly spaced ones between."""
+    """Build the strips from the first step, the last, the best, and evenly spaced ones between."""
     numbers, count = list(steps), min(MOST_SHOWN_STEPS, len(steps))
     shown = {numbers[round(index * (len(numbers) - 1) / max(1, count - 1))] for index in range(count)}
     players: dict[str, list[Player]] = defaultdict(list)

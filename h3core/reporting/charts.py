@@ -38,7 +38,7 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class Chart:
-    """All places are in the picture's own units."""
+    """A chart that is ready to draw. All places are in the picture's own units."""
 
     title: str
     meaning: str
@@ -62,7 +62,7 @@ class Axis:
         return round(self.start + (self.end - self.start) * (value - self.low) / (self.high - self.low), 1)
 
     def ticks(self, least_interval: float = 0.0) -> list[Tick]:
-        """At the multiples of 1, 2 or 5 times a power of ten."""
+        """Place ticks at the multiples of 1, 2 or 5 times a power of ten."""
         rough = (self.high - self.low) / TICKS
         power = 10.0 ** math.floor(math.log10(rough))
         interval = min((factor * power for factor in (1, 2, 5, 10)), key=lambda size: abs(math.log(size / rough)))
@@ -90,7 +90,7 @@ def chart(
 
 
 def thinned(curve: Curve) -> list[tuple[float, float]]:
-    """The means of equal stretches."""
+    """Shorten a curve to at most MOST_POINTS, each the mean of an equal stretch."""
     size = -(-len(curve) // MOST_POINTS)
     stretches = (curve[start : start + size] for start in range(0, len(curve), size))
     return [(fmean(step for step, _ in part), fmean(value for _, value in part)) for part in stretches]

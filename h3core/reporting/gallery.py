@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class Gallery:
-    """All processes validate, and each has a gallery. Only that of the first `writes`."""
+    """Saves what validation shows. Every process has a gallery, but only that of the first one `writes`."""
 
     def __init__(self, folder: Path, trackers: Trackers, writes: bool = True) -> None:
         self.folder, self.trackers, self.writes = folder, trackers, writes
@@ -41,7 +41,7 @@ class Gallery:
             self.suffix, self.cells = "", None
 
     def show(self, trainer: str, step: int, titles: Sequence[str], clips: Sequence[Clip], grid: Image.Image) -> None:
-        """Files are numbered, never named after a prompt; `titles.json` says which is which."""
+        """Save a validation. Files are numbered, never named after a prompt; `titles.json` says which is which."""
         if not self.writes:
             return
         make_output_folder(self.folder / trainer)

@@ -14,7 +14,7 @@ LEAST_SURVIVAL = 0.75
 
 
 class Merge(NamedTuple):
-    """Of one adapter at one step. All three numbers are shares."""
+    """What a merge does to one adapter at one step. All three numbers are shares."""
 
     adapter: str
     change: float  # of the weights
@@ -27,7 +27,7 @@ def write_merges(folder: Path, merges: list[Merge]) -> None:
 
 
 def read_merges(saved: Mapping[int, Path]) -> dict[int, list[Merge]]:
-    """By step, of those of the `saved` steps that were measured."""
+    """Read the merges, by step, of the `saved` steps that were measured."""
     merges = {}
     for step, folder in sorted(saved.items()):
         record = read_json(folder / MERGE_FILE)
@@ -40,12 +40,12 @@ def read_merges(saved: Mapping[int, Path]) -> dict[int, list[Merge]]:
 
 
 def merge_warnings(merges: Mapping[int, list[Merge]], best: int | None) -> list[str]:
-    """For the steps that a user would take: the best and the last."""
+    """Warn of small updates at the steps that a user would take: the best and the last."""
     steps = sorted({step for step in (best, max(merges, default=None)) if step is not None and step in merges})
     return [
         f"At step {step} the LoRA '{merge.adapter}' changes the weights by only {merge.change:.2%}. ComfyUI merges a "
         f"LoRA into rounded weights, where about {merge.bf16:.0%} of this one survives in bf16 and {merge.int8:.0%} in "
-        "int8. Take a later step if there is one, train longer or raise the learning rate. On a bf16 base, ComfyUI's "
+        "int8. Use a later step if there is one, train longer or raise the learning rate. On a bf16 base, ComfyUI's "
         "bypass loader avoids the loss."
         for step in steps
         for merge in merges[step]

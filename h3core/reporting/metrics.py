@@ -22,7 +22,7 @@ class MetricsFile:
             file.write(json.dumps(values) + "\n")
 
     def read(self) -> list[dict[str, float | None]]:
-        """The numbers of each line that has a step. What else people have written there is passed over."""
+        """Read the numbers of each line that has a step. Skip anything else that people have written there."""
         lines = [json.loads(text) for text in self._texts() if step_of(text) is not None]
         return [
             {name: value for name, value in line.items() if isinstance(value, int | float | None)} for line in lines

@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 
 class SideFiles:
-    """Keeps their trouble from costing a checkpoint or the export. Each file is warned of once."""
+    """Turns a failure to write such a file into one warning, so that it costs no checkpoint or export."""
 
     def __init__(self) -> None:
         self.failed: set[Path] = set()

@@ -27,10 +27,10 @@ logger = logging.getLogger(__name__)
 
 @dataclass(kw_only=True)
 class WandbConfig:
-    name: str | None = setting(None, "The run's name. Default: that of output_dir.")
-    entity: str | None = setting(None, "The user or team. Default: wandb's own.")
-    group: str | None = setting(None, "The group of runs that it belongs to.")
-    tags: list[str] = setting(list, "Its tags.")
+    name: str | None = setting(None, "The run's name in wandb. Default: the name of output_dir.")
+    entity: str | None = setting(None, "The wandb user or team. Default: wandb's own.")
+    group: str | None = setting(None, "The wandb group that the run belongs to.")
+    tags: list[str] = setting(list, "The run's tags in wandb.")
 
     def given(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if value}
@@ -39,7 +39,7 @@ class WandbConfig:
 def check_installed(names: Iterable[str]) -> None:
     for name in names:
         if importlib.util.find_spec(name) is None:
-            raise ConfigError("report_to", f"{name} is not installed: pip install {name}")
+            raise ConfigError("report_to", f"{name} is not installed. Run: pip install {name}")
 
 
 def log_in(names: Iterable[str]) -> None:
@@ -52,7 +52,7 @@ def log_in(names: Iterable[str]) -> None:
         if wandb.setup().settings.mode not in ("offline", "dryrun", "disabled"):
             wandb.login()
     except Exception as error:  # as in `Trackers`, its trouble must not cost the run
-        fix = "To have it, stop the run, run `wandb login` or set WANDB_API_KEY, and start again."
+        fix = "To use wandb, stop the run, run `wandb login` or set WANDB_API_KEY, and start again."
         logger.warning("The login to wandb failed (%s). Training goes on, probably without it. %s", error, fix)
 
 
@@ -111,12 +111,12 @@ class Trackers:
             yield
         except Exception as error:  # a tracker's trouble must not cost the run
             if name not in self.failed:
-                logger.warning("Logging to %s failed (%r). Training goes on; metrics.jsonl is whole.", name, error)
+                logger.warning("Logging to %s failed (%r). Training goes on; metrics.jsonl is complete.", name, error)
             self.failed.add(name)
 
 
 def to_tensorboard(writer: Any, tag: str, title: str, clip: Clip, step: int) -> None:
-    """Summaries built by hand: `add_video` needs an old moviepy, and `add_audio` is mono."""
+    """Log a clip with summaries built by hand: `add_video` needs an old moviepy, and `add_audio` is mono."""
     from tensorboard.compat.proto import summary_pb2
 
     summary: Any = summary_pb2.Summary()
@@ -132,7 +132,7 @@ def to_tensorboard(writer: Any, tag: str, title: str, clip: Clip, step: int) -> 
 
 
 def for_wandb(tag: str, title: str, clip: Clip, mp4: Path) -> dict[str, Any]:
-    """Files, which need neither moviepy nor soundfile. wandb copies them into its run folder when they are logged."""
+    """Wrap a clip as files, which need neither moviepy nor soundfile. wandb copies them when they are logged."""
     import wandb
 
     media: dict[str, Any] = {f"{tag}/video": wandb.Video(str(mp4), caption=title, format="mp4")}
