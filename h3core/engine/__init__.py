@@ -1,1 +1,1 @@
-"""What drives trainers: the three verbs, the run's config, its stages, the loop and validation."""
+"""The code that runs trainers: train, preprocess and sample, the run's config, its stages, the loop and validation."""

@@ -1,4 +1,4 @@
-"""Where a run's base weights come from: the checkpoint, and the files that stand in for its components."""
+"""Open a run's base weights: the checkpoint, and the files that replace some of its components."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ logger = logging.getLogger(__name__)
 
 
 def open_base(config: RunConfig, *, dimensions_only: bool = False) -> Pretrained:
-    """The base model, of which only configs and headers have been read.
+    """Open the base model. Only its configs and the headers of its files are read.
 
-    With `dimensions_only`, for commands that need no weights, a base that is out of reach counts as the released one,
-    and a file that is out of reach gets a warning.
+    `dimensions_only` is for commands that need no weights. A base that cannot be reached then counts as the released
+    one, and a file that cannot be reached only gives a warning.
     """
     named = {component: getattr(config, f"{component}_path") for component in kinds.COMPONENTS}
     single_files = {component: at_revision(config, name) for component, name in named.items() if name is not None}
@@ -34,7 +34,7 @@ def open_base(config: RunConfig, *, dimensions_only: bool = False) -> Pretrained
     def open_model() -> Pretrained:
         model = Pretrained(config.pretrained_model_name_or_path, config.partition, config.revision, single_files)
         if model.local and config.revision is not None:
-            raise kinds.WrongModel("revision", f"is for a hub id, and {model.name} is a folder. Remove it.")
+            raise kinds.WrongModel("revision", f"is for a hub id, but {model.name} is a folder. Remove it.")
         model.config("", "modular_model_index.json")  # names another architecture
         return model
 
@@ -56,7 +56,7 @@ def open_base(config: RunConfig, *, dimensions_only: bool = False) -> Pretrained
 
 
 def at_revision(config: RunConfig, name: str) -> str:
-    """`name`, at the config's revision if it lies in the base's own repository and names no revision itself."""
+    """Add the config's revision to `name`, if that is in the base's own repository and has no revision yet."""
     location = hub_location(name)
     if location and location.path and location.repo == config.pretrained_model_name_or_path and config.revision:
         return hub_address(location._replace(revision=location.revision or config.revision))
@@ -64,7 +64,7 @@ def at_revision(config: RunConfig, name: str) -> str:
 
 
 def peek_transformer(config: RunConfig, model: Pretrained, *, required: bool = True) -> DiffusersSource | None:
-    """The source that `transformer_path` names, without a large download; None if the key is unset.
+    """Open the source that `transformer_path` names, without a large download. Return None if the key is not set.
 
     `model` takes its dimensions. Load weights from `open_transformer`'s source, not from this one.
     Unless it is `required`, a source that is out of reach gives a warning and None.
@@ -84,7 +84,7 @@ def peek_transformer(config: RunConfig, model: Pretrained, *, required: bool = T
         adopt_transformer(config, model, source)
     if kinds.partition_named(name) not in (None, config.partition):
         logger.warning(
-            "transformer_path: by its name, %s is not the %s partition, which the task %s trains.",
+            "transformer_path: the name of %s suggests that it is not the %s partition, which the task %s trains.",
             name,
             kinds.ORIGINAL_FOLDERS[config.partition],
             config.trainers[0].task,
@@ -93,7 +93,7 @@ def peek_transformer(config: RunConfig, model: Pretrained, *, required: bool = T
 
 
 def open_transformer(config: RunConfig, model: Pretrained) -> DiffusersSource:
-    """The transformer's weights, from `transformer_path` or else from the base, downloaded if need be."""
+    """Open the transformer's weights, from `transformer_path` or else from the base. Download them if needed."""
     if config.transformer_path is None:
         return open_source(model.weights_folder(config.partition))
     name = at_revision(config, config.transformer_path)
@@ -107,13 +107,13 @@ def open_transformer(config: RunConfig, model: Pretrained) -> DiffusersSource:
 def adopt_transformer(config: RunConfig, model: Pretrained, source: DiffusersSource) -> None:
     model.use_transformer(source.config)
     if source.time_table is not None and config.lora is None:
-        raise ConfigError("", "is pruned, so it cannot become a stock model. Train a LoRA, or take an unpruned file.")
+        raise ConfigError("", "is pruned, so it cannot become a stock model. Train a LoRA, or use an unpruned file.")
 
 
 def list_downloads(
     config: RunConfig, model: Pretrained, *, encoders: bool = True, vaes: bool = True, transformer: bool = True
 ) -> Downloads:
-    """The weights that the run would fetch. The flags say whether it needs the text encoder, the VAEs and so on."""
+    """List the weights that the run would download. The flags say which parts of the model it needs."""
     survey = DownloadSurvey(model)
     if transformer:
         if config.transformer_path is None:

@@ -1,4 +1,4 @@
-"""The run's config: what `run.yaml` holds."""
+"""The run's config: the keys of `run.yaml`."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ TRAINERS = {
 
 
 def trainer_class(name: str) -> type[BasicTrainer]:
-    """The trainer of a short name, or at `package.module:Class`."""
+    """Find a trainer class by its short name, or by `package.module:Class`."""
     named: dict[str, type[BasicTrainer]] = {short: find_object(path, {}) for short, path in TRAINERS.items()}
     cls = find_class(name, named, BasicTrainer)  # type: ignore[type-abstract]
     if cls.__abstractmethods__:
@@ -50,7 +50,7 @@ def config_class(trainer_name: str) -> type:
 
 
 def read_trainers(values: Any) -> list[Any]:
-    """Each entry is read as the TrainerConfig of the class that it names."""
+    """Read each entry as the TrainerConfig of the class that it names."""
     if not isinstance(values, list | tuple) or not values:
         raise ConfigError("", "expected a list of at least one trainer, each starting with '- trainer_name:'.")
     configs = []
@@ -69,45 +69,57 @@ def read_trainers(values: Any) -> list[Any]:
 class RunConfig:
     """All of a run's settings, as `load_config` returns them. docs/config.md lists the keys."""
 
-    pretrained_model_name_or_path: str = setting(REQUIRED, "A hub id, a folder, or `mini`.")
+    pretrained_model_name_or_path: str = setting(REQUIRED, "The base model: a hub id, a folder, or `mini`.")
     revision: str | None = setting(None, "The branch, tag or commit of that hub id.")
-    text_encoder_path: str | None = setting(None, "A ComfyUI file to use as the text encoder; here or on the hub.")
-    vae_path: str | None = setting(None, "A ComfyUI file to use as the video VAE; here or on the hub.")
-    audio_vae_path: str | None = setting(None, "A ComfyUI file to use as the audio VAE; here or on the hub.")
+    text_encoder_path: str | None = setting(None, "A ComfyUI file to use as the text encoder, local or on the hub.")
+    vae_path: str | None = setting(None, "A ComfyUI file to use as the video VAE, local or on the hub.")
+    audio_vae_path: str | None = setting(None, "A ComfyUI file to use as the audio VAE, local or on the hub.")
     transformer_path: str | None = setting(
-        None, "A ComfyUI file, MiniMax's shards or a diffusers folder to use instead; here or on the hub."
+        None, "Another transformer, local or on the hub: a ComfyUI file, MiniMax's shards or a diffusers folder."
     )
     transformer_qkv: Qkv | None = setting(
-        None, "Its QKV order. Default: stacked in a file, interleaved in MiniMax's shards."
+        None, "The QKV order of transformer_path. Default: stacked in a file, interleaved in MiniMax's shards."
     )
     check_base: bool = setting(True, "Before training, warn if the base's files or its loss show that it is broken.")
-    output_dir: str = setting(REQUIRED, "Where the run's results go. Running again resumes from there.")
-    resume_from_checkpoint: str | None = setting(None, "Another run's checkpoints/step-N, to go on from in output_dir.")
-    cache_dir: str | None = setting(None, "The latent cache. Default: $H3CORE_CACHE, or the user's cache folder.")
-    seed: int = setting(0, "Seeds the adapters' first values, the data's order and the noise.", least=0, most=2**62)
-    max_train_steps: int = setting(1000, "Optimizer steps.", least=1)
-    checkpointing_steps: int = setting(250, "Steps between checkpoints.", least=1)
-    checkpointing_minutes: float | None = setting(None, "Also checkpoint once this long has passed.", above=0)
-    checkpoints_total_limit: int | None = setting(2, "Resumable checkpoints to keep; null keeps all.", least=1)
-    gradient_accumulation_steps: int = setting(1, "Batches of each trainer in one optimizer step.", least=1, most=2**16)
-    gradient_checkpointing: bool = setting(True, "false keeps all activations, as `memory.keep: all` does.")
-    mixed_precision: Literal["auto", "no", "bf16"] = setting("auto", "auto is bf16 on a GPU and float32 on the CPU.")
-    ema_decay: float | None = setting(
-        None, "Validate and export an average of the trained weights, with this decay.", above=0, most=0.999999
+    output_dir: str = setting(REQUIRED, "The folder for the run's results. Running again resumes from it.")
+    resume_from_checkpoint: str | None = setting(None, "Another run's checkpoints/step-N, to continue in output_dir.")
+    cache_dir: str | None = setting(
+        None, "The latent cache's folder. Default: $H3CORE_CACHE, or the user's cache folder."
     )
-    max_dropped_steps: int = setting(3, "So many steps in a row that are not finite stop the run.", least=1)
-    report_to: list[Literal["tensorboard", "wandb"]] = setting(lambda: ["tensorboard"], "The trackers; may be empty.")
+    seed: int = setting(0, "The seed of the adapters' first values, the data order and the noise.", least=0, most=2**62)
+    max_train_steps: int = setting(1000, "The number of optimizer steps to train for.", least=1)
+    checkpointing_steps: int = setting(250, "The number of steps between checkpoints.", least=1)
+    checkpointing_minutes: float | None = setting(None, "Also save a checkpoint after this many minutes.", above=0)
+    checkpoints_total_limit: int | None = setting(2, "How many checkpoints to keep; null keeps all.", least=1)
+    gradient_accumulation_steps: int = setting(
+        1, "How many batches each trainer runs in one step.", least=1, most=2**16
+    )
+    gradient_checkpointing: bool = setting(True, "Recompute activations. false is the same as `memory.keep: all`.")
+    mixed_precision: Literal["auto", "no", "bf16"] = setting(
+        "auto", "The precision. auto is bf16 on a GPU and float32 on the CPU."
+    )
+    ema_decay: float | None = setting(
+        None, "Validate and export a moving average of the trained weights, with this decay.", above=0, most=0.999999
+    )
+    max_dropped_steps: int = setting(
+        3, "Stop after this many steps in a row whose loss or gradient is not finite.", least=1
+    )
+    report_to: list[Literal["tensorboard", "wandb"]] = setting(
+        lambda: ["tensorboard"], "Where to log. It may be empty."
+    )
     tracker_project_name: str = setting("h3core", "The wandb project.")
     wandb: WandbConfig = setting(WandbConfig, "The wandb run's name, entity, group and tags.")
-    comfyui_dtype: Literal["float32", "bf16", "fp16"] = setting("float32", "Of the files named by run and step.")
+    comfyui_dtype: Literal["float32", "bf16", "fp16"] = setting(
+        "float32", "The dtype of the ComfyUI LoRA file that is written for each step."
+    )
     push_to_hub: bool = setting(False, "Upload the finished result and its model card. A new repository is private.")
-    hub_model_id: str | None = setting(None, "That repository. Default: the name of output_dir.")
+    hub_model_id: str | None = setting(None, "The repository to upload to. Default: the name of output_dir.")
     lora: LoraConfig | None = setting(LoraConfig, "The adapter to train. null trains the weights themselves.")
-    adapters: dict[str, LoraConfig] = setting(dict, "Further adapters by name, for trainers' `attn_config.adapters`.")
+    adapters: dict[str, LoraConfig] = setting(dict, "More adapters by name, for a trainer's `attn_config.adapters`.")
     frozen_adapters: list[FrozenAdapterConfig] = setting(list, "Adapters from files that are used but not trained.")
     trainable_modules: list[str] | None = setting(None, "With `lora: null`, train only what these patterns match.")
     optimizer: OptimizerConfig = setting(OptimizerConfig, "The optimizer and its schedule.")
-    memory: MemoryConfig = setting(MemoryConfig, "What the run may use, and what it keeps.")
+    memory: MemoryConfig = setting(MemoryConfig, "How much memory the run may use, and how it saves memory.")
     parallel: ParallelConfig = setting(ParallelConfig, "How several processes share the work.")
     trainers: list[Any] = setting(REQUIRED, "The trainers that share the transformer.", parse=read_trainers)
 
@@ -115,21 +127,26 @@ class RunConfig:
         if not self.output_dir.strip():
             raise ConfigError("output_dir", "is empty. Name a folder.")
         if self.wandb.given() and "wandb" not in self.report_to:
-            raise ConfigError("wandb", "has no effect unless report_to has wandb.")
+            raise ConfigError(
+                "wandb", "has no effect unless report_to has wandb. Add it there, or remove this section."
+            )
         if self.lora is None and self.adapters:
             raise ConfigError("adapters", "cannot be combined with `lora: null`, which trains the weights themselves.")
         if self.trainable_modules is not None and (self.lora is not None or not self.trainable_modules):
             raise ConfigError(
-                "trainable_modules", "needs a pattern and `lora: null`. For a LoRA, set lora.target_modules."
+                "trainable_modules",
+                "needs at least one pattern, and `lora: null`. For a LoRA, set lora.target_modules.",
             )
         if not self.gradient_checkpointing and self.memory.keep not in ("auto", "all"):
-            raise ConfigError("gradient_checkpointing", f"false contradicts memory.keep: {self.memory.keep}.")
+            raise ConfigError(
+                "gradient_checkpointing", f"false contradicts memory.keep: {self.memory.keep}. Remove one."
+            )
         if not self.gradient_checkpointing:
             with under("memory"):
                 self.memory = dataclasses.replace(self.memory, keep="all")
         for index, trainer in enumerate(self.trainers):
             if (trainer.task == "ref2va") != (self.partition == "transformer_ref"):
-                raise ConfigError(f"trainers.{index}.task", "ref2va has weights of its own. Give it a run of its own.")
+                raise ConfigError(f"trainers.{index}.task", "ref2va trains other weights. Give it a separate run.")
         for name in self.adapters:
             with under(f"adapters.{name}"):
                 check_name(str(name))
@@ -148,7 +165,7 @@ class RunConfig:
         return {name: lora for name, lora in known.items() if name in used}
 
     def exported_adapters(self) -> dict[str, LoraConfig]:
-        """Those of them that are the run's result: all but the helpers."""
+        """The trained adapters that are the run's result: all except the helpers."""
         return {name: lora for name, lora in self.adapters_in_use().items() if not lora.helper}
 
     def trains_helper(self, trainer: TrainerConfig) -> bool:
@@ -256,7 +273,7 @@ def resolve_names(config: RunConfig) -> None:
     for index, (trainer, name) in enumerate(zip(config.trainers, names, strict=True)):
         trainer.name = name
         if trainer.name.casefold() in seen:  # they become folders
-            raise ConfigError(f"trainers.{index}.name", f"{trainer.name!r} is used twice. Give each trainer its own.")
+            raise ConfigError(f"trainers.{index}.name", f"{trainer.name!r} is used twice. Give each a different name.")
         seen.add(trainer.name.casefold())
         trainer.seed = config.seed + index if trainer.seed is None else trainer.seed
 
@@ -274,10 +291,10 @@ def resolve_adapters(config: RunConfig) -> None:
             choices = known if key == "attn_config" else list(config.adapters_in_use())
             for name in attn_config.adapters or ():
                 if name not in choices:
-                    problem = f"no adapter {name!r}. {suggest(name, choices)}"
+                    problem = f"there is no adapter {name!r}. {suggest(name, choices)}"
                     raise ConfigError(f"trainers.{index}.{key}.adapters", problem)
     if config.adapters_in_use() and not config.exported_adapters():
-        raise ConfigError("adapters", "all are helpers, so the run would leave no LoRA. Remove `helper` from one.")
+        raise ConfigError("adapters", "all are helpers, so the run would save no LoRA. Remove `helper` from one.")
     for name in config.adapters.keys() - config.adapters_in_use().keys():
         raise ConfigError(f"adapters.{name}", "no trainer would train it. List it in a trainer's attn_config.adapters.")
 
@@ -293,5 +310,5 @@ def check_schedule(config: RunConfig) -> None:
     rounds = (range(max(1, end - longest), min(end + round_length, config.max_train_steps) + 1) for end in sorted(ends))
     for step in itertools.chain.from_iterable(rounds):
         if not any(trainer.trains_at(step) for trainer in trainers):
-            mend = "Give one a training_step_interval of 1 and enough max_train_steps, or end the run sooner."
-            raise ConfigError("trainers", f"no trainer would run at step {step}. {mend}")
+            fix = "Give one a training_step_interval of 1 and enough max_train_steps, or end the run sooner."
+            raise ConfigError("trainers", f"no trainer would run at step {step}. {fix}")

@@ -1,4 +1,4 @@
-"""Read a run's values from its files, mappings and overrides."""
+"""Read a run's config values from its files, mappings and overrides."""
 
 from __future__ import annotations
 

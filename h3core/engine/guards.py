@@ -14,17 +14,17 @@ FIRST_STEPS = 5
 
 
 def drop_step(training: Training, step: int, fault: str) -> None:
-    """Every process knows of the fault, so all of them drop the step."""
+    """Count a dropped step, and stop the run after too many in a row. All processes call this together."""
     training.dropped += 1
     message = f"Step {step} gave {fault}. The weights were not changed."
     if training.dropped >= min(training.config.max_dropped_steps, training.config.max_train_steps):
-        mend = "Check those samples, or lower optimizer.learning_rate."
-        raise TrainingError(f"{message} That makes {training.dropped} in a row. {mend}")
+        fix = "Check those samples, or lower optimizer.learning_rate."
+        raise TrainingError(f"{message} This has happened {training.dropped} time(s) in a row. {fix}")
     logger.warning("%s Training goes on.", message)
 
 
 def check_adapters_move(training: Training) -> None:
-    """A warm-up's first step has a learning rate of 0, so a run of one step proves nothing."""
+    """Stop if an adapter is still zero after its first steps. One is too few: a warm-up starts at a rate of 0."""
     for name in training.config.adapters_in_use():
         users = [t.cfg for t in training.trainers if name in (t.cfg.attn_config.adapters or ())]
         before, now, end = (
@@ -32,5 +32,5 @@ def check_adapters_move(training: Training) -> None:
             for step in (training.step - 1, training.step, training.config.max_train_steps)
         )
         if before < now == max(2, min(FIRST_STEPS, end)) and not has_learned(training.transformer, name):
-            mend = "Check its learning rate, and that the loss depends on the transformer."
-            raise TrainingError(f"The adapter '{name}' is still all zero after {now} steps of training. {mend}")
+            fix = "Check its learning rate, and that the loss depends on the transformer."
+            raise TrainingError(f"The adapter '{name}' is still all zero after {now} steps of training. {fix}")

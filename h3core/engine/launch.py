@@ -18,7 +18,7 @@ from h3core.device import configure_allocator
 from h3core.engine.config import ConfigSource, RunConfig, given_values, load_config
 from h3core.errors import ConfigError
 
-USE_PARALLEL = "Launch with --multi_gpu or FSDP, and lay the processes out under `parallel:`."
+USE_PARALLEL = "Launch with --multi_gpu or FSDP, and arrange the processes under `parallel:`."
 REFUSED_FLAGS = {
     "ACCELERATE_USE_DEEPSPEED": f"DeepSpeed, which h3core does not use. {USE_PARALLEL}",
     "ACCELERATE_USE_MEGATRON_LM": f"Megatron-LM, which h3core does not use. {USE_PARALLEL}",
@@ -73,7 +73,7 @@ def leave_group() -> None:
 
 
 def backend_for(on_cpu: bool) -> str:
-    """Windows has no NCCL."""
+    """Choose NCCL on GPUs, and otherwise gloo. Windows has no NCCL."""
     return "nccl" if dist.is_nccl_available() and not on_cpu else "gloo"
 
 
@@ -87,7 +87,7 @@ def refuse_what_cannot_be_honoured() -> None:
             raise ConfigError("", f"The launcher is set up for {problem}")
     for short, name in REFUSED_SIZES.items():
         if parallelism_size(short) > 1:
-            raise ConfigError("", f"The launcher is set up for {name}. Remove it; parallel.sequence shares a sample.")
+            raise ConfigError("", f"The launcher is set up for {name}. Remove it; use parallel.sequence instead.")
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
     if precision not in ("no", "bf16"):
         raise ConfigError("", f"The launcher's mixed_precision is {precision}, in which H3 overflows. Set it to bf16.")
@@ -101,7 +101,7 @@ def parallelism_size(short: str) -> int:
 
 
 def launcher_settings() -> list[LauncherSetting]:
-    """What the launcher asks for. Its defaults, such as `mixed_precision: "no"`, cannot be told from silence."""
+    """List what the launcher asks for. Its defaults, such as `mixed_precision: "no"`, count as not set."""
     settings = []
     if parse_flag_from_env("ACCELERATE_USE_FSDP"):
         settings.append(LauncherSetting("parallel.shard", fsdp_shards(), "FSDP"))
@@ -130,7 +130,7 @@ def fsdp_shards() -> int:
 
 
 def load_launched_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfig:
-    """The config, with the launcher's settings where it has none of its own. One that conflicts is refused."""
+    """Load the config, and fill its unset keys from the launcher's settings. Refuse a key that conflicts with them."""
     refuse_what_cannot_be_honoured()
     given, adopted = given_values(source, overrides), []
     for setting in launcher_settings():
@@ -138,9 +138,7 @@ def load_launched_config(source: ConfigSource, overrides: Sequence[str] = ()) ->
         if own is None or own == "auto":
             adopted.append(f"{setting.key}={setting.value}")
         elif own != setting.value:
-            problem = (
-                f"is {own!r}, but the launcher's {setting.name} makes it {setting.value!r}. Change one of the two."
-            )
+            problem = f"is {own!r}, but the launcher's {setting.name} makes it {setting.value!r}. Change one of them."
             raise ConfigError(setting.key, problem)
     return load_config(source, [*overrides, *adopted])
 

@@ -1,4 +1,4 @@
-"""Say all that a run will take before its first large download, and stop it there if it cannot work."""
+"""Before the first large download, say what a run will need, and stop it if it cannot work."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class DiskUse:
     def __str__(self) -> str:
         lines = ["Nothing to download."]
         if self.downloads:
-            lines = ["To download, less the encoders if the latent cache is full already:"]
+            lines = ["To download (the encoders are skipped if the latent cache is already complete):"]
             lines += [f"  {download}" for download in self.downloads.items]
         needs = []
         if self.downloads.total_bytes:
@@ -67,7 +67,7 @@ class DiskUse:
         if self.output_bytes:
             needs.append(describe_need(self.output_bytes, "checkpoints and results", self.output_dir))
         if needs:
-            lines.append(f"Disk: {', and '.join(needs)}. The latent cache comes on top.")
+            lines.append(f"Disk: {', and '.join(needs)}. The latent cache needs space too.")
         return "\n".join(lines)
 
 
@@ -121,17 +121,17 @@ def stored_bytes(blueprint: Blueprint) -> int:
 
 
 def check_disk(blueprint: Blueprint, use: DiskUse) -> None:
-    """Refuse downloads that are certain and have no room. A full cache spares the encoders', so those warn."""
+    """Refuse required downloads that do not fit on the disk. Only warn of the encoders, which a full cache skips."""
     folder, free = use.downloads.folder, free_disk(use.downloads.folder)
-    mend = "Make room, set HF_HOME to a folder on a larger disk, or give ComfyUI's files (h3core init --comfyui)."
+    fix = "Free some space, set HF_HOME to a folder on a larger disk, or use ComfyUI's files (h3core init --comfyui)."
     shares_disk = nearest_folder(folder).stat().st_dev == nearest_folder(use.output_dir).stat().st_dev
     needed = use.output_bytes + (use.downloads.total_bytes if shares_disk else 0)
     if use.downloads.total_bytes > free:
         if list_downloads(blueprint.config, blueprint.model, encoders=False, vaes=False).total_bytes > free:
-            raise ConfigError("", f"{folder} has {free / GIB:.1f} GiB free, too little for the downloads. {mend}")
-        logger.warning("%s may fill up during the downloads. %s", folder, mend)
+            raise ConfigError("", f"{folder} has {free / GIB:.1f} GiB free, too little for the downloads. {fix}")
+        logger.warning("%s may fill up during the downloads. %s", folder, fix)
     elif needed > free_disk(use.output_dir):
-        logger.warning("The disk of %s may fill up. Make room, or raise checkpointing_steps.", use.output_dir)
+        logger.warning("The disk of %s may fill up. Free some space, or raise checkpointing_steps.", use.output_dir)
 
 
 def fixed_plan(blueprint: Blueprint) -> Placement | None:

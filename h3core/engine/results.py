@@ -25,16 +25,16 @@ def step_number(run: RunConfig, folder: Path, step: Step) -> int:
         raise ConfigError("step", f"expected a number or 'best', got {step!r}.")
     best = best_step(run, folder, protections_by_config(run))
     if best is None:
-        mend = "Choose a step by its number."
-        raise CheckpointError(f"{folder} has no best step, since no saved step has health metrics yet. {mend}")
+        fix = "Choose a step by its number."
+        raise CheckpointError(f"{folder} has no best step, since no saved step has health metrics yet. {fix}")
     return best.step
 
 
 def export(run: ConfigSource, step: Step, *, output_dir: str | os.PathLike[str] | None = None) -> Path:
-    """Give the result of an earlier step, or of the "best", and return its folder. `run` is a run's folder or config.
+    """Export the result of an earlier step, or of the "best", and return its folder. `run` is a run's folder or config.
 
-    A full fine-tune is exported from that step's checkpoint, by default to the run's `exports/step-N`. LoRAs lie ready
-    in `loras/step-N`, and are copied if `output_dir` is given. Nothing that exists is overwritten.
+    A full fine-tune is exported from that step's checkpoint, by default to the run's `exports/step-N`. LoRAs are
+    already in `loras/step-N`, and are copied if `output_dir` is given. Nothing that exists is overwritten.
     """
     config, folder = open_run(run, ())
     step = step_number(config, folder, step)
@@ -53,7 +53,7 @@ def export(run: ConfigSource, step: Step, *, output_dir: str | os.PathLike[str] 
 
 
 def open_run(source: ConfigSource, overrides: Sequence[str]) -> tuple[RunConfig, Path]:
-    """A run's config and its folder, from either."""
+    """Return a run's config and its folder, given either of them."""
     if isinstance(source, str | os.PathLike) and Path(source).is_dir():
         return load_config(Path(source, "config.yaml"), overrides), Path(source).absolute()
     config = load_config(source, overrides)
@@ -61,7 +61,7 @@ def open_run(source: ConfigSource, overrides: Sequence[str]) -> tuple[RunConfig,
 
 
 def saved_result(run: RunConfig, folder: Path, step: int | None) -> Path:
-    """The folder that holds a run's result, or that of an earlier `step`, which a full fine-tune exports first."""
+    """Find the folder of a run's result, or of an earlier `step`, which a full fine-tune exports first."""
     saved = folder if step is None else folder / ("loras" if run.lora else "exports") / f"step-{step}"
     if run.lora is None and step is not None and not saved.exists():
         if exported_step(run, folder) == step:
@@ -71,6 +71,6 @@ def saved_result(run: RunConfig, folder: Path, step: int | None) -> Path:
     expected = [lora_path(saved, name) for name in run.exported_adapters()] if run.lora else [saved / run.partition]
     if not all(path.exists() for path in expected):
         steps = list(saved_steps(run, folder))
-        mend = f"Choose a step from: {', '.join(map(str, steps))}." if steps else "Train first."
-        raise CheckpointError(f"{saved} holds no result. {mend}")
+        fix = f"Choose a step from: {', '.join(map(str, steps))}." if steps else "Train first."
+        raise CheckpointError(f"{saved} contains no result. {fix}")
     return saved

@@ -56,9 +56,9 @@ def train(
     callback: Callback | None = None,
     on_start: Callable[[], object] | None = None,
 ) -> TrainResult:
-    """Train from a YAML file, a dict or a RunConfig, resuming if `output_dir` holds a checkpoint.
+    """Train from a YAML file, a dict or a RunConfig, resuming if `output_dir` has a checkpoint.
 
-    `callback` follows each step. `on_start` comes just before the first, until when an abort loses no training.
+    `callback` is called after each step. `on_start` is called just before the first; until then an abort loses nothing.
     """
     run = load_launched_config(config, overrides)
     folder = Path(run.output_dir)

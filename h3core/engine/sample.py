@@ -97,7 +97,7 @@ def sample(
 def find_results(
     run: RunConfig, folder: Path, steps: Sequence[Step | None]
 ) -> tuple[dict[int, Path | None], int | None]:
-    """Each step's folder, in the order given, with None for the base; and the best step, if that was asked for."""
+    """Find each step's folder (None for the base) in the order given, and the best step if that was asked for."""
     if not steps:
         raise ConfigError("step", "is empty. Give a step.")
     results: dict[int, Path | None] = {}
@@ -111,7 +111,7 @@ def find_results(
 def checked_scales(run: RunConfig, results: Mapping[int, Path | None], scales: Sequence[float]) -> list[float]:
     if scales and (run.lora is None or not any(results)):
         problem = "scales the run's LoRA, and a full fine-tune or step 0 has none."
-        raise ConfigError("--lora-scale", f"{problem} For a further LoRA, put it after that one's --lora.")
+        raise ConfigError("--lora-scale", f"{problem} To scale an added LoRA, put this flag after its --lora.")
     if not all(map(math.isfinite, scales)):
         raise ConfigError("--lora-scale", f"must be finite, got {list(scales)}.")
     return list(dict.fromkeys(scales)) or [1.0]
@@ -156,7 +156,7 @@ def validate_at(trainer: BasicTrainer, step: int, scale: float) -> None:
 def write_comparison(
     path: Path, cells: Mapping[Variant, list[Cell]], steps: Sequence[int], scales: Sequence[float], best: int | None
 ) -> Path:
-    """A column for each step, and a row for each strength."""
+    """Write a picture with a column for each step, and a row for each strength."""
 
     def labelled(step: int, scale: float) -> tuple[str, list[Cell]]:
         if step == 0:
@@ -176,5 +176,5 @@ def added_lora(lora: str | Mapping[str, Any], qkv: Qkv | None) -> FrozenAdapterC
 
 
 def unused(root: Path) -> Path:
-    """A new numbered folder, so that earlier samples stay."""
+    """Choose a new numbered folder, so that earlier samples stay."""
     return next(path for number in itertools.count(1) if not (path := root / f"{number:03d}").exists())

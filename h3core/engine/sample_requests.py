@@ -13,7 +13,7 @@ SAMPLE_ALIKE = ("audio_video", "video_only")  # any other class may sample in a 
 
 
 def model_of(trainer: TrainerConfig) -> object:
-    """Equal for trainers that make the same of the same request."""
+    """Return a value that is equal for trainers that make the same sample from the same request."""
     if trainer.trainer_name not in SAMPLE_ALIKE:
         return trainer.name
     attn_config = trainer.validation_attn_config or trainer.attn_config
@@ -43,7 +43,7 @@ def assign_prompts(run: RunConfig, prompts: Sequence[str | Mapping[str, Any]]) -
     for trainer in sorted(run.trainers, key=lambda trainer: not trainer.validation_prompts):
         model, settings = model_of(trainer), settings_of(trainer)
         is_covered = not trainer.validation_prompts and any(model == other for other, _, _ in sampled)
-        if is_covered or run.trains_helper(trainer):  # no result holds a helper
+        if is_covered or run.trains_helper(trainer):  # no result contains a helper
             trainer.validation_prompts = []
         else:
             wanted = prompts or trainer.validation_prompts

@@ -62,7 +62,7 @@ class StepReporter:
     def read_from_device(
         self, outcomes: list[Outcome], norms: Mapping[ScheduledOptimizer, torch.Tensor]
     ) -> tuple[list[Outcome], dict[str | None, float]]:
-        """The outcomes and the gradients' norms as numbers. On one process this is the step's only wait."""
+        """Turn the outcomes and the gradients' norms into numbers. On one process this is the step's only wait."""
         tensors = [value for outcome in outcomes for value in outcome.figures.values() if torch.is_tensor(value)]
         tensors = [tensor.to(self.device, torch.float32).mean() for tensor in (*norms.values(), *tensors)]
         numbers = iter(torch.stack(tensors).tolist() if tensors else ())

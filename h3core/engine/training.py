@@ -36,7 +36,7 @@ VALIDATED = "validation/last_step.json"
 
 
 class Training:
-    """A run between its steps. Only the first process writes files, but for each one's shard of a checkpoint."""
+    """A run between its steps. Only the first process writes files, except for the shards of a checkpoint."""
 
     def __init__(
         self, assembly: Assembly, optimization: Optimization, provenance: dict[str, Any], live_report: LiveReport

@@ -21,7 +21,7 @@ GRID_CLIPS = 8
 
 @contextmanager
 def evaluating(trainer: BasicTrainer) -> Iterator[None]:
-    """Afterwards each module has the mode it had: a frozen teacher stays without dropout."""
+    """Switch to validation. Afterwards each module has its earlier mode, so a frozen teacher stays without dropout."""
     modules = (trainer, trainer.transformer)
     modes = {part: part.training for module in modules for part in module.modules()}
     try:
@@ -57,7 +57,7 @@ def validate(trainers: Sequence[BasicTrainer], step: int, final: bool) -> None:
 
 
 def show_training_clips(trainer: BasicTrainer) -> None:
-    """A grid of the data as the encoders got it; without the footage, as the VAEs decode it."""
+    """Show a grid of the data as the encoders got it. If the footage is missing, the VAEs decode it."""
     items, shared = trainer.survey.train, trainer.shared_modules
     picks = range(0, len(items), max(1, len(items) // GRID_CLIPS))[:GRID_CLIPS]
     folder, titles = trainer.gallery.folder / trainer.name, []
@@ -77,4 +77,4 @@ def show_training_clips(trainer: BasicTrainer) -> None:
             grid = trainer.make_image_into_grid(titles, clips)
             trainer.gallery.picture(f"{trainer.name}/training_clips", folder / "training_clips.png", grid, 0)
     if items and not titles:
-        logger.info("Trainer '%s' gets no grid of its clips: neither the footage nor the VAEs are here.", trainer.name)
+        logger.info("Trainer '%s' shows no grid of its clips: the footage and the VAEs are both missing.", trainer.name)

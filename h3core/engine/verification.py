@@ -45,7 +45,7 @@ class Finding(NamedTuple):
 
 
 def verify(model: str, folder: Path, overrides: Sequence[str] = ()) -> list[Finding]:
-    """`folder` takes the clips, the cache and a run. A check that raises has failed, and the others go on."""
+    """Run the checks, with their clips, cache and run in `folder`. A check that raises fails, and the others go on."""
     trainer = {"trainer_name": "audio_video", "dataset_name": folder / "clips", "num_frames": 22}
     trainer |= {"aspect_buckets": False, "attn_config": {"mlp": "chunked"}}
     values = {"pretrained_model_name_or_path": model, "output_dir": folder / "run", "cache_dir": folder / "cache"}
@@ -81,7 +81,7 @@ def against_stock(config: RunConfig) -> Iterator[Finding]:
     blueprint, _ = prepared(config)
     source = open_transformer(config, blueprint.model)
     if source.time_table is not None:
-        yield Finding("blocks", None, "the stock class cannot hold a pruned file")
+        yield Finding("blocks", None, "the stock class cannot load a pruned file")
         yield Finding("fold", None, "a pruned file is folded already")
         return
     blueprint.transformer.proj_in.to_empty(device=blueprint.device)  # where the inputs go
@@ -136,7 +136,7 @@ def train_and_reload(config: RunConfig) -> Iterator[Finding]:
 
 
 def judge_memory(plan: Plan, allocated: int, device: torch.device) -> Finding:
-    """Hold the plan against the tensors' real peak, and on a GPU the allocator's fragments against the margin."""
+    """Compare the plan with the tensors' real peak, and on a GPU the allocator's fragments with the margin."""
     allowed = PLAN_TOLERANCE * allocated + (WORKSPACES if device.type == "cuda" else 0)
     passed = abs(plan.device_bytes - allocated) <= allowed
     reserved = peak_reserved_gib(device) * GIB
@@ -166,7 +166,7 @@ def predictions(blueprint: Blueprint, base: bool = False) -> torch.Tensor:
 
 
 def difference_of_files(folder: Path, head_dim: int) -> float:
-    """Between the updates that diffusers' and ComfyUI's LoRA file make to random inputs, as a share of their size."""
+    """Measure the relative difference between what diffusers' and ComfyUI's LoRA file do to random inputs."""
     path = lora_path(folder, "default")
     ours, comfyui = (read_lora(file, None, head_dim)[0] for file in (path, path.with_name(COMFYUI_FILE)))
     probes = {name: torch.randn(pair.down.shape[1]) for name, pair in ours.items()}

@@ -65,7 +65,7 @@ def test_all_advice_applies_and_fits_when_followed(make_config):
     budget = f"memory.budget_gib={0.7 * plan().device_bytes / GIB}"
     follow = {
         r"memory\.budget_gib: ([\d.]+)\.": "memory.budget_gib={}",
-        r"memory\.keep on (auto)\.": "memory.keep={}",
+        r"memory\.keep set to (auto)\.": "memory.keep={}",
         r"attn_config\.mlp: (chunked)": "trainers.0.attn_config.mlp={}",
         r"num_frames of (\d+)": "trainers.0.num_frames={}",
         r"resolution of (\[.*\])": "trainers.0.resolution={}",

@@ -42,7 +42,7 @@ def test_other_weights_under_the_same_path_are_refused(config, checkpoint, tmp_p
     weights = {name: weight.clone() for name, weight in load_file(file).items()}
     weights[max(weights)].view(-1)[3] += 1e-3
     save_file(weights, file)
-    with pytest.raises(ConfigError, match=r"transformer_path: .* holds other weights"):
+    with pytest.raises(ConfigError, match=r"transformer_path: .* has different weights"):
         train(config(transformer_path=tmp_path / "base", max_train_steps=3))
     assert contents(tmp_path / "run") == before
 
@@ -101,16 +101,16 @@ def test_a_run_starts_again_over_its_loras_only_if_its_first_save_was_cut_off(co
     with pytest.raises(KeyboardInterrupt):
         train(config(), callback=lambda progress: progress.step == 2 and interrupt())
     shutil.rmtree(tmp_path / "run" / "checkpoints")
-    with pytest.raises(ConfigError, match=r"holds a result \(loras\) but no checkpoint"):
+    with pytest.raises(ConfigError, match=r"has a result \(loras\) but no checkpoint"):
         train(config())
 
 
 def test_a_new_folder_goes_on_from_an_earlier_step(config, tmp_path):
     first = train(config(max_train_steps=3))
     before, earlier = contents(first.output_dir), first.checkpoint.with_name("step-2")
-    with pytest.raises(ConfigError, match="lies in output_dir"):
+    with pytest.raises(ConfigError, match="is inside output_dir"):
         train(config(max_train_steps=3, resume_from_checkpoint=earlier))
-    with pytest.raises(ConfigError, match=r"no whole checkpoint.*step-2"):
+    with pytest.raises(ConfigError, match=r"not a complete checkpoint.*step-2"):
         train(config(resume_from_checkpoint=earlier.with_name("step-1"), output_dir=tmp_path / "branch"))
     branch = train(config(max_train_steps=3, resume_from_checkpoint=earlier, output_dir=tmp_path / "branch"))
     torch.testing.assert_close(*(load_file(run.loras["default"]) for run in (first, branch)), rtol=0, atol=0)

@@ -72,7 +72,7 @@ class Optimization:
                 local(weight).copy_(self.masters[name])
 
     def evaluation_weights(self) -> dict[str, torch.Tensor]:
-        """What is validated and exported in the place of masters: their EMA, or a schedule-free optimizer's average."""
+        """Return the weights to validate and export in place of the masters: the EMA, or a schedule-free average."""
         if self.averages:
             return self.averages
         return {
@@ -81,7 +81,7 @@ class Optimization:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """A scope in which the masters and the model hold the evaluation weights."""
+        """A scope in which the masters and the model contain the evaluation weights."""
         pairs = [(self.masters[name].detach(), weight) for name, weight in self.evaluation_weights().items()]
         try:
             with swapped(pairs):

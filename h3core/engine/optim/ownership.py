@@ -35,7 +35,7 @@ class Assignment:
 
 
 def assign_weights(run: RunConfig, model: ConfigurableH3Transformer, names: Iterable[str]) -> list[Assignment]:
-    """The run's optimizer, if any weight is left to it, and then the trainers' own."""
+    """List the optimizers with their weights: first the run's, if any weight is left for it, then the trainers'."""
     left, assignments = list(names), []
     for index, trainer in enumerate(run.trainers):
         if trainer.optimizer is None:
@@ -48,9 +48,7 @@ def assign_weights(run: RunConfig, model: ConfigurableH3Transformer, names: Iter
     if left:
         return [Assignment(None, run.optimizer, group_weights(run.optimizer, left)), *assignments]
     if run.optimizer != OptimizerConfig():
-        raise ConfigError(
-            "optimizer", "has no effect, since the trainers' own optimizers have every weight. Remove it."
-        )
+        raise ConfigError("optimizer", "has no effect: the trainers' own optimizers train all weights. Remove it.")
     return assignments
 
 
@@ -62,8 +60,8 @@ def weights_of(trainer: TrainerConfig, run: RunConfig, model: ConfigurableH3Tran
         weights = [name for name in names if marker in name]
         sharing = [name for name, parts in others.items() if marker in parts]
         if weights and sharing:
-            mend = "Give each trainer its own, or leave it to the run's optimizer."
-            raise ConfigError("optimizer", f"cannot own {label}, which trainer '{sharing[0]}' trains too. {mend}")
+            fix = "Give each trainer a separate one, or remove this optimizer so that the run's trains it."
+            raise ConfigError("optimizer", f"cannot own {label}, which trainer '{sharing[0]}' trains too. {fix}")
         own += weights
     if not own:
         raise ConfigError(
@@ -74,7 +72,7 @@ def weights_of(trainer: TrainerConfig, run: RunConfig, model: ConfigurableH3Tran
 
 
 def parts_of(trainer: TrainerConfig, model: ConfigurableH3Transformer) -> dict[str, str]:
-    """A trainer's adapters and processors in words, by what marks their weights' names."""
+    """Describe a trainer's adapters and processors. Each key is the text that marks the names of its weights."""
     parts = {
         f"{found.name}.": f"the processor {found.spec.type}"
         for found in model.installed_processors(trainer.attn_config)
@@ -92,7 +90,9 @@ def group_weights(config: OptimizerConfig, names: list[str]) -> list[WeightGroup
             try:
                 chosen = select([group.pattern], left, main_blocks_first=False)
             except ConfigError as error:
-                raise ConfigError("pattern", f"among the trained parameters left, {error.problem}") from None
+                raise ConfigError(
+                    "pattern", f"among the trained parameters that no earlier group has, {error.problem}"
+                ) from None
         options = {} if group.weight_decay is None else {"weight_decay": group.weight_decay}
         groups.append(WeightGroup(group.learning_rate, options, chosen))
         for name in chosen:

@@ -43,7 +43,7 @@ class ScheduledOptimizer:
 
     @property
     def owner(self) -> str | None:
-        """The name of the trainer whose own it is."""
+        """The name of the trainer that owns this optimizer, or None for the run's."""
         return self.trainer.name if self.trainer else None
 
     def own_step(self, step: int) -> int:

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 CHECKPOINT_VERSION = 2
 STATE = "state.json"
 OUR_FILES = re.compile(r"state\.json|(part\d+-)?tensors(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-CONFIGURED = {"params", "lr", "betas", "eps", "weight_decay", "fused", "foreach"}  # the config's word stands
+CONFIGURED = {"params", "lr", "betas", "eps", "weight_decay", "fused", "foreach"}  # these always come from the config
 
 
 def stem_of(part: int) -> str:
@@ -58,7 +58,7 @@ class Checkpoint:
         return pieces[0] if len(pieces) == 1 else pieces[0].new_empty(sum(map(len, pieces)), *pieces[0].shape[1:])
 
     def read(self, name: str, shard: int = 0, shards: int = 1) -> torch.Tensor:
-        """A tensor, or the rows that one of `shards` processes holds of it. Only those rows are read."""
+        """Read a tensor, or only the rows that belong to one of `shards` processes."""
         if not self.meta_tensor(name).ndim:
             return self.parts[0][name].clone()
         size, position, pieces = -(-len(self.meta_tensor(name)) // shards), 0, []
@@ -68,7 +68,7 @@ class Checkpoint:
         return torch.cat(pieces)
 
     def evaluated(self, name: str, averaged: bool = True) -> torch.Tensor:
-        """A trained weight as it is exported: its average, if the checkpoint has one and it is wanted."""
+        """Read a trained weight as it is exported: its average, if the checkpoint has one and it is wanted."""
         return self.read(f"ema/{name}" if averaged and f"ema/{name}" in self.parts[0] else f"weights/{name}")
 
 
@@ -78,7 +78,7 @@ def is_unnamed(path: Path) -> bool:
 
 
 def step_of(folder: Path) -> int:
-    """By its name, or else by its state. 0 for one that was not finished."""
+    """Find a folder's step from its name, or else from its state. Return 0 for an unfinished checkpoint."""
     if not folder.name.endswith(PARTIAL):
         return int(folder.name.removeprefix("step-"))
     step = read_record(folder / STATE).get("step")
@@ -86,7 +86,7 @@ def step_of(folder: Path) -> int:
 
 
 def all_checkpoints(root: Path) -> list[Path]:
-    """Our checkpoint folders, those without their name too, oldest first."""
+    """List our checkpoint folders, oldest first, including those that could not be renamed."""
     return sorted([*filter(is_unnamed, root.glob(f".*{PARTIAL}")), *numbered(root)], key=step_of)
 
 
@@ -109,13 +109,13 @@ def give_name(partial: Path) -> Path:
 
 
 def numbered(root: Path) -> list[Path]:
-    """Our checkpoint folders, oldest first."""
+    """List the folders that are named `step-N`, oldest first."""
     found = (path for path in root.glob("step-*") if re.fullmatch(r"step-\d+", path.name) and path.is_dir())
     return sorted(found, key=step_of)
 
 
 def open_whole(folder: Path, processes: Processes) -> Checkpoint | None:
-    """The checkpoint in `folder`, or None if it is damaged. The processes share the checking of its files."""
+    """Open the checkpoint in `folder`, or return None if it is damaged. The processes share the checking."""
     state = read_record(folder / STATE)
     version = state.get("format_version")
     if isinstance(version, int) and version > CHECKPOINT_VERSION:
@@ -137,7 +137,7 @@ def newest_whole(root: Path, processes: Processes) -> Checkpoint | None:
             return Checkpoint(place, checkpoint.state)
         if checkpoint:
             return checkpoint
-        logger.warning("Passing over the damaged checkpoint %s.", folder)
+        logger.warning("Skipping the damaged checkpoint %s.", folder)
     return None
 
 
@@ -149,7 +149,7 @@ def save(
     processes: Processes,
     state_tensors: Mapping[str, torch.Tensor],
 ) -> Checkpoint:
-    """Write a checkpoint, from every process. It holds no frozen weights of the base.
+    """Write a checkpoint, from every process. It contains no frozen weights of the base.
 
     `extra` are the trainers' and processors' weights, and `state_tensors` the tensors that `state` refers to.
     """
@@ -228,7 +228,7 @@ def restore(
 
 
 def pack_optimizer(optimizer: ScheduledOptimizer, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
-    """An optimizer's state by its weights' names, and what it has added to its groups."""
+    """Pack an optimizer's state by its weights' names, and what it has added to its groups."""
     state, names = optimizer.optimizer.state_dict(), list(optimizer.masters)
     groups = [{key: value for key, value in group.items() if key not in CONFIGURED} for group in state["param_groups"]]
     return {

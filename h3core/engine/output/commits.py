@@ -1,4 +1,4 @@
-"""The commits on the hub that a run began with. It keeps to them when it is resumed, sampled or exported."""
+"""The commits on the hub that a run began with. It uses the same ones when it is resumed, sampled or exported."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from h3core.weights.commits import COMMIT, chosen_commits, using_commits
 
 
 def using_recorded_commits(config: RunConfig, folder: Path) -> AbstractContextManager[None]:
-    """The scope in which the run in `folder` reads from the hub."""
+    """Return a scope in which the hub is read at the commits that the run in `folder` began with."""
     # A copy of a run often lacks the hidden marker, so its checkpoints have the commits too.
     files = [folder / RUN_MARKER, *(path / STATE for path in reversed(all_checkpoints(folder / "checkpoints")))]
     if config.resume_from_checkpoint:
@@ -27,7 +27,7 @@ def using_recorded_commits(config: RunConfig, folder: Path) -> AbstractContextMa
 
 
 def check_same_commits(processes: Processes) -> None:
-    """Each process asks the hub for itself. They must not go on with different weights."""
+    """Refuse to go on if the processes found different commits. Each one asks the hub separately."""
     everyone = gather(chosen_commits()) if processes.count > 1 else []
     for label in {label for commits in everyone for label in commits}:
         if len(found := {commits[label] for commits in everyone if label in commits}) > 1:

@@ -41,14 +41,14 @@ def lora_path(folder: Path, adapter: str) -> Path:
 
 
 def comfyui_name(run_folder: Path, adapter: str, step: int) -> str:
-    """A name for a step's ComfyUI file that stays its own among those of other steps and runs."""
+    """Name a step's ComfyUI file so that it differs from those of other steps and runs."""
     run = run_folder.name.encode(errors="replace")[:MOST_NAME_BYTES].decode(errors="ignore").lstrip(".")
     name = run if adapter == DEFAULT_ADAPTER else f"{run}-{adapter}"
     return f"{name}-step-{step:06d}.safetensors"
 
 
 def describe(config: RunConfig, step: int) -> dict[str, Any]:
-    """What exports say about themselves. They get shared, so a local base goes by its last name alone."""
+    """Build an export's metadata. Exports get shared, so a local base is named without its folders."""
     base, single = (
         name and (Path(name).name if os.path.isabs(name) else name)
         for name in (config.pretrained_model_name_or_path, config.transformer_path)
@@ -71,7 +71,7 @@ def describe(config: RunConfig, step: int) -> dict[str, Any]:
 def export(
     assembly: Assembly, read: Callable[[str], torch.Tensor], folder: Path, step: int, named: bool = False
 ) -> None:
-    """Write what the run has learned, but for its helpers, to `folder`.
+    """Write what the run has learned, except for its helpers, to `folder`.
 
     `read` gives a trained weight whole, in float32. LoRAs stay so; the transformer has the dtypes it ran in.
     `named` adds the ComfyUI files that are named by run and step.
@@ -104,7 +104,7 @@ def export(
 
 
 def measure_merges(assembly: Assembly, folder: Path) -> list[Merge]:
-    """How much of each LoRA that was exported to `folder` would survive ComfyUI's merge."""
+    """Measure how much of each LoRA that was exported to `folder` would survive ComfyUI's merge."""
     loras = {name: read_lora(lora_path(folder, name))[0] for name in assembly.config.exported_adapters()}
     measured = {name: measure_survival(lora, assembly.source) for name, lora in loras.items()}
     return [Merge(name, *survival) for name, survival in measured.items() if survival]
@@ -115,7 +115,7 @@ def exported_weights(assembly: Assembly) -> dict[str, torch.Tensor]:
 
 
 def without_helpers(tensors: Mapping[str, torch.Tensor], config: RunConfig) -> dict[str, torch.Tensor]:
-    """Less the tensors of trainers that only train a helper, such as a critic's head."""
+    """Leave out the tensors of trainers that only train a helper, such as a critic's head."""
     prefixes = tuple(f"trainers.{trainer.name}." for trainer in config.trainers if config.trains_helper(trainer))
     return {name: tensor for name, tensor in tensors.items() if not name.startswith(prefixes)}
 
@@ -150,7 +150,7 @@ def write_transformer(
 
 
 def exported_step(config: RunConfig, folder: Path) -> int:
-    """The step whose result `folder` holds."""
+    """Find the step whose result is in `folder`."""
     if config.lora is None:
         return int((read_json(folder / config.partition / "h3core.json") or {}).get("step", 0))
     files = [lora_path(folder, name) for name in config.exported_adapters()] or [folder / EXTRA_FILE]

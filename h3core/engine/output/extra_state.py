@@ -20,7 +20,7 @@ Modules = Mapping[str, torch.nn.Module]  # by the key of their state
 
 
 def pack_extra_state(modules: Modules, tensors: dict[str, torch.Tensor], rank: int = 0) -> dict[str, Any]:
-    """This process's state as JSON, with its tensors moved to `tensors`."""
+    """Pack this process's state as JSON, with its tensors moved to `tensors`."""
     packed = {}
     for key, module in modules.items():
         if type(module).set_extra_state is torch.nn.Module.set_extra_state:
@@ -30,7 +30,7 @@ def pack_extra_state(modules: Modules, tensors: dict[str, torch.Tensor], rank: i
 
 
 def gather_extra_state(modules: Modules, processes: Processes) -> tuple[list[Any], dict[str, torch.Tensor]]:
-    """Every process's packed state, by rank, and the tensors of them all."""
+    """Gather every process's packed state, by rank, and the tensors of them all."""
     if not modules:
         return [], {}
 
@@ -48,7 +48,7 @@ def restore_extra_state(checkpoint: Checkpoint, modules: Modules, processes: Pro
     by_rank = checkpoint.state.get("extra_state") or [{}]
     if by_rank != [{}] and len(by_rank) != processes.count:
         logger.info(
-            "The trainers' own state was saved by %d process(es), and now serves %d.", len(by_rank), processes.count
+            "The trainers' own state was saved by %d process(es), and is now used by %d.", len(by_rank), processes.count
         )
     saved = by_rank[processes.rank % len(by_rank)]
     for key, module in modules.items():
@@ -57,6 +57,6 @@ def restore_extra_state(checkpoint: Checkpoint, modules: Modules, processes: Pro
         elif f"weights/{key}" in checkpoint.parts[0]:  # version 1 kept a lone tensor among the weights
             module.set_extra_state(checkpoint.read(f"weights/{key}").to(device))
         else:
-            logger.warning("%s has no %s, so that state starts anew.", checkpoint.folder, key)
+            logger.warning("%s has no %s, so that state is not restored.", checkpoint.folder, key)
     for key in saved.keys() - modules.keys():
-        logger.warning("%s holds %s, which nothing takes back any more.", checkpoint.folder, key)
+        logger.warning("%s contains %s, which no trainer or processor uses any more.", checkpoint.folder, key)

@@ -42,18 +42,18 @@ def check_folder(config: RunConfig) -> None:
         if (path := getattr(config, key)) is not None:
             nearest = next(folder for folder in (Path(path), *Path(path).parents) if os.path.exists(folder))
             if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-                raise ConfigError(key, f"{nearest} is no folder that can be written to. Choose another.")
+                raise ConfigError(key, f"{nearest} is not a folder that you can write to. Choose another.")
     folder = Path(config.output_dir)
     taken = [name for name in OUR_NAMES if (folder / name).exists()]
     if taken and not is_run_folder(folder):
         raise ConfigError(
-            "output_dir", f"{folder} holds {taken[0]}, which h3core did not write. Choose another folder."
+            "output_dir", f"{folder} contains {taken[0]}, which h3core did not write. Choose another folder."
         )
 
 
 @contextmanager
 def owning(config: RunConfig) -> Iterator[None]:
-    """The system frees the lock when its process dies, so a dead run never blocks the next."""
+    """Lock the output folder. The system frees the lock when its process dies, so a dead run never blocks the next."""
     folder = Path(config.output_dir)
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock")
@@ -77,7 +77,7 @@ def begin(config: RunConfig, finished: bool) -> str:
         if not is_unnamed(leftover):
             remove(leftover)
     if finished and (folder / "config.yaml").exists():  # it goes on describing what was trained
-        logger.info("This run is finished already. Raise max_train_steps to go on, or choose another output_dir.")
+        logger.info("This run has already finished. Raise max_train_steps to continue, or choose another output_dir.")
     else:
         with SideFiles().writing(folder / "config.yaml"):
             write_text(folder / "config.yaml", config_text(config))
@@ -85,7 +85,7 @@ def begin(config: RunConfig, finished: bool) -> str:
 
 
 def config_text(config: RunConfig) -> str:
-    """A trainer's seed that follows the run's is left open, so that it still follows it in a copy."""
+    """Write the config as YAML. A trainer's seed that comes from the run's is left unset, so a copy can change it."""
     values = to_plain(config)
     for index, trainer in enumerate(values["trainers"]):
         trainer["seed"] = None if trainer["seed"] == config.seed + index else trainer["seed"]
@@ -93,8 +93,8 @@ def config_text(config: RunConfig) -> str:
 
 
 def note(config: RunConfig, **steps: int | None) -> None:
-    """Record in the marker the step whose `result` is whole or whose `first_save` is under way, or the last
-    one that left `unsaved_loras` before the first checkpoint.
+    """Record steps in the marker: `result` (its export is complete), `first_save` (its checkpoint is being written),
+    or `unsaved_loras` (the last one that wrote LoRAs before the first checkpoint).
     """
     marker = Path(config.output_dir, RUN_MARKER)
     write_json(marker, read_record(marker) | steps)
@@ -115,7 +115,7 @@ def recover_result(config: RunConfig) -> bool:
 
 
 def identity(config: RunConfig) -> dict[str, Any]:
-    """The settings without which saved state means something else. Any other may change between runs."""
+    """Collect the settings that must stay the same when a run is resumed. Any other may change."""
     values: dict[str, Any] = {
         "output_dir": config.output_dir,  # what other paths are compared from, if the project has moved
         "pretrained_model_name_or_path": config.pretrained_model_name_or_path,
@@ -143,15 +143,15 @@ def identity(config: RunConfig) -> dict[str, Any]:
 
 
 def optimizer_identity(section: str, config: OptimizerConfig) -> dict[str, Any]:
-    # The options' values may change, but turning one on or off, such as amsgrad, changes what the state holds.
+    # The options' values may change, but turning one on or off, such as amsgrad, changes what the state contains.
     options = {key for key, value in config.options.items() if value} - CONFIGURED
     return {f"{section}.name": config.name, f"{section}.options": sorted(options)}
 
 
 def check_nothing_is_lost(config: RunConfig) -> Path | None:
-    """Without a checkpoint a run starts anew. That is harmless only for the same run, cut off before its first one.
+    """Refuse to start from step 0 in a folder that has results, unless the same run stopped before a checkpoint.
 
-    Another run that was cut off so early may have left the LoRAs of its validations. Then their folder is returned.
+    Another run that stopped so early may have left the LoRAs of its validations. Then their folder is returned.
     """
     folder = Path(config.output_dir)
     results = [name for name in (LORA_FILE, "adapters", *PARTITIONS, "loras") if (folder / name).exists()]
@@ -163,8 +163,8 @@ def check_nothing_is_lost(config: RunConfig) -> Path | None:
     if are_unsaved and not same_run and marker.get("unsaved_loras"):
         return folder / "loras"
     if results and not (same_run and are_unsaved):
-        mend = "Choose another folder; lora.path goes on from a LoRA."
-        raise ConfigError("output_dir", f"{folder} holds a result ({results[0]}) but no checkpoint to resume. {mend}")
+        fix = "Choose another folder. To continue training a LoRA, set lora.path to it."
+        raise ConfigError("output_dir", f"{folder} has a result ({results[0]}) but no checkpoint to resume. {fix}")
     return None
 
 
@@ -177,7 +177,7 @@ def set_aside(loras: Path) -> None:
 
 
 def seen_from(folder: str, value: Any) -> Any:
-    """A path as it leads from `folder`. Other values stay as they are."""
+    """Make a path relative to `folder`. Other values stay as they are."""
     if isinstance(value, str) and os.path.isabs(value) and Path(value).drive == Path(folder).drive:
         return Path(os.path.relpath(value, folder))
     return value
@@ -191,15 +191,15 @@ def is_same_setting(saved: Any, saved_in: str, value: Any, output_dir: str) -> b
 
 
 def check_continues(config: RunConfig, checkpoint: Checkpoint) -> None:
-    mend = "Change it back, or choose another output_dir."
+    fix = "Change it back, or choose another output_dir."
     in_version_1 = {f"trainers.{index}.optimizer": "the run's" for index in range(len(config.trainers))}
     saved = in_version_1 | checkpoint.state["identity"]
     for key, value in identity(config).items():
         if key == "output_dir" or key not in saved:
             continue
         if not is_same_setting(saved[key], saved["output_dir"], value, config.output_dir):
-            raise ConfigError(key, f"is {value!r}, but {checkpoint.folder} was trained with {saved[key]!r}. {mend}")
+            raise ConfigError(key, f"is {value!r}, but {checkpoint.folder} was trained with {saved[key]!r}. {fix}")
     if checkpoint.step > config.max_train_steps:
         raise ConfigError(
-            "max_train_steps", f"is {config.max_train_steps}, but {checkpoint.folder} is past that. {mend}"
+            "max_train_steps", f"is {config.max_train_steps}, but {checkpoint.folder} is from a later step. {fix}"
         )

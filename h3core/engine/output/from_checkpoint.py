@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 def export_checkpoint(config: RunConfig, folder: Path, destination: Path) -> None:
-    """Write what the run would have exported at the checkpoint in `folder`, less a `save_model`'s own files."""
+    """Write what the run would have exported at the checkpoint in `folder`, except the files of `save_model`."""
     checkpoint = checkpoints.open_whole(folder, Processes())
     if checkpoint is None:
         raise CheckpointError(f"{folder} is damaged. Choose another step.")

@@ -1,4 +1,4 @@
-"""Know a run's folder, also after it was copied or moved."""
+"""Recognise a run's folder, also after it was copied or moved."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def read_record(file: Path) -> dict[str, Any]:
 
 
 def recorded_place(folder: Path) -> str | None:
-    """The `output_dir` under which the run in `folder` last ran, by its marker or else by a checkpoint."""
+    """Find the `output_dir` under which the run in `folder` last ran, by its marker or else by a checkpoint."""
     place = read_record(folder / RUN_MARKER).get("output_dir")
     for file in () if place else sorted(folder.glob("checkpoints/step-*/state.json"), key=os.path.getmtime):
         if isinstance(identity := read_record(file).get("identity"), dict):
@@ -31,27 +31,27 @@ def recorded_place(folder: Path) -> str | None:
 
 
 def is_run_folder(folder: Path) -> bool:
-    """A copy often lacks the hidden marker, so our checkpoints count too."""
+    """Tell whether h3core wrote this folder. A copy often lacks the hidden marker, so our checkpoints count too."""
     return (folder / RUN_MARKER).exists() or recorded_place(folder) is not None
 
 
 def in_its_place(values: dict[str, Any], path: Path) -> dict[str, Any]:
-    """The values of a config file. If that is the own config of a run that was copied or moved, they follow it there.
+    """If `path` is the config.yaml of a run that was copied or moved, point its paths to the new place.
 
-    An `output_dir` that somebody has changed in the file stands.
+    An `output_dir` that somebody has changed in the file is kept.
     """
     folder, written = Path(os.path.abspath(path)).parent, values.get("output_dir")
     if path.name != "config.yaml" or not isinstance(written, str) or not is_run_folder(folder):
         return values
     if written != (recorded_place(folder) or written) or (os.path.exists(written) and folder.samefile(written)):
         return values
-    logger.info("This run has moved from %s, and goes on in %s.", written, folder)
+    logger.info("This run has moved from %s, and continues in %s.", written, folder)
     moved: dict[str, Any] = follow(values, written, folder)
     return moved | {"output_dir": str(folder)}
 
 
 def follow(value: Any, old: str, new: Path) -> Any:
-    """Point each path that is gone at its like beside the run's new place, where that exists."""
+    """Replace each missing path with the same relative path from the run's new place, if that exists."""
     if isinstance(value, dict):
         return {key: follow(item, old, new) for key, item in value.items()}
     if isinstance(value, list):

@@ -41,7 +41,7 @@ def write_model_card(config: RunConfig, folder: Path, about: Mapping[str, Any]) 
         header["base_model"] = base
     if base != MINI:
         header |= {"license": "other", "license_name": "minimax-h3-community-license", "license_link": LICENCE_PAGE}
-    # One line of JSON in an indented block, so that a trigger word stays text whatever it holds.
+    # One line of JSON in an indented block, so that a trigger word stays text whatever it contains.
     facts = [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in about.items()]
     parts = [
         f"---\n{yaml.safe_dump(header)}---\n{MARK}\n",
@@ -54,7 +54,7 @@ def write_model_card(config: RunConfig, folder: Path, about: Mapping[str, Any]) 
     if (folder / EXTRA_FILE).exists():
         parts.append(
             f"The run also trained the weights in `{EXTRA_FILE}`, which belong to its own trainers or processors. "
-            "diffusers and ComfyUI do not load them, so only `h3core sample` plays the whole result.\n"
+            "diffusers and ComfyUI do not load them, so only `h3core sample` uses the complete result.\n"
         )
     if base != MINI:
         parts.append(LICENCE)
@@ -89,7 +89,7 @@ def loading_code(config: RunConfig, base: str) -> list[str]:
 
 
 def push(config: RunConfig) -> None:
-    """A new repository is private. Checkpoints, logs and the config, which holds local paths, stay here."""
+    """Upload the result. A new repository is private. Checkpoints, logs and the config (local paths) stay here."""
     try:
         repo = huggingface_hub.create_repo(
             config.hub_model_id or Path(config.output_dir).name, private=True, exist_ok=True

@@ -18,7 +18,7 @@ SMALL = 256  # elements
 
 
 def pack_value(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
-    """`value` as JSON, with its tensors moved to `tensors` under keys that start with `name`."""
+    """Convert `value` to JSON, with its tensors moved to `tensors` under keys that start with `name`."""
 
     def pack_all(items: Any) -> list[Any]:
         return [pack_value(item, f"{name}/{index}", tensors) for index, item in enumerate(items)]
@@ -45,7 +45,7 @@ def pack_value(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
         tag = "$ordered_dict" if isinstance(value, OrderedDict) else "$dict"
         return {tag: pack_all([key, item] for key, item in value.items())}
     raise CheckpointError(
-        f"{name} holds a {type(value).__name__}, which cannot be saved without pickling. Give tensors, arrays, "
+        f"{name} holds a {type(value).__name__}, which cannot be saved without pickling. Use only tensors, arrays, "
         "numbers, text or bytes, in lists, tuples, sets, deques and dicts."
     )
 

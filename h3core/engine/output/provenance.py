@@ -38,7 +38,7 @@ TRAINER_KEYS = {field.name for field in dataclasses.fields(TrainerConfig)}
 
 
 def fingerprint(source: DiffusersSource) -> str:
-    """A digest of a base's weights, whatever files they lie in.
+    """Hash a base's weights, no matter how they are split into files.
 
     It reads small tensors whole, and of large ones the start, the middle and the end: any training or merging changes
     those, and all 62 GiB would take minutes.
@@ -56,7 +56,7 @@ def fingerprint(source: DiffusersSource) -> str:
 
 
 def describe_items(items: list[Item]) -> dict[str, dict[str, str]]:
-    """Each item under its file's name, with a short mark for each way in which it can change."""
+    """Describe each item under its file's name, with a short mark for each way in which it can change."""
     described, cuts = {}, Counter[str]()
     for item in items:
         cuts[item.file] += 1
@@ -88,7 +88,7 @@ def flat_settings(values: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def provenance_of(assembly: Assembly) -> dict[str, Any]:
-    """As a checkpoint records it."""
+    """Describe the run's base, settings and items, as a checkpoint records them."""
     blueprint = assembly.blueprint
     settings = dict(flat_settings(to_plain(assembly.config)))
     settings["the number of samples that the processes take at once"] = blueprint.processes.data_size
@@ -103,8 +103,8 @@ def provenance_of(assembly: Assembly) -> dict[str, Any]:
 def check_same_base(config: RunConfig, base: str, checkpoint: Checkpoint) -> None:
     if checkpoint.state.get("provenance", {}).get("base", base) != base:
         key = "transformer_path" if config.transformer_path else "pretrained_model_name_or_path"
-        problem = f"{getattr(config, key)} holds other weights than those that {checkpoint.folder} was trained on."
-        raise ConfigError(key, f"{problem} Put those back, or choose another output_dir.")
+        problem = f"{getattr(config, key)} has different weights from those that {checkpoint.folder} was trained on."
+        raise ConfigError(key, f"{problem} Restore the original weights, or choose another output_dir.")
 
 
 def compare_provenance(config: RunConfig, now: Mapping[str, Any], checkpoint: Checkpoint) -> None:

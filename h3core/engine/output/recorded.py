@@ -1,4 +1,4 @@
-"""A saved result says how it was trained. In sampling its word goes before the config's, which may have changed."""
+"""Sample a saved result with the settings that it was trained with, since the config may have changed."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ Records = Mapping[str, Mapping[str, Any]]  # each trainer's AttnConfig, as plain
 
 
 def adopt_adapters(config: RunConfig, folder: Path | None) -> None:
-    """The ranks, alphas and layers of the LoRAs in `folder`; None for the base. No starting file is needed."""
+    """Take the ranks, alphas and layers from the LoRAs in `folder` (None for the base). No starting file is needed."""
     config.frozen_adapters = [adapter for adapter in config.frozen_adapters if adapter.use != "training"]
     for name, lora in config.adapters_in_use().items():
         lora.path = lora.qkv = lora.path_alpha = None
@@ -38,7 +38,7 @@ def adopt_adapters(config: RunConfig, folder: Path | None) -> None:
 
 
 def adopt_processors(config: RunConfig, folder: Path | None, loras: list[str]) -> None:
-    """Those that change the model, from the export in `folder` and from further LoRA files."""
+    """Take the processors that change the model from the export in `folder` and from further LoRA files."""
     if folder:
         files = sorted((folder / "attn_configs").glob("*.json"))
         adopt(config, {file.stem: read_json(file) or {} for file in files}, folder, also_exact=True)
@@ -49,7 +49,7 @@ def adopt_processors(config: RunConfig, folder: Path | None, loras: list[str]) -
             records = json.loads(read_metadata(file).get("h3core", "{}")).get("attn_configs", {}) if file else {}
             foreign = foreign_types(records)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise CheckpointError(f"The h3core metadata of {name} is damaged ({error!r}). Get it again.") from None
+            raise CheckpointError(f"The h3core metadata of {name} is damaged ({error!r}). Download it again.") from None
         if foreign:  # a file from elsewhere must not choose what is imported
             logger.warning("%s was trained with %s. Set attn_config to sample with it.", name, ", ".join(foreign))
         else:
@@ -63,7 +63,7 @@ def foreign_types(records: Records) -> list[str]:
 
 
 def adopt(config: RunConfig, records: Records, source: Path | str, *, also_exact: bool) -> None:
-    """A trainer takes the record of its name, or else the first. `also_exact` undoes processors that it lacks."""
+    """Give each trainer the record of its name, or else the first. `also_exact` removes processors not in it."""
     for trainer in config.trainers if records else ():
         record, own = records.get(trainer.name, next(iter(records.values()))), trainer.attn_config
         with under(f"the attn_config in {source}"):

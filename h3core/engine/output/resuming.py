@@ -17,12 +17,12 @@ KEY = "resume_from_checkpoint"
 
 
 def checkpoint_to_resume(config: RunConfig, processes: Processes) -> Checkpoint | None:
-    """The newest whole checkpoint in the run's folder, or else the one that the config names. None starts anew."""
+    """Find the newest complete checkpoint in the run's folder, or else the one that the config names, or None."""
     output_dir = Path(config.output_dir)
     if config.resume_from_checkpoint and Path(config.resume_from_checkpoint).resolve().is_relative_to(
         output_dir.resolve()
     ):
-        raise ConfigError(KEY, "lies in output_dir, whose later steps would be overwritten. Give a new output_dir.")
+        raise ConfigError(KEY, "is inside output_dir, whose later steps would be overwritten. Choose a new output_dir.")
     checkpoint = checkpoints.newest_whole(output_dir / "checkpoints", processes)
     if checkpoint is None:
         leftover = folder.check_nothing_is_lost(config)
@@ -39,8 +39,8 @@ def named_checkpoint(path: Path, processes: Processes) -> Checkpoint:
     checkpoint = checkpoints.open_whole(path, processes)
     if checkpoint is None:
         others = checkpoints.numbered(path.parent) or checkpoints.numbered(path / "checkpoints")
-        mend = f"Choose from: {', '.join(map(str, others))}." if others else "Give a run's checkpoints/step-N."
-        raise ConfigError(KEY, f"{path} is no whole checkpoint. {mend}")
+        fix = f"Choose from: {', '.join(map(str, others))}." if others else "Give a run's checkpoints/step-N."
+        raise ConfigError(KEY, f"{path} is not a complete checkpoint. {fix}")
     return checkpoint
 
 

@@ -1,4 +1,4 @@
-"""The steps whose results a run's folder holds, their files, and the best of them."""
+"""Find the steps that a run has saved, their files, and the best of them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from h3core.weights.lora_file import COMFYUI_FILE
 
 
 def saved_steps(config: RunConfig, folder: Path) -> dict[int, Path]:
-    """The folder of each step that can be sampled: its LoRAs, or a full fine-tune's export or checkpoint."""
+    """Find the folder of each step that can be sampled: its LoRAs, or a full fine-tune's export or checkpoint."""
     places = ["loras"] if config.lora else ["checkpoints", "exports"]
     saved = {step_of(path): path for place in places for path in numbered(folder / place)}
     if config.lora is None and (step := exported_step(config, folder)):
@@ -24,7 +24,7 @@ def saved_steps(config: RunConfig, folder: Path) -> dict[int, Path]:
 
 
 def files_of_step(config: RunConfig, folder: Path, step: int, saved: Path) -> dict[str, Path]:
-    """What a user would take of the step that is `saved` in that place, by what each is for."""
+    """List the files that a user needs of a step whose result is in `saved`, by what each is for."""
     if config.lora is None:
         is_checkpoint = saved.parent.name == "checkpoints"
         return {"The checkpoint, which `h3core export --step best` exports" if is_checkpoint else "The export": saved}
@@ -39,12 +39,12 @@ def files_of_step(config: RunConfig, folder: Path, step: int, saved: Path) -> di
 
 
 def best_step(config: RunConfig, folder: Path, protections: Mapping[str, Protection]) -> BestStep | None:
-    """None until a step that was saved has been measured."""
+    """Pick the run's best step. Return None until a saved step has been measured."""
     health = by_step(MetricsFile(folder / "validation" / "metrics.jsonl").read())
     return pick_best_step(health, saved_steps(config, folder), protections)
 
 
 def protections_by_config(config: RunConfig) -> dict[str, Protection]:
-    """As far as the pick depends on them, for commands that build no trainers."""
+    """Read from the config the protections that the best step depends on, for commands that build no trainers."""
     protection = protection_in_run([], [part for cfg in config.trainers for part in cfg.configured_components()])
     return {prefix + trainer.name: protection for trainer in config.trainers for prefix in ("", "regularisation/")}

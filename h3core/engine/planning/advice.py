@@ -1,4 +1,4 @@
-"""When nothing fits: the changes that apply to this run, and that the planner has seen to fit."""
+"""When a run does not fit in memory, suggest changes that the planner has checked will make it fit."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ Remedy = Callable[[Problem], Iterator[Change]]  # the changes of one kind that a
 
 
 def advise(problem: Problem, plan: Plan) -> tuple[str, ...]:
-    """For each kind of change, the mildest that fits. If none fits alone, the fewest kinds that do together."""
+    """Suggest the smallest change of each kind that fits. If none fits alone, combine as few kinds as possible."""
     lines = []
     with progress("Looking for what fits", len(REMEDIES), transient=True) as bar:
         for remedy in REMEDIES:
@@ -57,14 +57,16 @@ def combined(problem: Problem) -> list[str]:
 
 
 def more_memory(problem: Problem, plan: Plan) -> list[str]:
-    """The least memory in which the run fits as it is: under its key if the config set the bound, else in words."""
+    """Say how much memory the run needs as it is. Name the budget's key if the config sets that budget."""
     memory, lines = problem.memory, []
     with_any_host = solve(replace(problem, memory=replace(memory, host_budget_gib=plan.host_bytes / GIB + 1e-6)))
     if with_any_host.fits:
         gib = rounded_up(with_any_host.host_bytes)
         if memory.host_budget_gib is not None:
             return [f"It fits with memory.host_budget_gib: {gib:g}."]
-        return [f"It fits with {gib:g} GiB of host memory to use. Close other programs, or give WSL or the job more."]
+        return [
+            f"It fits with {gib:g} GiB of free host memory. Close other programs, or give WSL or the job more memory."
+        ]
     device, host = rounded_up(plan.device_bytes), rounded_up(plan.host_bytes)
     larger = replace(memory, budget_gib=device, host_budget_gib=host or memory.host_budget_gib)
     if solve(replace(problem, memory=larger)).fits:
@@ -84,7 +86,7 @@ def automatic_settings(problem: Problem) -> Iterator[Change]:
         automatic: dict[str, Any] = dict.fromkeys(keys, "auto")
         memory = replace(problem.memory, **automatic)
         checkpointing = "" if problem.blueprint.config.gradient_checkpointing else ", and gradient_checkpointing: true"
-        yield Change(f"{' and '.join(fixed)} on auto{checkpointing}", replace(problem, memory=memory))
+        yield Change(f"{' and '.join(fixed)} set to auto{checkpointing}", replace(problem, memory=memory))
 
 
 def chunked_mlp(problem: Problem) -> Iterator[Change]:
@@ -111,7 +113,7 @@ def quantised(problem: Problem) -> Iterator[Change]:
 
 
 def more_shards(problem: Problem) -> Iterator[Change]:
-    """For a run that is sharded already, or that trains the weights themselves."""
+    """Suggest more shards for a run that is sharded already, or that trains the weights themselves."""
     blueprint, parallel, memory = problem.blueprint, problem.parallel, problem.memory
     wanted = parallel.shard > 1 or (blueprint.config.lora is None and blueprint.config.optimizer.name == "adamw")
     possible = not (blueprint.storage.codings or memory.quantize or memory.compile or memory.stream_blocks is True)

@@ -22,7 +22,7 @@ HOST_MARGIN = 0.15
 
 @dataclass(frozen=True)
 class Budgets:
-    """In bytes. Host memory beyond `pinned` can still be used, but copies from it make the device wait."""
+    """Memory limits in bytes. Host memory beyond `pinned` can be used, but copies from it make the device wait."""
 
     device: float
     host: float
@@ -34,7 +34,7 @@ class Budgets:
         return cls(device - max(LEAST_MARGIN, DEVICE_MARGIN * device), host * (1 - HOST_MARGIN), pinned)
 
     def under(self, config: MemoryConfig) -> Budgets:
-        """With the config's own budgets in the place of these."""
+        """Return these budgets, with any that the config sets in their place."""
         return Budgets(
             self.device if config.budget_gib is None else config.budget_gib * GIB,
             self.host if config.host_budget_gib is None else config.host_budget_gib * GIB,
@@ -51,7 +51,7 @@ def pinned_budget(config: MemoryConfig) -> float:
 
 
 def machine_budgets(device: torch.device) -> Budgets:
-    """What is free here, less the margins. It is the least over all processes, which must recompute alike."""
+    """Find the free memory, minus the margins. All processes take the smallest, since they must recompute alike."""
     host, pinned = free_host_memory() / local_processes(), pinning_limit() / local_processes()
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -1,4 +1,4 @@
-"""What a run holds beside its activations, by the shapes alone: weights and optimizer state."""
+"""Count the memory of a run's weights and optimizer state, from their shapes alone."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def total(tensors: Iterable[torch.Tensor]) -> int:
 
 
 class Resident(NamedTuple):
-    """The bytes that one process holds on the device between steps, were nothing streamed."""
+    """The bytes that one process keeps on the device between steps, if nothing is streamed."""
 
     size: int
     optimizer_state: int  # the part of it that could wait on the host
@@ -54,7 +54,7 @@ def resident_bytes(blueprint: Blueprint, shards: int) -> Resident:
 
 
 def optimizer_state_per_element(config: OptimizerConfig) -> float:
-    """In bytes, measured on one matrix."""
+    """Measure the optimizer's state in bytes per element, on one matrix."""
     probe = torch.zeros(256, 256, requires_grad=True)
     probe.grad = torch.ones_like(probe)
     optimizer = config.create([{"params": [probe]}])
@@ -64,8 +64,8 @@ def optimizer_state_per_element(config: OptimizerConfig) -> float:
 
 
 def saved_by_sharding(model: ConfigurableH3Transformer, sharded: Container[str], shards: int) -> int:
-    """Each process holds its share, and two whole blocks: one in use and one on its way. A trained block also has
-    its whole gradient, and that again in float32 while it is reduced.
+    """Count the bytes that sharding saves. Each process keeps its share and two whole blocks: one in use and one
+    arriving. A trained block also has its whole gradient, and a float32 copy of that while it is reduced.
     """
     first = [w for name, w in model.transformer_blocks[0].named_parameters("transformer_blocks.0") if name in sharded]
     in_flight = 2 * total(first) + sum(w.numel() * (w.element_size() + 4) for w in first if w.requires_grad)

@@ -17,8 +17,8 @@ class Generation(NamedTuple):
     def __str__(self) -> str:
         count = f"{'' if self.counted else 'up to '}{self.clips:,}"
         return (
-            f"Once, into the cache: the base generates {count} clip(s) for '{self.trainer}', "
-            f"in {self.passes:,} forward passes"
+            f"The base generates {count} clip(s) for '{self.trainer}' in {self.passes:,} forward passes. "
+            "This happens once, and they are cached."
         )
 
 

@@ -51,11 +51,11 @@ class Plan:
 
     @property
     def rows(self) -> int:
-        """Of the largest sample."""
+        """The number of rows of the largest sample."""
         return max(workload.size.rows(self.geometry) for workload in self.workloads)
 
     def by_size(self) -> list[tuple[Workload, list[BlockPlan]]]:
-        """The largest sample first."""
+        """Pair each workload with its plans, the largest sample first."""
         pairs = zip(self.workloads, self.choice, strict=True)
         return sorted(pairs, key=lambda pair: -pair[0].size.rows(self.geometry))
 
@@ -86,7 +86,7 @@ class Plan:
 
     @property
     def pageable_share(self) -> float:
-        """Of the streamed weights and offloaded activations."""
+        """The share of the streamed weights and offloaded activations that is not pinned."""
         return pageable_share(self.demand.pooled(self.choice), self.budgets.pinned)
 
     @property

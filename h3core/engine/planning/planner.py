@@ -37,7 +37,7 @@ class Problem:
 
 
 def solve(problem: Problem) -> Plan:
-    """The fastest plan that fits, or else the nearest. Unknown needs get room for more passes, if there is any."""
+    """Find the fastest plan that fits, or else the nearest. Unknown needs get room for more passes, if possible."""
     unknown = [workload.name for workload in problem.workloads if not workload.declared]
     if not unknown:
         return plan_for(problem)
@@ -108,6 +108,6 @@ def plan_for(problem: Problem) -> Plan:
 
 
 def with_state_on_host(needs: Demand, state: int) -> Demand:
-    """The optimizer's state visits the device a bucket at a time, when no activations are there."""
+    """Move the optimizer's state to the host. It visits the device a bucket at a time, after the backward pass."""
     between_steps = max(needs.between_steps, min(state, 2 * BUCKET_BYTES))  # a bucket may overshoot by one weight
     return replace(needs, resident=needs.resident - state, on_host=state, between_steps=between_steps)

@@ -38,7 +38,7 @@ class Demand:
     """All that a run needs, in bytes. A `choice` is a list of `Plans`, one for each of `steps`."""
 
     steps: Sequence[StepDemand]
-    resident: int  # weights, gradients and the optimizer's state, were nothing streamed
+    resident: int  # weights, gradients and the optimizer's state, if nothing is streamed
     movable: Sequence[int]  # of each block's weights
     between_steps: int = 0  # the most that validation or the optimizer's step needs beside the weights
     on_host: int = 0  # whatever the choice, and never pinned
@@ -79,12 +79,12 @@ class Demand:
         )
 
     def flops(self, choice: Sequence[Plans]) -> int:
-        """In a step that all trainers take part in."""
+        """Count the FLOPs of a step that all trainers take part in."""
         pairs = zip(self.steps, choice, strict=True)
         return round(sum(step.calls * step.costs.flops([plan.keep for plan in plans]) for step, plans in pairs))
 
     def seconds(self, choice: Sequence[Plans], rates: Rates, pinned: float) -> float:
-        """Of the average step."""
+        """Estimate the seconds of the average step."""
         share = pageable_share(self.pooled(choice), pinned)
         return sum(
             step.turns * step.calls * call_seconds(step.costs, plans, self.movable, rates, share)
@@ -199,7 +199,7 @@ class Room(NamedTuple):
 
 
 def offload_as_needed(plans: Plans, room: Room) -> Plans:
-    """Offload from the first block on, until the device holds the rest."""
+    """Offload from the first block on, until the rest fits on the device."""
     plans = list(plans)
     for index in range(room.costs.first_trained, len(plans)):
         if plans[index].keep == "all" or activation_peak(room.costs, plans) <= room.device:

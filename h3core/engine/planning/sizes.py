@@ -56,7 +56,7 @@ class SampleSize:
 
 
 def sample_sizes(trainer: BasicTrainer, known: Known, text_rows: int) -> dict[SampleSize, float]:
-    """The sizes to plan for, the largest first, each with the share of the draws that it holds.
+    """The sizes to plan for, the largest first, each with the share of the draws that it covers.
 
     They go by the trainer's samples as far as those are known, and otherwise by its config and `text_rows`.
     """
@@ -103,7 +103,7 @@ def largest_validation(trainer: BasicTrainer, known: Known, text_rows: int) -> S
 
 
 def fewest_rows(prompt: Prompt, geometry: Geometry) -> int:
-    """Without a tokenizer: a word takes a token at least."""
+    """Count a prompt's fewest possible rows without a tokenizer: each word takes at least one token."""
     return max(1, len(prompt.text.split())) + sum(source.text_rows(geometry) for source in prompt.conditions)
 
 

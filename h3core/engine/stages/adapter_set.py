@@ -38,7 +38,7 @@ class Adapter:
 
 
 class AdapterSet:
-    """Checked against a transformer that has no weights and no adapters yet."""
+    """A run's adapters, checked against a transformer that has no weights and no adapters yet."""
 
     def __init__(self, config: RunConfig, model: ConfigurableH3Transformer) -> None:
         self.seed, self.adapters = config.seed, []
@@ -47,7 +47,7 @@ class AdapterSet:
                 strength = Strength(lora.path_scale, lora.path_alpha)
                 start = read_for(model, lora.path, lora.qkv, strength, config.partition) if lora.path else {}
                 if (rank := largest_rank(start)) > lora.rank:
-                    raise ConfigError("rank", f"is {lora.rank}, but {lora.path} has rank {rank}. Set it to that.")
+                    raise ConfigError("rank", f"is {lora.rank}, but {lora.path} has rank {rank}. Set it to {rank}.")
                 targets = list(dict.fromkeys([*lora_targets(model, lora), *start]))
             self.adapters.append(Adapter(name, lora, targets, start))
             if adaln := next(filter(is_adaln, targets), None):
@@ -77,7 +77,7 @@ class AdapterSet:
                     weight.requires_grad_(False)
 
     def active(self, attn_config: AttnConfig, phase: str) -> AttnConfig:
-        """A trainer's AttnConfig, with the frozen adapters for `training` or `validation`."""
+        """Return a trainer's AttnConfig, with the frozen adapters for `training` or `validation`."""
         frozen = [adapter.name for adapter in self.adapters if adapter.frozen_for in (phase, "both")]
         return replace(attn_config, adapters=(*(attn_config.adapters or ()), *frozen))
 

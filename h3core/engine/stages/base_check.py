@@ -66,7 +66,7 @@ class BaseLoss(NamedTuple):
 
 
 def check_encoder_files(blueprint: Blueprint) -> list[str]:
-    """Log and return a warning for each of the encoders' files on this machine that is not whole."""
+    """Log and return a warning for each of the encoders' files on this machine that is damaged."""
     model, warnings = blueprint.model, []
     for component in kinds.COMPONENTS if blueprint.config.check_base and blueprint.processes.rank == 0 else ():
         if model.has_local_weights(component):
@@ -80,7 +80,7 @@ def check_encoder_files(blueprint: Blueprint) -> list[str]:
 
 
 def check_transformer(loaded: LoadedModel) -> list[str]:
-    """Log and return what speaks against the loaded transformer. All processes call this together."""
+    """Log and return the signs that the loaded transformer is broken. All processes call this together."""
     blueprint = loaded.blueprint
     if not blueprint.config.check_base:
         return []
@@ -94,7 +94,7 @@ def check_transformer(loaded: LoadedModel) -> list[str]:
 
 def announced(warnings: list[str]) -> list[str]:
     if warnings:
-        logger.warning("%s", loudly("THE BASE MODEL LOOKS BROKEN. Stop this run, unless you expect that.", *warnings))
+        logger.warning("%s", loudly("THE BASE MODEL LOOKS BROKEN. Stop this run, unless you expect this.", *warnings))
     return [f"The base model looks broken. {warning}" for warning in warnings]
 
 
@@ -122,7 +122,7 @@ def loss_warnings(loss: BaseLoss, loaded: LoadedModel) -> list[str]:
 
 
 def measure_base(loaded: LoadedModel) -> BaseLoss | None:
-    """The base's loss on a few training samples, without adapters. None if no trainer has cached samples."""
+    """Measure the base's loss on a few training samples, without adapters. None if no trainer has cached samples."""
     blueprint, order = loaded.blueprint, loaded.source.qkv
     items = [item for trainer in blueprint.trainers for item in trainer.survey.train]
     items = spread([item for item in items if item.has_video] or items, SAMPLES)
@@ -143,7 +143,7 @@ def measure_base(loaded: LoadedModel) -> BaseLoss | None:
 
 
 def lowest_shares(blueprint: Blueprint, samples: Sequence[Sample]) -> Shares:
-    """Each stream's share for the sample and noise level where it is lowest. It is the same on every process."""
+    """Find each stream's lowest share over the samples and noise levels. It is the same on every process."""
     with counting_passes(blueprint.transformer, "Checking the base", len(LEVELS) * len(samples)):
         seeded = [replace(sample, seed=seed, mask=None) for seed, sample in enumerate(samples)]
         shares = torch.stack([shares_at(blueprint, sample, level) for sample in seeded for level in LEVELS])
@@ -152,7 +152,7 @@ def lowest_shares(blueprint: Blueprint, samples: Sequence[Sample]) -> Shares:
 
 @torch.no_grad()
 def shares_at(blueprint: Blueprint, sample: Sample, level: float) -> torch.Tensor:
-    """The picture's and the sound's. Silence and the black picture beside sound alone count too."""
+    """Measure the picture's and the sound's share. Silence and the black picture beside sound alone count too."""
     noised = noise_sample(sample, blueprint.shared, NoiseConfig(), level)
     predicted = predict_plainly(blueprint.transformer, blueprint.shared.geometry, noised)
     streams = zip((noised.video, noised.audio), predicted, strict=True)

@@ -106,7 +106,7 @@ class Blueprint:
         return "all" if gains and int8_layers(model) else "none"
 
     def trained_weights(self, model: ConfigurableH3Transformer) -> dict[str, torch.nn.Parameter]:
-        """Those of `model`, under their own names, and each trainer's, under `trainers.<name>.`."""
+        """Collect the trained weights of `model` under their own names, and each trainer's under `trainers.<name>.`."""
         named = list(model.named_parameters())
         for trainer in self.trainers:
             named += trainer.named_parameters(f"trainers.{trainer.name}")
@@ -116,7 +116,7 @@ class Blueprint:
         return weights
 
     def assignments(self, model: ConfigurableH3Transformer) -> list[Assignment]:
-        """Those weights' names, by optimizer."""
+        """Assign the trained weights' names to the optimizers."""
         return assign_weights(self.config, model, self.trained_weights(model))
 
 
@@ -167,7 +167,7 @@ def make_blueprint(
     if trains:
         assignments = blueprint.assignments(stand_in)
         if config.memory.offload_optimizer is True and not any(part.config.steps_weights_apart for part in assignments):
-            raise ConfigError("memory.offload_optimizer", "is for the optimizer adamw. Remove it, or use that.")
+            raise ConfigError("memory.offload_optimizer", "works only with adamw. Remove it, or use adamw.")
         for trainer in blueprint.trainers:
             check_learns(trainer, stand_in, config)
             with under(f"trainers.{trainer.index}"):
@@ -233,7 +233,7 @@ def check_trainers_processors(blueprint: Blueprint) -> None:
     for spec in dict.fromkeys(spec for config in configs for spec in config.attn_config.specs()):
         if spec.kind != "routing" and not spec.create().exact:  # routing leaves the model as it is
             logger.warning(
-                "The %s processor '%s' changes the model. diffusers and ComfyUI will play the result without it.",
+                "The %s processor '%s' changes the model. diffusers and ComfyUI will run the result without it.",
                 spec.kind,
                 spec.type,
             )

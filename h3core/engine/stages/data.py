@@ -25,7 +25,7 @@ class ScannedData:
 
 @dataclass(frozen=True)
 class EncodedData:
-    """The cache holds all of it."""
+    """A run whose data is all in the cache."""
 
     blueprint: Blueprint
 

@@ -89,7 +89,7 @@ class Assembly:
 
 @contextmanager
 def holding_memory(blueprint: Blueprint) -> Iterator[None]:
-    """The scope in which a run holds weights. It bounds pinned and device memory, and gives both back at its end."""
+    """A scope for a run with loaded weights. It limits pinned and device memory, and frees both at its end."""
     with capped_memory(blueprint.device), pinned_pool(pinned_budget(blueprint.config.memory)):
         try:
             yield

@@ -36,7 +36,7 @@ def check_likeness(trainer: BasicTrainer) -> None:
 
 
 def load_embedders(blueprint: Blueprint) -> dict[str, FrameEmbedder]:
-    """The likeness models by name, on the first process. They load early, so that a wrong name costs no time."""
+    """Load the likeness models on the first process. They load early, so that a wrong name costs no time."""
     embedders: dict[str, FrameEmbedder] = {}
 
     def load() -> None:
@@ -52,11 +52,11 @@ def load_embedders(blueprint: Blueprint) -> dict[str, FrameEmbedder]:
 
 
 def start_measuring(blueprint: Blueprint, runner: TrainerRunner, embedders: Mapping[str, FrameEmbedder]) -> None:
-    """All processes call this together."""
+    """Give a trainer its protection, leak prompts and likeness. All processes call this together."""
     trainer, likeness = runner.trainer, None
     if embedder := embedders.get(trainer.cfg.likeness_model or ""):
         if not any(item.has_video for item in trainer.survey.train):
-            raise ConfigError(KEY, "compares pictures, and this trainer's dataset is sound alone. Remove it.")
+            raise ConfigError(KEY, "compares pictures, but this trainer's dataset has only sound. Remove it.")
         likeness = Likeness(embedder, partial(training_frames, trainer))
     in_run = [component for other in blueprint.trainers for component in other.all_components()]
     protection = replace(
@@ -69,7 +69,7 @@ def start_measuring(blueprint: Blueprint, runner: TrainerRunner, embedders: Mapp
 
 
 def training_frames(trainer: BasicTrainer) -> Iterator[np.ndarray]:
-    """Of some training items; without the footage, as the VAE decodes them."""
+    """Yield the frames of some training items. If the footage is missing, the VAE decodes them."""
     shared = trainer.shared_modules
     for item in spread([item for item in trainer.survey.train if item.has_video], MOST_REFERENCES):
         if item.row is None and Path(item.path).exists():
@@ -80,12 +80,12 @@ def training_frames(trainer: BasicTrainer) -> Iterator[np.ndarray]:
 
 
 def encoded_leak_prompts(blueprint: Blueprint, trainer: BasicTrainer) -> list[str]:
-    """None of them unless every process has all: a cache that was full already gets no more."""
+    """Return the leak's prompts if every process has all of them cached, and otherwise none."""
     prompts, keys = leak_prompts(trainer, blueprint.trainers), blueprint.shared.cache_keys
     if prompts and any(largest([keys.text(prompt) not in keys.cache for prompt in (BLANK, *prompts)])):
         logger.info(
-            "Trainer '%s' measures no prompt_leak, which alone is no reason to load the text encoder. "
-            "Set health_prompts to have it.",
+            "Trainer '%s' does not measure prompt_leak, because the text encoder is not loaded just for that. "
+            "To measure it, set health_prompts.",
             trainer.name,
         )
         return []

@@ -22,14 +22,16 @@ def check_splits(attn_config: AttnConfig) -> None:
         own_forward = issubclass(cls, AttentionProcessor) and cls.forward is not AttentionProcessor.forward
         if own_forward or not vars(cls).get("splits"):
             problem = f"{spec.type} cannot be used with parallel.sequence unless it {SPLITS_IF[spec.kind]}."
-            raise ConfigError("", f"{problem} If so, set `splits = True` on its class.")
+            raise ConfigError("", f"{problem} If it does, set `splits = True` on its class.")
 
 
 def check_layout(config: RunConfig, model: ConfigurableH3Transformer, storage: Storage) -> None:
     """Refuse settings that cannot work with the run's sharding or sequence parallelism."""
     shard, sequence, memory = config.parallel.shard, config.parallel.sequence, config.memory
     if memory.compile and max(shard, sequence) > 1:
-        raise ConfigError("memory.compile", "a compiled block holds no collectives. Turn it off, or use replicas only.")
+        raise ConfigError(
+            "memory.compile", "cannot be used with parallel.shard or parallel.sequence. Turn it off, or set both to 1."
+        )
     if (heads := model.config.num_attention_heads) % sequence:
         sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
         raise ConfigError("parallel.sequence", f"must divide the model's {heads} heads. Choose from: {sizes}.")
@@ -48,4 +50,4 @@ def check_layout(config: RunConfig, model: ConfigurableH3Transformer, storage: S
         if asked:
             raise ConfigError(key, "quantised or streamed weights cannot be sharded. Set parallel.shard to 1.")
     if config.lora is None and config.optimizer.name != "adamw":
-        raise ConfigError("optimizer.name", "sharded weights need adamw: the others keep state that spans the shards.")
+        raise ConfigError("optimizer.name", "sharded weights need adamw: other optimizers' state cannot be sharded.")

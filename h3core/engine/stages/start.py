@@ -36,7 +36,7 @@ def start_training(
 ) -> Training:
     """Open the data, build the optimizers, resume from `checkpoint`, and begin the run's reporting.
 
-    `finished` says that the folder holds the last step's result already. `embedders` are the likeness models.
+    `finished` says that the folder has the last step's result already. `embedders` are the likeness models.
     The report shows the `base_warnings`.
     """
     provenance = provenance_of(assembly)
@@ -74,7 +74,7 @@ def resume(training: Training, checkpoint: Checkpoint) -> None:
         newly_held_out = set(held_out_files(trainer)) - set(checkpoint.state["held_out"][trainer.name])
         if newly_held_out:
             logger.warning(
-                "Trainer '%s' now holds out %s, which it did not before. If that was trained on, the held-out "
+                "Trainer '%s' now holds out %s, which it did not before. If that file was trained on, the held-out "
                 "losses look better than they are.",
                 trainer.name,
                 min(newly_held_out),
@@ -83,7 +83,7 @@ def resume(training: Training, checkpoint: Checkpoint) -> None:
 
 
 def last_validated(training: Training, checkpoint: Checkpoint) -> int:
-    """The last step whose validation is whole. Where the note of that is damaged or absent, the metrics tell."""
+    """Find the last step whose validation finished. If the note of it is damaged or missing, use the metrics."""
     if not checkpoint.folder.is_relative_to(training.folder):  # another run's, whose curves are carried over
         return checkpoint.step
     noted = read_json(training.folder / VALIDATED) if (training.folder / VALIDATED).is_file() else None
@@ -111,7 +111,7 @@ def start_reporting(training: Training, finished: bool) -> None:
 
 
 def summary(training: Training) -> str:
-    """What is trained, where, and on how much data."""
+    """Say what is trained, where, and on how much data."""
     blueprint, processes = training.assembly.blueprint, training.processes
     trained = sum(weight.numel() for weight in training.optimization.weights.values())
     total = sum(weight.numel() for weight in training.transformer.parameters())

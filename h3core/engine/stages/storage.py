@@ -1,4 +1,4 @@
-"""Decide how the transformer's weights are held: which are trained, folded or quantised."""
+"""Decide how the transformer's weights are stored: which are trained, folded or quantised."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def choose_storage(
     dtype: torch.dtype,
     trains: bool,
 ) -> Storage:
-    """`model` is empty, and `source` is that of `transformer_path`."""
+    """Choose the storage and check the memory keys. `model` is empty, and `source` is that of `transformer_path`."""
     memory, names = config.memory, [name for name, _ in model.named_parameters()]
     trained = [] if config.lora else names
     if config.trainable_modules:
@@ -40,10 +40,10 @@ def choose_storage(
     storage = Storage(folds or is_pruned, memory.quantize, frozenset(trained), source.codings if source else {})
 
     if memory.quantize and storage.codings:
-        raise ConfigError("memory.quantize", "transformer_path is quantised already, and stays so. Remove it.")
+        raise ConfigError("memory.quantize", "transformer_path is already quantised. Remove this key.")
     if memory.quantize in ("int8", "nf4"):
         bitsandbytes_ops()  # raises if it is not installed
     for key, asked in (("quantize", memory.quantize), ("stream_blocks", memory.stream_blocks is True)):
         if asked and not any(map(storage.is_movable, names)):
-            raise ConfigError(f"memory.{key}", "is for frozen weights, and this run trains them all. Remove it.")
+            raise ConfigError(f"memory.{key}", "is for frozen weights, but this run has none. Remove it.")
     return storage

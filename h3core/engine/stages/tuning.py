@@ -37,7 +37,7 @@ def is_measured(device: torch.device) -> bool:
 
 
 def tuned(blueprint: Blueprint, known: Known) -> Blueprint:
-    """The blueprint with its card's choices and speed. All processes take the first one's."""
+    """Return the blueprint with its card's choices and speed. All processes take the first one's."""
     if not (is_measured(blueprint.device) and blueprint.trains):
         return blueprint
     found = None
@@ -45,7 +45,7 @@ def tuned(blueprint: Blueprint, known: Known) -> Blueprint:
         try:
             found = measure(blueprint, known)
         except Exception as error:  # whatever the card or a user's processor raises, the defaults still work
-            logger.warning("A block could not be timed (%.300r). What is on auto takes its default.", error)
+            logger.warning("A block could not be timed (%.300r). Settings on auto use their defaults.", error)
         release_memory()
     found = gather(found)[0] if blueprint.processes.count > 1 else found
     if found is None:
@@ -96,14 +96,14 @@ def job_for(blueprint: Blueprint, trainer: BasicTrainer, size: SampleSize) -> Tu
 
 
 def question_of(blueprint: Blueprint) -> str:
-    """What a run's record answers: the card, and what the config leaves to it."""
+    """Hash what a run's record depends on: the card, and what the config leaves to it."""
     config = blueprint.config
     processors = [[spec.to_plain() for spec in trainer.attn_config.specs()] for trainer in config.trainers]
     return digest(describe_device(blueprint.device), config.memory.int8_products, config.memory.quantize, processors)
 
 
 def recorded_in_run(blueprint: Blueprint) -> Any:
-    """A resumed run keeps its choices, since int8 products change its results."""
+    """Read the run's own record. A resumed run keeps its choices, since int8 products change its results."""
     saved = read_json(Path(blueprint.config.output_dir, RUN_FILE))
     is_current = isinstance(saved, dict) and saved.get("question") == question_of(blueprint)
     return saved.get("tuning") if is_current else None

@@ -24,7 +24,7 @@ def product_flops(op: Any, args: tuple[Any, ...]) -> int:
 
 
 def attention_flops(op: Any, args: tuple[Any, ...]) -> int:
-    """Those of a fused kernel. torch's own counter takes attention on the CPU as free."""
+    """Count the FLOPs of a fused attention kernel. torch's own counter takes attention on the CPU as free."""
     name = str(op)
     if "scaled_dot_product" not in name:
         return 0

@@ -25,7 +25,7 @@ AFTER_THE_ROWS = ("transformer_blocks", "norm_out", "proj_out", "audio_proj_out"
 
 
 class Flops(NamedTuple):
-    """`total` includes the other two. What is left of it are products in the model's dtype."""
+    """Counts of FLOPs. `total` includes the other two, and the rest of it are products in the model's dtype."""
 
     total: int = 0
     attention: int = 0
@@ -36,7 +36,7 @@ class Flops(NamedTuple):
 class Cost:
     """The cost of one block, or of what comes before or after the blocks. Bytes count from where it begins."""
 
-    kept: int = 0  # still held when the next part begins
+    kept: int = 0  # still in memory when the next part begins
     peak: int = 0  # in its forward or its backward pass
     flops: int = 0  # the next two included
     attention_flops: int = 0
@@ -51,7 +51,7 @@ class StepCosts:
     after: Cost
     blocks: list[dict[Keep, Cost]] = field(default_factory=list)
     first_trained: int = 0  # the blocks before it keep nothing, and have no backward pass
-    passes: int = 1  # that are held together
+    passes: int = 1  # that are in memory together
     extra_passes: float = 0  # forward only, on average
     extra: Flops = field(default_factory=Flops)  # of all those extra passes
 
@@ -162,7 +162,7 @@ def trace(
 
 
 def add_route(costs: StepCosts, routed: range, leaving: Cost, rejoining: Cost) -> None:
-    """Count what a route holds in the peaks of the parts that run meanwhile: no block's plan can offload it."""
+    """Count what a route keeps in the peaks of the parts that run meanwhile: no block's plan can offload it."""
     for cost in costs.blocks[routed[-1]].values():
         cost.peak = max(cost.peak, cost.kept + rejoining.peak)
     left_over = max(0, leaving.kept + rejoining.kept)

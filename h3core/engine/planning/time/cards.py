@@ -21,7 +21,7 @@ class Rates:
     bus_bytes: float
 
     def scaled(self, factor: float) -> Rates:
-        """With the computation so many times as fast."""
+        """Return these rates with the computation `factor` times as fast."""
         return Rates(self.flops * factor, self.int8_flops * factor, self.bus_bytes)
 
 
@@ -50,7 +50,7 @@ class Card:
 
     @property
     def free_gib(self) -> float:
-        """Once the driver and a desktop have theirs."""
+        """The memory that is left after the driver and a desktop."""
         return self.gib - 1
 
     def speed(self) -> Speed:
@@ -74,7 +74,7 @@ USUAL_CARD = CARDS["rtx4090"]  # weighs copies against computation where the car
 
 
 def card_named(name: str) -> Card:
-    """From `rtx4090`, `RTX 4090` or `4090`."""
+    """Find a card by a name such as `rtx4090`, `RTX 4090` or `4090`."""
     key = re.sub(r"[\s_-]|sxm$", "", name.lower())
     card = CARDS.get(key) or CARDS.get(f"rtx{key}")
     if card is None:

@@ -20,7 +20,7 @@ class Hours(NamedTuple):
 
 @dataclass(frozen=True)
 class RunTime:
-    """Each figure at the card's fastest and at its slowest."""
+    """How long a run takes. Each pair of numbers is for the card's fastest and its slowest speed."""
 
     speed: Speed
     step_seconds: tuple[float, float]
@@ -35,8 +35,8 @@ class RunTime:
         if self.validation_share <= MOST_VALIDATION:
             return None
         return (
-            f"Validation takes {self.validation_share:.0%} of this run. Raise validation_interval, or lower the number "
-            "of prompts and seeds, validation_num_inference_steps or health_samples."
+            f"Validation takes {self.validation_share:.0%} of this run's time. Raise validation_interval, or lower "
+            "the number of prompts and seeds, validation_num_inference_steps or health_samples."
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -27,7 +27,7 @@ TEXT_ENCODER_BYTES, DISK_BYTES = 48 * 2**30, 1 * GIGA  # all of it is read once,
 
 
 def run_time(problem: Problem, plan: Plan, speed: Speed, encoded: bool) -> RunTime:
-    """`encoded` says that the cache is full already."""
+    """Estimate how long the run takes. `encoded` says that the cache is full already."""
     blueprint = problem.blueprint
     counts = {trainer.name: count_samples(trainer) for trainer in blueprint.trainers}
 
@@ -53,7 +53,7 @@ def run_time(problem: Problem, plan: Plan, speed: Speed, encoded: bool) -> RunTi
 
 
 def count_samples(trainer: BasicTrainer) -> int | None:
-    """By the scanned items, or else by the files that a local dataset lists. Nothing is decoded."""
+    """Count the scanned items, or else the files that a local dataset lists. Nothing is decoded."""
     cfg, shared = trainer.cfg, trainer.shared_modules
     if trainer.survey.train:
         return len(trainer.survey.train) + len(trainer.survey.held_out)
@@ -66,7 +66,7 @@ def count_samples(trainer: BasicTrainer) -> int | None:
 
 
 def forward_seconds(problem: Problem, plan: Plan, workload: Workload, size: SampleSize, rates: Rates) -> float:
-    """Of one pass without gradient, as sampling makes it."""
+    """Estimate the seconds of one pass without gradient, as sampling makes it."""
     plans = [BlockPlan("inputs", stream=block.stream) for block in plan.blocks]
     costs = problem.tracer.without_gradient(workload.validation_attn_config, size)
     return call_seconds(costs, plans, plan.demand.movable, rates, plan.pageable_share)
@@ -75,7 +75,7 @@ def forward_seconds(problem: Problem, plan: Plan, workload: Workload, size: Samp
 def validation_seconds(
     problem: Problem, plan: Plan, trainer: BasicTrainer, workload: Workload, samples: int, rates: Rates
 ) -> float:
-    """Of all of one trainer's validations."""
+    """Estimate the seconds of all of one trainer's validations."""
     cfg, steps = trainer.cfg, problem.blueprint.config.max_train_steps
     forward = partial(forward_seconds, problem, plan, workload, rates=rates)
     seconds = 0.0

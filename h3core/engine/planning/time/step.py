@@ -17,7 +17,7 @@ def compute_seconds(flops: float, int8_flops: float, rates: Rates) -> float:
 
 
 def copied_bytes(costs: StepCosts, index: int, plan: BlockPlan, weights: int) -> float:
-    """For one block: streamed weights come in for each pass each way, and offloaded activations go out and back."""
+    """Count one block's copies: streamed weights come in for each pass, and offloaded activations go out and back."""
     size = 0.0
     if plan.stream:
         size += weights * (costs.passes * (2 if index >= costs.first_trained else 1) + costs.extra_passes)
@@ -29,7 +29,7 @@ def copied_bytes(costs: StepCosts, index: int, plan: BlockPlan, weights: int) ->
 def call_seconds(
     costs: StepCosts, plans: Sequence[BlockPlan], movable: Sequence[int], rates: Rates, pageable_share: float = 0.0
 ) -> float:
-    """A block's pinned copies hide behind its computation, as far as that lasts. Pageable ones never do."""
+    """Estimate one call's seconds. A block's pinned copies overlap with its computation; pageable ones never do."""
 
     def seconds_of(cost: Cost) -> float:
         return costs.passes * compute_seconds(cost.flops, cost.int8_flops, rates)
