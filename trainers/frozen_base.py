@@ -1,4 +1,4 @@
-"""The model as it was before training, for a moment."""
+"""Turn the model back into what it was before training, for a moment."""
 
 from __future__ import annotations
 
@@ -21,17 +21,14 @@ class FrozenBase:
         self.copies = [(weight, local(weight).clone()) for weight in needing_copies(transformer)]
 
     def equals_model(self) -> bool:
-        """Whether nothing has been learned yet, as with a fresh LoRA, whose second matrices are zero."""
-        for adapter in self.adapters:
-            if any(
-                weight.any() for name, weight in lora_weights(self.transformer, adapter).items() if ".lora_B." in name
-            ):
-                return False
+        """Tell whether the model has learned nothing yet."""
+        if any(has_learned(self.transformer, adapter) for adapter in self.adapters):
+            return False
         return all(torch.equal(local(weight), copy) for weight, copy in self.copies)
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        """Use it before the forward pass with gradients, never between that and its backward pass."""
+        """Act as the base. Use it before the forward pass with gradients, never between that and its backward pass."""
         config = self.transformer.attn_config
         frozen = [name for name in config.adapters or () if name not in self.adapters]
         with (
@@ -41,13 +38,18 @@ class FrozenBase:
             yield
 
 
+def has_learned(transformer: ConfigurableH3Transformer, adapter: str) -> bool:
+    """Tell whether an adapter changes the model. A new one does not, because its B matrices are zero."""
+    return any(weight.any() for name, weight in lora_weights(transformer, adapter).items() if ".lora_B." in name)
+
+
 def needing_copies(transformer: ConfigurableH3Transformer) -> list[torch.nn.Parameter]:
     return [weight for name, weight in transformer.named_parameters() if weight.requires_grad and ".lora_" not in name]
 
 
 @contextmanager
 def swapped(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> Iterator[None]:
-    """Each pair has exchanged its values within the scope."""
+    """Exchange the values of each pair within the scope."""
 
     @torch.no_grad()
     def swap() -> None:

@@ -1,4 +1,4 @@
-"""Say all that a run will take before its first large download, and stop it there if it cannot work."""
+"""Before the first large download, say what a run will need, and stop it if it cannot work."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from h3core.engine.base_model import Downloads, list_downloads
 from h3core.engine.config import RunConfig
 from h3core.engine.output.export import COMFYUI_DTYPES
 from h3core.engine.planning import demand
-from h3core.engine.planning.jobs import plan_from_config, plan_from_files, plan_from_samples
+from h3core.engine.planning.jobs import plan_from_config, plan_from_samples, plan_run
 from h3core.engine.planning.plan import Placement, Plan
 from h3core.engine.stages.blueprint import Blueprint, weight_dtype
 from h3core.engine.stages.data import EncodedData, ScannedData, scan_data
@@ -59,7 +59,7 @@ class DiskUse:
     def __str__(self) -> str:
         lines = ["Nothing to download."]
         if self.downloads:
-            lines = ["To download, less the encoders if the latent cache is full already:"]
+            lines = ["To download (the encoders are skipped if the latent cache is already complete):"]
             lines += [f"  {download}" for download in self.downloads.items]
         needs = []
         if self.downloads.total_bytes:
@@ -67,7 +67,7 @@ class DiskUse:
         if self.output_bytes:
             needs.append(describe_need(self.output_bytes, "checkpoints and results", self.output_dir))
         if needs:
-            lines.append(f"Disk: {', and '.join(needs)}. The latent cache comes on top.")
+            lines.append(f"Disk: {', and '.join(needs)}. The latent cache needs space too.")
         return "\n".join(lines)
 
 
@@ -121,19 +121,17 @@ def stored_bytes(blueprint: Blueprint) -> int:
 
 
 def check_disk(blueprint: Blueprint, use: DiskUse) -> None:
-    """Refuse downloads that are certain and have no room. A full cache spares the encoders', so those warn."""
+    """Refuse required downloads that do not fit on the disk. Only warn of the encoders, which a full cache skips."""
     folder, free = use.downloads.folder, free_disk(use.downloads.folder)
-    mend = "Make room, set HF_HOME to a folder on a larger disk, or give ComfyUI's files (h3core init --comfyui)."
-    if use.downloads.total_bytes > free:
-        certain = list_downloads(blueprint.config, blueprint.model, encoders=False, vaes=False).total_bytes
-        if certain > free:
-            raise ConfigError("", f"{folder} has {free / GIB:.1f} GiB free, too little for the downloads. {mend}")
+    fix = "Free some space, set HF_HOME to a folder on a larger disk, or use ComfyUI's files (h3core init --comfyui)."
     shares_disk = nearest_folder(folder).stat().st_dev == nearest_folder(use.output_dir).stat().st_dev
     needed = use.output_bytes + (use.downloads.total_bytes if shares_disk else 0)
     if use.downloads.total_bytes > free:
-        logger.warning("%s may fill up during the downloads. %s", folder, mend)
+        if list_downloads(blueprint.config, blueprint.model, encoders=False, vaes=False).total_bytes > free:
+            raise ConfigError("", f"{folder} has {free / GIB:.1f} GiB free, too little for the downloads. {fix}")
+        logger.warning("%s may fill up during the downloads. %s", folder, fix)
     elif needed > free_disk(use.output_dir):
-        logger.warning("The disk of %s may fill up. Make room, or raise checkpointing_steps.", use.output_dir)
+        logger.warning("The disk of %s may fill up. Free some space, or raise checkpointing_steps.", use.output_dir)
 
 
 def fixed_plan(blueprint: Blueprint) -> Placement | None:
@@ -158,22 +156,22 @@ def preflight(blueprint: Blueprint) -> ScannedData:
         logger.info("By the config: %s", plan)
     use = disk_use(blueprint)
     logger.info("%s", use)
-    if plan and not plan.fits and not can_look:
+    if plan is None or plan.fits:
+        check_disk(blueprint, use)
+        return scan_data(blueprint)
+    if not can_look:
         raise does_not_fit(blueprint, plan)
     check_disk(blueprint, use)
-    if plan and not plan.fits:
-        logger.info("The configured sizes do not fit. Looking whether the data is smaller.")
+    logger.info("The sizes in the config do not fit in memory. Checking whether the real clips are smaller.")
     scanned = scan_data(blueprint)
-    if plan and not plan.fits:
-        plan = plan_from_files(scanned)
-        if not plan.fits:
-            raise does_not_fit(blueprint, plan)
+    if not (plan := plan_run(blueprint, "scanned")).fits:
+        raise does_not_fit(blueprint, plan)
     return scanned
 
 
 def final_plan(encoded: EncodedData) -> Placement:
     """The plan that the run follows, now that its samples are known."""
-    blueprint = encoded.scanned.blueprint
+    blueprint = encoded.blueprint
     fixed = fixed_plan(blueprint)
     if fixed:
         return fixed

@@ -52,7 +52,7 @@ def counting_passes(transformer: torch.nn.Module, title: str, total: int) -> Ite
 
 
 class Reading(NamedTuple):
-    """Of one sample at one noise band."""
+    """What is measured on one sample at one noise band."""
 
     band: str
     errors: dict[str, float]
@@ -72,7 +72,7 @@ class Health:
         self.baseline: Tensors | None = None
 
     def measure(self) -> dict[str, float]:
-        """The losses by noise band, and how guidance, sound and other prompts have moved from the base's."""
+        """Measure the losses by noise band, and how guidance, sound and other prompts have moved from the base's."""
         if not self.picks:
             return {}
         losses, now = defaultdict(list), Tensors()
@@ -102,7 +102,8 @@ class Health:
             with own_randomness(trainer.accelerator.device, index):  # so that each validation draws the same
                 for component in of_stage(trainer.all_components(), "condition"):
                     noised = component(noised, trainer.consult)
-            prompted, blank = self.predictions(noised, base)
+            prompted = trainer.consult(noised, base=base)
+            blank = trainer.consult(noised, base=base, blank=True) if noised.sample.blank else None
             return Reading(band, self.errors(noised, prompted, blank), traces(index, noised, prompted, blank))
 
         passes = len(trainer.processes.share_of(probes)) * (2 if trainer.uses_blank else 1)
@@ -124,19 +125,14 @@ class Health:
         """Each stream's loss with the built-in guidance taken out. Sound is measured even where it is not trained."""
         scale = self.trainer.built_in_guidance if blank else 1.0
         errors = {}
-        for stream, prediction, unprompted in zip(
-            (noised.video, noised.audio), prompted, blank or (None, None), strict=True
-        ):
+        streams = (noised.video, noised.audio)
+        for stream, prediction, unprompted in zip(streams, prompted, blank or (None, None), strict=True):
             if stream.weight or (stream is noised.audio and noised.sample.has_audio):
                 errors[stream.name] = replace(stream, guidance=scale, blank=unprompted).error(prediction).item()
         return errors
 
-    def predictions(self, noised: Example, base: bool) -> tuple[Prediction, Prediction | None]:
-        prompted = self.trainer.consult(noised, base=base)
-        return prompted, self.trainer.consult(noised, base=base, blank=True) if noised.sample.blank else None
-
     def find_baseline(self, now: Tensors) -> Tensors:
-        """The base's traces. A full fine-tune keeps no base, so what it measured at step 0 is stored."""
+        """Find the base's traces. A full fine-tune keeps no base, so what it measured at step 0 is stored."""
         trainer = self.trainer
         if trainer.base is not None:
             if trainer.global_step == 0 and trainer.base.equals_model():

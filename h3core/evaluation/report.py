@@ -28,11 +28,11 @@ BANDS = ("_low", "_mid", "_high")
 MEANINGS = {
     "likeness": "How much the samples of the concept look like the training data.",
     "prompt_leak": "How far prompts without the concept have moved from the base model. It should stay near 0.",
-    "guidance_gap": "How far the prompt moves the picture, as a share of the base model's.",
-    "audio_guidance_gap": "How far the prompt moves the sound, as a share of the base model's.",
+    "guidance_gap": "How strongly the prompt changes the picture. The base model has 1.",
+    "audio_guidance_gap": "How strongly the prompt changes the sound. The base model has 1.",
     "audio_drift": "How far the audio prediction is from the base model's, as a share of its size.",
-    "held_out": "On held-out samples and fixed noise, by noise band. A rise means overfitting.",
-    "training_data": "On training data, since nothing is held out: it cannot show overfitting.",
+    "held_out": "The loss on held-out samples with fixed noise, by noise band. A rise means overfitting.",
+    "training_data": "The loss on training data, because nothing is held out. It cannot show overfitting.",
 }
 TABLE_METRICS = ("likeness", "held_out_video_loss", "prompt_leak", "guidance_gap", "audio_guidance_gap")
 
@@ -70,7 +70,7 @@ class Strip(NamedTuple):
 
 
 class Row(NamedTuple):
-    """Of the table of all validations."""
+    """One row of the table of all validations."""
 
     step: int
     values: list[float | None]
@@ -82,10 +82,11 @@ def write_report(folder: Path, status: Status) -> None:
     health_lines = MetricsFile(folder / "validation" / "metrics.jsonl").read()
     health, sampled = by_step(health_lines), sampled_steps(folder)
     best = status.best.step if status.best else None
-    warnings = [*status.base_warnings, *latest_warnings(health, status.protections)]
-    warnings += merge_warnings(status.merges, best)
+    last_steps = {trainer: step for step in sorted(health) for trainer in health[step]}
+    warnings = [*status.base_warnings, *warnings_at(health, last_steps, status), *merge_warnings(status.merges, best)]
     if dropped := training.pop("dropped", None):
-        warnings.append(f"{len(dropped)} step(s) were not finite and were dropped, the last at step {dropped[-1][0]}.")
+        last = dropped[-1][0]
+        warnings.append(f"{len(dropped)} step(s) were dropped because they were not finite. The last was step {last}.")
     columns, rows = table(health, sampled)
     page = template().render(
         name=folder.name,
@@ -93,7 +94,7 @@ def write_report(folder: Path, status: Status) -> None:
         now=datetime.now().astimezone(),
         refresh=REFRESH_SECONDS,
         warnings=warnings,
-        best_warnings=warnings_at(health, best, status.protections) if best else [],
+        best_warnings=warnings_at(health, dict.fromkeys(health[best], best), status) if best else [],
         samples={trainer: strips(steps, best) for trainer, steps in sampled.items()},
         hides_steps=any(len(steps) > MOST_SHOWN_STEPS for steps in sampled.values()),
         sections={"Health": charts(curves(health_lines), status), "Training": charts(training, status)},
@@ -124,21 +125,12 @@ def duration(seconds: float) -> str:
     return f"{hours} h {minutes} min" if hours else f"{minutes} min"
 
 
-def warnings_at(health: Mapping[int, Metrics], step: int, protections: Mapping[str, Protection]) -> list[str]:
+def warnings_at(health: Mapping[int, Metrics], steps: Mapping[str, int], status: Status) -> list[str]:
+    """List the warnings of each trainer, at the step that `steps` gives for it."""
     return [
         warning
-        for trainer, metrics in health[step].items()
-        for warning in damage_warnings(trainer, step, metrics, protections.get(trainer, Protection()))
-    ]
-
-
-def latest_warnings(health: Mapping[int, Metrics], protections: Mapping[str, Protection]) -> list[str]:
-    """Those of each trainer's last validation."""
-    last = {trainer: step for step in sorted(health) for trainer in health[step]}
-    return [
-        warning
-        for trainer, step in last.items()
-        for warning in damage_warnings(trainer, step, health[step][trainer], protections.get(trainer, Protection()))
+        for name, step in steps.items()
+        for warning in damage_warnings(name, step, health[step][name], status.protections.get(name, Protection()))
     ]
 
 
@@ -152,7 +144,7 @@ def curves(lines: Sequence[Mapping[str, float | None]]) -> dict[str, Curve]:
 
 
 def charts(found: Mapping[str, Curve], status: Status) -> list[Chart]:
-    """Those with a known meaning come first. A loss shares its chart with its noise bands."""
+    """Lay out the charts, those with a known meaning first. A loss shares its chart with its noise bands."""
 
     def kind_of(name: str) -> str | None:
         return next((kind for kind in MEANINGS if name.rpartition("/")[2].startswith(kind)), None)
@@ -163,9 +155,7 @@ def charts(found: Mapping[str, Curve], status: Status) -> list[Chart]:
             continue
         trainer, _, metric = name.rpartition("/")
         bands = {f"{band[1:]} noise": found[name + band] for band in BANDS if name + band in found}
-        limits = [
-            limit for limit in damage.limits(metric, status.protections.get(trainer, Protection())) if limit is not None
-        ]
+        limits = damage.limits(metric, status.protections.get(trainer, Protection()))
         best = status.best.step if status.best else None
         drawn.append(chart(name, MEANINGS.get(kind_of(name) or "", ""), {"all": found[name], **bands}, limits, best))
     return drawn
@@ -182,7 +172,7 @@ def sampled_steps(folder: Path) -> dict[str, dict[int, Path]]:
 
 
 def strips(steps: Mapping[int, Path], best: int | None) -> list[Strip]:
-    """With the first step, the last, the best, and evenly spaced ones between."""
+    """Build the strips from the first step, the last, the best, and evenly spaced ones between."""
     numbers, count = list(steps), min(MOST_SHOWN_STEPS, len(steps))
     shown = {numbers[round(index * (len(numbers) - 1) / max(1, count - 1))] for index in range(count)}
     players: dict[str, list[Player]] = defaultdict(list)
@@ -207,7 +197,6 @@ def table(
     rows = []
     for step in sorted({*health, *(step for steps in sampled.values() for step in steps)}):
         values = [health.get(step, {}).get(trainer, {}).get(name) for trainer, name in columns]
-        rows.append(
-            Row(step, values, {name: steps[step] / "grid.png" for name, steps in sampled.items() if step in steps})
-        )
+        grids = {name: steps[step] / "grid.png" for name, steps in sampled.items() if step in steps}
+        rows.append(Row(step, values, grids))
     return columns, rows

@@ -38,7 +38,7 @@ class Demand:
     """All that a run needs, in bytes. A `choice` is a list of `Plans`, one for each of `steps`."""
 
     steps: Sequence[StepDemand]
-    resident: int  # weights, gradients and the optimizer's state, were nothing streamed
+    resident: int  # weights, gradients and the optimizer's state, if nothing is streamed
     movable: Sequence[int]  # of each block's weights
     between_steps: int = 0  # the most that validation or the optimizer's step needs beside the weights
     on_host: int = 0  # whatever the choice, and never pinned
@@ -79,12 +79,12 @@ class Demand:
         )
 
     def flops(self, choice: Sequence[Plans]) -> int:
-        """In a step that all trainers take part in."""
+        """Count the FLOPs of a step that all trainers take part in."""
         pairs = zip(self.steps, choice, strict=True)
         return round(sum(step.calls * step.costs.flops([plan.keep for plan in plans]) for step, plans in pairs))
 
     def seconds(self, choice: Sequence[Plans], rates: Rates, pinned: float) -> float:
-        """Of the average step."""
+        """Estimate the seconds of the average step."""
         share = pageable_share(self.pooled(choice), pinned)
         return sum(
             step.turns * step.calls * call_seconds(step.costs, plans, self.movable, rates, share)
@@ -163,7 +163,7 @@ class Search:
         )
         if self.config.offload_activations == "auto":
             starts = [offload_as_needed(plans, room) for plans in starts]
-        fitting = [keep_more(plans, room) if is_free else plans for plans in starts if room.holds(plans)]
+        fitting = [keep_more(plans, room) if is_free else plans for plans in starts if room.fits(plans)]
 
         def seconds(plans: Plans) -> float:
             share = pageable_share(on_host + offloaded(costs, plans), self.budgets.pinned)
@@ -194,12 +194,12 @@ class Room(NamedTuple):
     device: float
     host: float
 
-    def holds(self, plans: Plans) -> bool:
+    def fits(self, plans: Plans) -> bool:
         return activation_peak(self.costs, plans) <= self.device and offloaded(self.costs, plans) <= max(0, self.host)
 
 
 def offload_as_needed(plans: Plans, room: Room) -> Plans:
-    """Offload from the first block on, until the device holds the rest."""
+    """Offload from the first block on, until the rest fits on the device."""
     plans = list(plans)
     for index in range(room.costs.first_trained, len(plans)):
         if plans[index].keep == "all" or activation_peak(room.costs, plans) <= room.device:
@@ -218,6 +218,6 @@ def keep_more(plans: Plans, room: Room) -> Plans:
         for index, plan in reversed(list(enumerate(plans))):
             if plan.keep == poorer and not (richer == "all" and plan.offload):
                 trial = [*plans[:index], replace(plan, keep=richer), *plans[index + 1 :]]
-                if room.holds(trial):
+                if room.fits(trial):
                     plans = trial
     return plans

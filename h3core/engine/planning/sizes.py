@@ -56,7 +56,7 @@ class SampleSize:
 
 
 def sample_sizes(trainer: BasicTrainer, known: Known, text_rows: int) -> dict[SampleSize, float]:
-    """The sizes to plan for, the largest first, each with the share of the draws that it holds.
+    """The sizes to plan for, the largest first, each with the share of the draws that it covers.
 
     They go by the trainer's samples as far as those are known, and otherwise by its config and `text_rows`.
     """
@@ -66,9 +66,8 @@ def sample_sizes(trainer: BasicTrainer, known: Known, text_rows: int) -> dict[Sa
         return {by_config(trainer, (frames, *trainer.cfg.resolution), text_rows): 1.0}
     prompts = [(item, Prompt(text, next(iter(item.variants())))) for item in items for text in item.captions]
     longest = heapq.nlargest(LONGEST_CAPTIONS, prompts, key=lambda pair: pair[1].rough_rows(shared.geometry))
-    others = heapq.nlargest(
-        LONGEST_CAPTIONS, trainer.total_step_needs().prompts, key=lambda prompt: len(prompt.encode())
-    )
+    declared = trainer.total_step_needs().prompts
+    others = heapq.nlargest(LONGEST_CAPTIONS, declared, key=lambda prompt: len(prompt.encode()))
     if known == "encoded":
         entries = {entry for item, prompt in longest for entry in shared.cache_keys.texts(item, prompt.conditions)}
         entries.update(map(shared.cache_keys.text, others))
@@ -104,7 +103,7 @@ def largest_validation(trainer: BasicTrainer, known: Known, text_rows: int) -> S
 
 
 def fewest_rows(prompt: Prompt, geometry: Geometry) -> int:
-    """Without a tokenizer: a word takes a token at least."""
+    """Count a prompt's fewest possible rows without a tokenizer: each word takes at least one token."""
     return max(1, len(prompt.text.split())) + sum(source.text_rows(geometry) for source in prompt.conditions)
 
 

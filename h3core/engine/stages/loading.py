@@ -89,7 +89,7 @@ class Assembly:
 
 @contextmanager
 def holding_memory(blueprint: Blueprint) -> Iterator[None]:
-    """The scope in which a run holds weights. It bounds pinned and device memory, and gives both back at its end."""
+    """A scope for a run with loaded weights. It limits pinned and device memory, and frees both at its end."""
     with capped_memory(blueprint.device), pinned_pool(pinned_budget(blueprint.config.memory)):
         try:
             yield
@@ -120,6 +120,6 @@ def load_model(
 
 def assemble(loaded: LoadedModel, encoded: EncodedData) -> Assembly:
     """Let each trainer load what it shares. It may use both the weights and the cache for that."""
-    for runner in encoded.scanned.blueprint.runners:
+    for runner in encoded.blueprint.runners:
         runner.meet_weights(loaded.base, loaded.placement.by_trainer.get(runner.trainer.name, ()))
     return Assembly(loaded.blueprint, loaded.source, loaded.placement)

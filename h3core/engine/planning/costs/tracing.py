@@ -25,7 +25,7 @@ AFTER_THE_ROWS = ("transformer_blocks", "norm_out", "proj_out", "audio_proj_out"
 
 
 class Flops(NamedTuple):
-    """`total` includes the other two. What is left of it are products in the model's dtype."""
+    """Counts of FLOPs. `total` includes the other two, and the rest of it are products in the model's dtype."""
 
     total: int = 0
     attention: int = 0
@@ -36,7 +36,7 @@ class Flops(NamedTuple):
 class Cost:
     """The cost of one block, or of what comes before or after the blocks. Bytes count from where it begins."""
 
-    kept: int = 0  # still held when the next part begins
+    kept: int = 0  # still in memory when the next part begins
     peak: int = 0  # in its forward or its backward pass
     flops: int = 0  # the next two included
     attention_flops: int = 0
@@ -51,11 +51,9 @@ class StepCosts:
     after: Cost
     blocks: list[dict[Keep, Cost]] = field(default_factory=list)
     first_trained: int = 0  # the blocks before it keep nothing, and have no backward pass
-    passes: int = 1  # that are held together
+    passes: int = 1  # that are in memory together
     extra_passes: float = 0  # forward only, on average
-    extra_flops: int = 0  # of all those, the next two included
-    extra_attention_flops: int = 0
-    extra_int8_flops: int = 0
+    extra: Flops = field(default_factory=Flops)  # of all those extra passes
 
     def flops(self, keeps: Sequence[Keep]) -> int:
         return self.flops_by_kind(keeps).total
@@ -63,21 +61,15 @@ class StepCosts:
     def flops_by_kind(self, keeps: Sequence[Keep]) -> Flops:
         parts = [self.before, *(block[keep] for block, keep in zip(self.blocks, keeps, strict=True)), self.after]
         return Flops(
-            self.passes * sum(part.flops for part in parts) + self.extra_flops,
-            self.passes * sum(part.attention_flops for part in parts) + self.extra_attention_flops,
-            self.passes * sum(part.int8_flops for part in parts) + self.extra_int8_flops,
+            self.passes * sum(part.flops for part in parts) + self.extra.total,
+            self.passes * sum(part.attention_flops for part in parts) + self.extra.attention,
+            self.passes * sum(part.int8_flops for part in parts) + self.extra.int8,
         )
 
     def with_extra_passes(self, forward: StepCosts, count: float) -> StepCosts:
         """These costs, with `count` passes without gradient that each cost `forward`."""
         each = forward.flops_by_kind(["all"] * len(forward.blocks))
-        return replace(
-            self,
-            extra_passes=count,
-            extra_flops=round(count * each.total),
-            extra_attention_flops=round(count * each.attention),
-            extra_int8_flops=round(count * each.int8),
-        )
+        return replace(self, extra_passes=count, extra=Flops(*(round(count * flops) for flops in each)))
 
 
 @dataclass
@@ -170,7 +162,7 @@ def trace(
 
 
 def add_route(costs: StepCosts, routed: range, leaving: Cost, rejoining: Cost) -> None:
-    """Count what a route holds in the peaks of the parts that run meanwhile: no block's plan can offload it."""
+    """Count what a route keeps in the peaks of the parts that run meanwhile: no block's plan can offload it."""
     for cost in costs.blocks[routed[-1]].values():
         cost.peak = max(cost.peak, cost.kept + rejoining.peak)
     left_over = max(0, leaving.kept + rejoining.kept)
