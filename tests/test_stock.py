@@ -14,6 +14,11 @@ def test_rotary_turns_the_leading_channels():
     assert stock.apply_rotary(torch.tensor([[[[1.0, 2.0, 3.0]]]]), quarter_turn).flatten().tolist() == [-2, 1, 3]
 
 
+def test_a_modules_parts_are_those_that_torch_lists():
+    model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.ModuleDict({"inner": torch.nn.Linear(1, 1), "none": None}))
+    assert stock.parts_of(model) == list(model.modules())
+
+
 def test_float32_modules():
     assert all(map(stock.stays_float32, ["proj_in.weight", "audio_proj_out", "time_embedder.linear_1.bias", "rope"]))
     assert not any(map(stock.stays_float32, ["context_embedder.weight", "transformer_blocks.0.ff.net.0.proj.weight"]))

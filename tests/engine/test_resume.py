@@ -1,6 +1,7 @@
 """Checkpoints, and running the same command again."""
 
 import json
+import re
 import shutil
 import signal
 
@@ -145,13 +146,17 @@ def test_a_folder_with_someone_elses_results_or_a_live_run_is_refused(make_confi
 def test_running_a_finished_run_again_loses_nothing(make_config):
     folder = train(make_config({"trigger_word": "x", "attn_config": {"attention": "frames"}}, ema_decay=0.5)).output_dir
     files = [*folder.glob("[!.]*.*"), *folder.glob("attn_configs/*")]
-    before = [file.read_bytes() for file in files]
+
+    def contents():  # the report is written again, and says when
+        return [re.sub(rb"Written at [^<]*", b"", file.read_bytes()) for file in files]
+
+    before = contents()
     (folder / "lora_comfyui.safetensors").unlink()  # moved to ComfyUI
     assert train(make_config(), ["optimizer.learning_rate=0.5"]).status == "completed"
     shutil.rmtree(folder / "checkpoints")
     with pytest.raises(ConfigError, match="no checkpoint to resume"):
         train(make_config(seed=1))
-    assert [file.read_bytes() for file in files] == before
+    assert contents() == before
 
 
 def test_an_export_that_was_cut_off_or_removed_is_made_up(make_config, monkeypatch):

@@ -187,7 +187,12 @@ def test_references_are_found_by_name_and_kept_to_the_limits(make_config, tmp_pa
     assert [source.path.rpartition("/")[2] for source in item.conditions] == ["ok.wav", "ok.png", "2.png", "10.png"]
     assert item.conditions[1].size == (2048, 2880)
     reasons = dict(found.skipped)
-    expected = {"none": "no reference", "many": "H3 takes at most 9", "sound": "only references are sound", "short": "needs 22"}
+    expected = {
+        "none": "no reference",
+        "many": "H3 takes at most 9",
+        "sound": "only references are sound",
+        "short": "needs 22",
+    }
     assert len(reasons) == 4
     assert all(text in reasons[f"{name}.mp4"] for name, text in expected.items())
 
