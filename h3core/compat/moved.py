@@ -83,7 +83,7 @@ MOVED = {
     "trainers.preservation": "trainers.components.preservation",
     "trainers.preservation.builtin": "trainers.components.varied_prompts",
     "trainers.preservation.config": "trainers.components.preservation.config",
-    "trainers.preservation.samples": "trainers.components.preservation.component",
+    "trainers.preservation.samples": "compat.preservation",
     "trainers.recorded": "engine.output.recorded",
     "trainers.run": "engine.run",
     "trainers.training": "engine.training",
