@@ -142,15 +142,15 @@ def edit(folder: Path, seed: int, strength: float, recolour: bool) -> Figures:
     return figures | {"Same path": same_path(clips[1::2], sources), "PSNR (dB)": float(-10 * np.log10(np.mean(errors)))}
 
 
-def same_path(clips: Sequence[Clip], scenes: Sequence[world.Scene]) -> float:
-    """The share of clips whose shape stays, on average, within one frame's travel of the scene's."""
+def same_path(clips: Sequence[Clip], scenes: Sequence[world.Scene], first_frame: int = 0) -> float:
+    """The share of clips whose shape stays, on average, within one frame's travel of the scene's, from a frame on."""
 
     def path(frames: np.ndarray) -> np.ndarray:
         contrast = np.linalg.norm(frames - np.array(world.BACKGROUND), axis=-1)
         return np.array([scorer.corner_of(mask) for mask in contrast > 0.5 * np.percentile(contrast, 98)])
 
     misses = (path(clip.frames) - path(world.draw_frames(s, FRAMES)) for clip, s in zip(clips, scenes, strict=True))
-    return fmean(bool(np.linalg.norm(miss, axis=1).mean() <= world.SPEED) for miss in misses)
+    return fmean(bool(np.linalg.norm(miss[first_frame:], axis=1).mean() <= world.SPEED) for miss in misses)
 
 
 TABLES: dict[str, dict[str, Callable[[Path, int], Figures]]] = {

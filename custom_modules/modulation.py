@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,17 +14,38 @@ from h3core.packing import PackedLayout
 
 MODALITIES = 3
 
-Runs = tuple[tuple[int, int], ...]  # (number of rows, row of the table)
+MOST_RUNS = 32  # that get a call each. A box of given rows makes hundreds
+GATHERED_ROWS = 1024  # in one call, which bounds its temporary tensors
+
+Runs = tuple[tuple[int, Any], ...]  # (number of rows, row of the table or a tensor with each row's)
 
 
 def table_runs(layout: PackedLayout) -> Runs:
     return tuple((run.length, run.time_index * MODALITIES + run.tag) for run in layout.runs)
 
 
+def gathered(runs: Runs, table_rows: torch.Tensor) -> Runs:
+    """If there are many runs, join the short ones into pieces in which each row looks its values up by itself."""
+    if len(runs) <= MOST_RUNS:
+        return runs
+    joined: list[tuple[int, Any]] = []
+    for is_long, group in itertools.groupby(spans(runs), lambda run: run[0].stop - run[0].start >= GATHERED_ROWS // 4):
+        own = list(group)
+        if is_long:
+            joined += [(span.stop - span.start, row) for span, row in own]
+        else:
+            joined += [(len(rows), rows) for rows in table_rows[own[0][0].start : own[-1][0].stop].split(GATHERED_ROWS)]
+    return tuple(joined)
+
+
 def runs_between(runs: Runs, start: int, stop: int) -> Runs:
-    """The runs of the rows from `start` up to `stop`."""
-    overlaps = ((min(stop, span.stop) - max(start, span.start), row) for span, row in spans(runs))
-    return tuple((length, row) for length, row in overlaps if length > 0)
+    """Cut out the runs of the rows from `start` up to `stop`."""
+    cut = []
+    for span, row in spans(runs):
+        first, end = max(start, span.start) - span.start, min(stop, span.stop) - span.start
+        if first < end:
+            cut.append((end - first, row if isinstance(row, int) else row[first:end]))
+    return tuple(cut)
 
 
 @dataclass(frozen=True)
@@ -68,7 +90,7 @@ class Modulation:
         return torch.cat(list(map(function, rows, *(tensor.split(lengths, dim=1) for tensor in tensors))), dim=1)
 
 
-def spans(runs: Runs) -> Iterator[tuple[slice, int]]:
+def spans(runs: Runs) -> Iterator[tuple[slice, Any]]:
     """Each run's rows, and its row of the table."""
     start = 0
     for length, row in runs:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from h3core.custom_modules.memory.pointwise import Rotary
-from h3core.custom_modules.modulation import Runs, runs_between, table_runs
+from h3core.custom_modules.modulation import Runs, gathered, runs_between, table_runs
 from h3core.custom_modules.parallel.sequence import SequenceGroup
 from h3core.errors import ProcessorError
 from h3core.layout import PackedLayout, RoutedLayout
@@ -55,9 +55,9 @@ class RowSet:
     ) -> RowSet:
         """This process's share of the rows described."""
         if group is None:
-            return cls(layout, rotary_emb, table_rows, table_runs(layout))
+            return cls(layout, rotary_emb, table_rows, gathered(table_runs(layout), table_rows))
         span, (cos, sin) = group.span(layout.num_rows), rotary_emb
-        runs = runs_between(table_runs(layout), span.start, span.stop)
+        runs = gathered(runs_between(table_runs(layout), span.start, span.stop), table_rows[span])
         return cls(layout, (cos[span], sin[span]), table_rows[span], runs)
 
 
@@ -66,8 +66,11 @@ class Route:
 
     def __init__(self, chosen: torch.Tensor, sequence: PackedSequence, group: SequenceGroup | None) -> None:
         layout, device, self.group = sequence.layout, sequence.table_rows.device, group
-        always = torch.arange(layout.video_start, device=chosen.device)
-        passing = torch.cat([always, layout.video_start + chosen.sort().values])
+        parts, end, in_order = [], 0, chosen.sort().values
+        for start in layout.aligned_starts:  # a whole guide loses the same rows as its target
+            parts += [torch.arange(end, start, device=chosen.device), start + in_order]
+            end = start + layout.video_rows
+        passing = torch.cat(parts)
         self.indices = passing.to(device, non_blocking=True)
         cos, sin = (part.index_select(0, self.indices) for part in sequence.rotary_emb)
         table_rows = sequence.table_rows.index_select(0, self.indices)

@@ -34,6 +34,11 @@ class Noised:
         """Make a model's (1, rows, channels) prediction the target. That has the guidance built in already."""
         return self if self.is_final else replace(self, target=prediction[0].float(), guidance=1.0, blank=None)
 
+    def clean(self, prediction: torch.Tensor) -> torch.Tensor:
+        """Follow a (1, rows, channels) velocity to the clean rows that it points at: (rows, channels)."""
+        time = self.time if self.row_times is None else self.row_times[-len(self.rows) :, None].to(self.rows.device)
+        return self.rows + (1 - time) * prediction[0].to(self.rows.device)
+
     def residual(self, prediction: torch.Tensor) -> torch.Tensor:
         """Take the guidance out of a (1, rows, channels) prediction, and subtract the target: (rows, channels)."""
         prediction = prediction[0].float()

@@ -60,6 +60,12 @@ class Geometry:
             return 1
         return (latent_frames - 2) // self.latents_per_chunk * self.frames_per_chunk + self.latents_per_chunk
 
+    def latent_of_each_frame(self, num_frames: int) -> list[int]:
+        """Of each 17 frames, the first has a latent frame to itself, and the others share one by fours."""
+        shared_by = (self.frames_per_chunk - 1) // (self.latents_per_chunk - 1)
+        places = (divmod(frame, self.frames_per_chunk) for frame in range(num_frames))
+        return [chunk * self.latents_per_chunk + (place + shared_by - 1) // shared_by for chunk, place in places]
+
     def audio_latents(self, num_frames: int) -> int:
         return round(num_frames / FPS * AUDIO_LATENTS_PER_SECOND)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from bisect import bisect_left
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -64,6 +66,12 @@ class PackedLayout:
         """The first row of the target video. Text, conditions and audio come before it."""
         return self.num_rows - self.video_rows
 
+    @property
+    def aligned_starts(self) -> list[int]:
+        """The first rows of the target video and of each guide that covers all of it, in the sequence's order."""
+        guides = (part.in_sequence for part in self.segments if (part.role, part.modality) == ("guide", "video"))
+        return [*(rows.start for rows in guides if len(rows) == self.video_rows), self.video_start]
+
     @classmethod
     def from_tensors(
         cls, token_tags: torch.Tensor, timestep_indices: torch.Tensor, position_ids: torch.Tensor
@@ -111,16 +119,17 @@ class RoutedLayout(PackedLayout):
     """The layout within routed blocks, where only some of the target video's rows are left, and so no whole frames."""
 
     def __init__(self, whole: PackedLayout, passing: torch.Tensor) -> None:
-        runs, start = [], -whole.video_start  # counted within the target video, as `passing` is
-        for run in whole.runs:
-            if start < 0:
-                runs.append(run)
-            elif run.length == whole.video_rows:  # as usual, and then no value need be read
-                runs.append(run._replace(length=len(passing)))
-            elif count := int(((passing >= start) & (passing < start + run.length)).sum()):
-                runs.append(run._replace(length=count))
-            start += run.length
-        vars(self).update(runs=tuple(runs), passing=len(passing))
+        in_order = cache(lambda: sorted(passing.tolist()))
+        starts, size = whole.aligned_starts, whole.video_rows
+
+        def place_of(row: int) -> int:
+            """Count the rows before this one that pass. Usually no value of `passing` need be read for that."""
+            counts = (min(row - start, size) for start in starts if row > start)
+            return row - sum(n - (len(passing) if n == size else bisect_left(in_order(), n)) for n in counts)
+
+        ends = [0, *map(place_of, itertools.accumulate(run.length for run in whole.runs))]
+        runs = (run._replace(length=b - a) for run, (a, b) in zip(whole.runs, itertools.pairwise(ends), strict=True))
+        vars(self).update(runs=tuple(run for run in runs if run.length), passing=len(passing))
 
     @property
     def video_rows(self) -> int:

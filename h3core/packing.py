@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -17,9 +19,22 @@ from diffusers.modular_pipelines.minimax_h3.modular_pipeline import (
     MINIMAX_H3_VIDEO_TAG,
 )
 
+from h3core.geometry import AUDIO_LATENTS_PER_SECOND, FPS
 from h3core.layout import PackedLayout, Run, Segment, describing, runs_of
 
-__all__ = ["Condition", "PackedLayout", "Run", "Segment", "Text", "audio_to_rows", "pack", "video_to_rows"]
+__all__ = [
+    "Condition",
+    "Guide",
+    "PackedLayout",
+    "Run",
+    "Segment",
+    "Text",
+    "audio_to_rows",
+    "pack",
+    "rows_to_audio",
+    "rows_to_video",
+    "video_to_rows",
+]
 
 CONDITION_TIME = 0.999
 Modality = Literal["video", "audio"]
@@ -48,6 +63,30 @@ class Condition(NamedTuple):
         return self.audio is not None
 
 
+class Guide(NamedTuple):
+    """An encoded picture, video or sound that lies at the target's own positions, from its `frame` on.
+
+    It stands among a sample's conditions, after keyframes and before references. The text encoder never sees it.
+    """
+
+    video: torch.Tensor | None = None  # (channels, frames, height, width), of the target's height and width
+    audio: torch.Tensor | None = None  # (2, channels, latents)
+    frame: int = 0  # counted in the target's pixel frames
+
+    @property
+    def kind(self) -> str:
+        """Always `guide`."""
+        return "guide"
+
+
+AnyCondition = Condition | Guide
+
+
+def in_row_order(conditions: Iterable[AnyCondition]) -> tuple[AnyCondition, ...]:
+    """Sort conditions as their rows lie: keyframes, guides, references."""
+    return tuple(sorted(conditions, key=lambda condition: {"first": 0, "last": 0, "guide": 1}.get(condition.kind, 2)))
+
+
 def video_to_rows(latents: torch.Tensor, patch_size: tuple[int, int, int]) -> torch.Tensor:
     """(channels, frames, height, width) -> (rows, channels x patch)"""
     rows: torch.Tensor = patchify_video_latents(latents[None], patch_size)
@@ -60,25 +99,31 @@ def audio_to_rows(latents: torch.Tensor) -> torch.Tensor:
 
 
 def rows_to_video(rows: torch.Tensor, latent_shape: tuple[int, ...], patch_size: tuple[int, int, int]) -> torch.Tensor:
-    """The inverse of `video_to_rows`."""
-    places = video_to_rows(torch.arange(rows.numel()).view(-1, *latent_shape), patch_size)
+    """Undo `video_to_rows`. `latent_shape` is (frames, height, width)."""
+    places = video_to_rows(torch.arange(rows.numel(), device=rows.device).view(-1, *latent_shape), patch_size)
     return rows.flatten()[places.flatten().argsort()].view(-1, *latent_shape)
 
 
 def rows_to_audio(rows: torch.Tensor) -> torch.Tensor:
+    """Undo `audio_to_rows`."""
     return rows.unflatten(0, (MINIMAX_H3_AUDIO_CHANNELS, -1)).transpose(1, 2)
 
 
 def condition_rows(
-    conditions: Sequence[Condition], patch_size: tuple[int, int, int], generator: torch.Generator
+    conditions: Sequence[AnyCondition], patch_size: tuple[int, int, int], generator: torch.Generator
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """The video rows, noised to t = 0.999, and the clean audio rows, that stand before the target's."""
-    time, videos = torch.tensor(CONDITION_TIME), [c.video for c in conditions if c.video is not None]
-    noised = (time * video + (1 - time) * torch.randn(video.shape, generator=generator) for video in videos)
-    return (
-        [video_to_rows(video, patch_size) for video in noised],
-        [audio_to_rows(c.audio) for c in conditions if c.audio is not None],
-    )
+    """Make the conditions' rows, which stand before the target's: video noised to t = 0.999, and clean audio."""
+    time, videos = torch.tensor(CONDITION_TIME), []
+    for condition in conditions:
+        if condition.video is None:
+            continue
+        rows = video_to_rows(condition.video, patch_size)
+        if isinstance(condition, Guide):  # as ComfyUI draws it, which leaves the target's noise as it is
+            noise = torch.randn(rows.shape, generator=torch.Generator().manual_seed(generator.initial_seed()))
+        else:
+            noise = video_to_rows(torch.randn(condition.video.shape, generator=generator), patch_size)
+        videos.append(time * rows + (1 - time) * noise)
+    return videos, [audio_to_rows(c.audio) for c in conditions if c.audio is not None]
 
 
 def arrange(
@@ -106,12 +151,49 @@ def arrange(
     return dict(zip(names, tensors, strict=True))
 
 
+def guide_positions(
+    guide: Guide, video: torch.Tensor, audio: torch.Tensor, shape: tuple[int, ...]
+) -> list[torch.Tensor]:
+    """Place a guide's video rows and its audio rows: they are the target's first positions, later by its frame.
+
+    `video` and `audio` are the target's positions, and `shape` is its latent (frames, height, width).
+    """
+    frames, latents = (0 if part is None else part.shape[at] for part, at in ((guide.video, 1), (guide.audio, 2)))
+    if guide.video is not None and guide.video.shape[2:] != tuple(shape[1:]):
+        raise ValueError(f"A guide is {tuple(guide.video.shape[2:])} latents large, but its target is {shape[1:]}.")
+    channels = audio.unflatten(0, (MINIMAX_H3_AUDIO_CHANNELS, -1))
+    delay = video.new_tensor([guide.frame * AUDIO_LATENTS_PER_SECOND / FPS, 0, 0])
+    if guide.frame < 0 or frames > shape[0] or max(latents, 1) + delay[0] > channels.shape[1] + 1e-6:
+        raise ValueError(f"The guide at frame {guide.frame} reaches outside its target. Cut it, or move it.")
+    return [video[: frames * len(video) // shape[0]] + delay, channels[:, :latents].flatten(0, 1) + delay]
+
+
+def with_guides(
+    inputs: dict[str, torch.Tensor], conditions: Sequence[AnyCondition], shape: tuple[int, ...], counts: tuple[int, int]
+) -> dict[str, torch.Tensor]:
+    """Insert the guides' rows into what `arrange` made. `counts` are the target's video rows and its audio rows."""
+    if [condition.kind for condition in conditions] != [condition.kind for condition in in_row_order(conditions)]:
+        raise ValueError("List the conditions in the order of their rows: keyframes, guides, references.")
+    positions, tags, text_rows = inputs["position_ids"], inputs["token_tags"], len(inputs["text_indices"])
+    video, audio = positions[inputs["video_indices"][-counts[0] :]], positions[inputs["audio_indices"][-counts[1] :]]
+    added = [part for c in conditions if isinstance(c, Guide) for part in guide_positions(c, video, audio, shape)]
+    tag_of = itertools.cycle([MINIMAX_H3_VIDEO_TAG, MINIMAX_H3_AUDIO_TAG])
+    place = text_rows + sum(c.kind in ("first", "last") for c in conditions) * counts[0] // shape[0]
+    tags = torch.cat([tags[:place], *(tags.new_full((len(part),), next(tag_of)) for part in added), tags[place:]])
+    return inputs | {
+        "position_ids": torch.cat([positions[:place], *added, positions[place:]]),
+        "token_tags": tags,
+        "video_indices": text_rows + (tags[text_rows:] == MINIMAX_H3_VIDEO_TAG).nonzero()[:, 0],
+        "audio_indices": text_rows + (tags[text_rows:] == MINIMAX_H3_AUDIO_TAG).nonzero()[:, 0],
+    }
+
+
 def segments_of(
-    modality: Modality, indices: torch.Tensor, conditions: Sequence[Condition], patch_size: tuple[int, int, int]
+    modality: Modality, indices: torch.Tensor, conditions: Sequence[AnyCondition], patch_size: tuple[int, int, int]
 ) -> Iterator[Segment]:
     """List one modality's segments: each condition's, and then the target's. `indices` are its rows' places."""
     start, (frames, height, width) = 0, patch_size
-    for kind, video, audio in conditions:
+    for kind, video, audio in ((c.kind, c.video, c.audio) for c in conditions):
         if modality == "video":
             length = 0 if video is None else video.shape[1:].numel() // (frames * height * width)
         else:
@@ -146,7 +228,7 @@ def pack(
     video_time: float,
     audio_time: float,
     device: torch.device,
-    conditions: Sequence[Condition] = (),
+    conditions: Sequence[AnyCondition] = (),
     video_row_times: torch.Tensor | None = None,
     audio_row_times: torch.Tensor | None = None,
 ) -> dict[str, Any]:
@@ -157,7 +239,11 @@ def pack(
     """
     audio_latents = len(audio_rows) // MINIMAX_H3_AUDIO_CHANNELS
     audio_latents -= sum(c.audio.shape[-1] for c in conditions if c.audio is not None)
-    inputs = arrange(text.tags, latent_shape, audio_latents, patch_size, conditions)
+    known_to_stock = [condition for condition in conditions if not isinstance(condition, Guide)]
+    inputs = arrange(text.tags, latent_shape, audio_latents, patch_size, known_to_stock)
+    if len(known_to_stock) < len(conditions):
+        counts = math.prod(latent_shape) // math.prod(patch_size), MINIMAX_H3_AUDIO_CHANNELS * audio_latents
+        inputs = with_guides(inputs, conditions, latent_shape, counts)
     video = list(segments_of("video", inputs["video_indices"], conditions, patch_size))
     audio = list(segments_of("audio", inputs["audio_indices"], conditions, patch_size))
 

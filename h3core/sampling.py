@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,13 +15,25 @@ from diffusers.modular_pipelines.minimax_h3 import decoders
 from h3core.blocks import assemble
 from h3core.flow import Noised
 from h3core.geometry import Geometry
+from h3core.given import Given, GivenStream
 from h3core.media.clip import Clip
-from h3core.packing import Condition, Text, audio_to_rows, condition_rows, rows_to_audio, rows_to_video, video_to_rows
+from h3core.packing import (
+    AnyCondition,
+    Guide,
+    Text,
+    audio_to_rows,
+    condition_rows,
+    in_row_order,
+    rows_to_audio,
+    rows_to_video,
+    video_to_rows,
+)
 from h3core.sequence import Example, Prediction, Sample
 
-__all__ = ["Latents", "Sampler", "SamplingStep", "decode_latents"]
+__all__ = ["Given", "Latents", "Sampler", "SamplingStep", "decode_latents"]
 
 MIN_DECODABLE_FRAMES = 7  # latent frames
+CPU = torch.device("cpu")
 Phase = Literal["denoising", "inversion"]
 
 
@@ -106,40 +119,68 @@ class Sampler:
         num_inference_steps: int,
         guidance_scale: float = 1.0,
         blank: Text | None = None,
-        conditions: Sequence[Condition] = (),
+        conditions: Sequence[AnyCondition] = (),
         start: Latents | None = None,
         strength: float = 1.0,
         callback: StepCallback | None = None,
+        guides: Sequence[Guide] = (),
+        given: Given | None = None,
     ) -> Latents:
         """Sample latents from noise, or from the `start` that `invert` gave for the same `strength`.
 
         A `guidance_scale` above 1 needs the `blank` prompt. `callback(step, latents)` runs after each step, and
-        any latents that it returns replace those reached.
+        any latents that it returns replace those reached. `guides` and `given` work as they do in ComfyUI.
         """
-        geometry, generator = self.geometry, torch.Generator().manual_seed(seed)
-        given = condition_rows(conditions, geometry.patch_size, generator)  # the stock pipeline draws these first
-        if start is None:
-            sides = (side // geometry.spatial_ratio for side in (height, width))
-            video_shape = (geometry.video_channels, geometry.latent_frames(num_frames), *sides)
-            audio_shape = (2 * geometry.audio_latents(num_frames), geometry.audio_channels)
-            video, audio = (torch.randn(shape, generator=generator) for shape in (video_shape, audio_shape))
-            start = Latents(video, rows_to_audio(audio))
-        example = self._example(start, text, seed, conditions, given)
+        if guidance_scale != 1 and blank is None:
+            raise ValueError("A guidance_scale above 1 needs the `blank` prompt.")
+        geometry, sides = self.geometry, (side // self.geometry.spatial_ratio for side in (height, width))
+        shapes = (geometry.latent_frames(num_frames), *sides), geometry.audio_latents(num_frames)
+        example = self._first_example(start, text, seed, in_row_order([*conditions, *guides]), shapes)
+        if given and (given.video.shape, given.audio.shape) != (example.sample.video.shape, example.sample.audio.shape):
+            raise ValueError(f"The given latents are not those of {num_frames} frames at {height}x{width}.")
+        if given and strength != 1:
+            raise ValueError("Given rows need a strength of 1.")
+        parts, noise = GivenStream.both(given, geometry.patch_size, CPU) if given else [], example
         for step in self._steps("denoising", num_inference_steps, strength):
-            example = self._at(example, step)
-            velocities = self._predict(example, step)
+            shown = example = self._at(example, step)
+            if given:
+                video, audio = map(GivenStream.show, parts, streams_of(example), (noise.video.rows, noise.audio.rows))
+                shown = example._replace(video=video, audio=audio)
+            velocities = self._predict(shown, step)
             if guidance_scale != 1:
-                if blank is None:
-                    raise ValueError("A guidance_scale above 1 needs the `blank` prompt.")
-                unprompted = self._predict(example, replace(step, blank=True), blank)
+                unprompted = self._predict(shown, replace(step, blank=True), blank)
                 velocities = [a.lerp(b, guidance_scale) for a, b in zip(unprompted, velocities, strict=True)]
-            streams = example.video, example.audio
-            rows = [
-                scheduler.step(velocity, scheduler.timesteps[step.index], stream.rows).prev_sample
-                for scheduler, velocity, stream in zip(self.schedulers, velocities, streams, strict=True)
-            ]
-            example = self._after_callback(with_rows(example, *rows), step, callback)
+            if given:
+                velocities = list(map(GivenStream.velocity, parts, streams_of(example), streams_of(shown), velocities))
+            example = self._after_callback(self._stepped(example, step, velocities), step, callback)
         return self._latents(example)
+
+    def denoise_like(self, sample: Sample, num_inference_steps: int) -> Latents:
+        """Sample latents with a sample's caption, conditions, size and seed."""
+        *_, last = self.examples(sample, num_inference_steps)
+        return self._latents(with_rows(last, *(own.clean(own.target[None]).cpu() for own in streams_of(last))))
+
+    def examples(self, sample: Sample, num_inference_steps: int) -> Iterator[Example]:
+        """Sample with a sample's caption, conditions, size and seed, and yield each step as a training example.
+
+        An example has the rows that the step started from, on the transformer's device, and as its targets the
+        velocities that were predicted for them. Each step is one pass without gradient, made when you ask for it.
+        """
+        shapes, device = (sample.video.shape[1:], sample.audio.shape[-1]), self.transformer.proj_in.weight.device
+        example = self._first_example(None, sample.text, sample.seed, sample.conditions, shapes)
+        example = with_rows(
+            example._replace(sample=sample), *(stream.rows.to(device) for stream in streams_of(example))
+        )
+        own = Sampler(self.transformer, *copy.deepcopy(self.schedulers), self.geometry, self.decode)  # they have state
+        for step in own._steps("denoising", num_inference_steps, 1.0):
+            example = own._at(example, step)
+            with torch.no_grad():
+                video, audio = own._predict(example, step)
+            yield example._replace(
+                video=replace(example.video, target=video, weight=1.0, name="video_loss"),
+                audio=replace(example.audio, target=audio, weight=1.0, name="audio_loss"),
+            )
+            example = own._stepped(example, step, [video, audio])
 
     @torch.no_grad()
     def invert(
@@ -151,15 +192,14 @@ class Sampler:
         num_inference_steps: int,
         strength: float,
         passes: int,
-        conditions: Sequence[Condition] = (),
+        conditions: Sequence[AnyCondition] = (),
         callback: StepCallback | None = None,
     ) -> Latents:
         """Take clean latents toward noise by retracing the last steps of `denoise`, a share `strength` of them.
 
         Each step used the velocity at its noisier end, which `passes` iterations find. `callback` is as in `denoise`.
         """
-        given = condition_rows(conditions, self.geometry.patch_size, torch.Generator().manual_seed(seed))
-        example = self._example(clean, text, seed, conditions, given)
+        example = self._first_example(clean, text, seed, conditions)
         for step in reversed(self._steps("inversion", num_inference_steps, strength)):
             example, rows = self._at(example, step), (example.video.rows, example.audio.rows)
             sizes = [scheduler.sigmas[step.index] - scheduler.sigmas[step.index + 1] for scheduler in self.schedulers]
@@ -175,8 +215,20 @@ class Sampler:
         count = len(self.schedulers[0].timesteps)
         return [SamplingStep(phase, index, count) for index in range(count)[-steps_for(strength, count) :]]
 
-    def _example(self, start: Latents, text: Text, seed: int, conditions: Sequence[Condition], given: Any) -> Example:
-        """Make an example of the rows of `start`. Nothing clean is known, so its sample and targets are zeros."""
+    def _first_example(
+        self, start: Latents | None, text: Text, seed: int, conditions: Sequence[AnyCondition], shapes: Any = None
+    ) -> Example:
+        """Make an example of `start`, or of noise. Nothing clean is known, so its sample and its targets are zeros.
+
+        `shapes` are the noise's latent (frames, height, width), and its number of audio latents.
+        """
+        geometry, generator = self.geometry, torch.Generator().manual_seed(seed)
+        given = condition_rows(conditions, geometry.patch_size, generator)  # the stock pipeline draws these first
+        if start is None:
+            noise = torch.randn(geometry.video_channels, *shapes[0], generator=generator)
+            start = Latents(
+                noise, rows_to_audio(torch.randn(2 * shapes[1], geometry.audio_channels, generator=generator))
+            )
         unknown = torch.zeros(start.video.shape), torch.zeros(start.audio.shape)
         sample = Sample("", "", *unknown, text, False, seed, has_video=False, conditions=tuple(conditions))
         video, audio = (Noised(rows, torch.zeros_like(rows), 0.0, weight=0.0) for rows in self._rows(start))
@@ -188,14 +240,18 @@ class Sampler:
         return example._replace(video=video, audio=audio, level=1 - step.index / step.count)
 
     def _predict(self, example: Example, step: SamplingStep, text: Text | None = None) -> list[torch.Tensor]:
-        """Predict the video's and the audio's velocities as (rows, channels), on the host."""
+        """Predict the video's and the audio's velocities as (rows, channels), on the device of its rows."""
         own = OWN_PREDICT.get()
         with set_to(CURRENT_STEP, step):
             if own and own[0] is self.transformer:
                 velocities = own[1](example, text)
             else:
                 velocities = predict_plainly(self.transformer, self.geometry, example, text)
-        return [velocity[0].float().cpu() for velocity in velocities]
+        return [velocity[0].float().to(example.video.rows.device) for velocity in velocities]
+
+    def _stepped(self, example: Example, step: SamplingStep, velocities: Sequence[torch.Tensor]) -> Example:
+        parts = zip(self.schedulers, velocities, streams_of(example), strict=True)
+        return with_rows(example, *(own.step(v, own.timesteps[step.index], x.rows).prev_sample for own, v, x in parts))
 
     def _after_callback(self, example: Example, step: SamplingStep, callback: StepCallback | None) -> Example:
         changed = callback(step, self._latents(example)) if callback else None
@@ -217,6 +273,10 @@ class Sampler:
 
 def predict_plainly(transformer: Any, geometry: Geometry, example: Example, text: Text | None = None) -> Prediction:
     return example.predict(transformer, example.pack(geometry.patch_size, transformer.proj_in.weight.device, text))
+
+
+def streams_of(example: Example) -> tuple[Noised, Noised]:
+    return example.video, example.audio
 
 
 def with_rows(example: Example, video: torch.Tensor, audio: torch.Tensor) -> Example:

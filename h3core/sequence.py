@@ -10,7 +10,7 @@ import torch
 from h3core.compat.fields import with_released_fields
 from h3core.flow import Noised
 from h3core.layout import current_layout
-from h3core.packing import Condition, Text, pack
+from h3core.packing import AnyCondition, Condition, Text, pack
 
 Prediction = tuple[torch.Tensor, torch.Tensor]  # the video's and the audio's velocity, each (1, rows, channels)
 
@@ -35,13 +35,14 @@ class Sample:
     has_audio: bool  # if not, `audio` is encoded silence and must get no loss
     seed: int  # for this draw's noise
     has_video: bool = True  # if not, `video` is encoded black and must get no loss
-    conditions: tuple[Condition, ...] = ()  # `text` and `blank` were encoded with them
+    conditions: tuple[AnyCondition, ...] = ()  # `text` and `blank` were encoded with those that are no guides
     blank: Text | None = None  # the blank prompt, if the trainer `uses_blank`
     mask: torch.Tensor | None = None  # (latent frames or 1, height, width): each latent's weight in the loss
     #: The manifest's further columns. A CSV file's cells are text, and an empty cell is None.
     columns: dict[str, Any] = field(default_factory=dict)
     swapped: bool = False  # a component has put it in the place of one of the dataset's samples
     unshown: Conditioning | None = None  # conditions that are encoded for a component, and that the model is not shown
+    inpaint_mask: torch.Tensor | None = None  # (latent frames, height, width): 1 is generated, and 0 may be given
 
 
 class Example(NamedTuple):
@@ -64,7 +65,7 @@ class Example(NamedTuple):
 
     def pack(self, patch_size: tuple[int, int, int], device: torch.device, text: Text | None = None) -> dict[str, Any]:
         """Build the transformer's keyword arguments, with the sample's caption or with `text`."""
-        given_video, given_audio = self.condition_rows
+        given_video, given_audio = ([rows.to(self.video.rows.device) for rows in part] for part in self.condition_rows)
         return pack(
             text or self.sample.text,
             torch.cat([*given_video, self.video.rows]),

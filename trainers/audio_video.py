@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,17 +16,21 @@ from h3core.data.dataset import LatentDataset, Sample
 from h3core.data.scan.captions import BLANK
 from h3core.data.scan.prompts import Edit
 from h3core.data.scan.survey import Skipped, Survey
+from h3core.errors import ConfigError, DataError
 from h3core.media.clip import Clip
+from h3core.packing import Guide
 from h3core.sampling import Latents, Sampler
 from h3core.trainers import trainer_config
 from h3core.trainers.basic import BasicTrainer
-from h3core.trainers.components import Example, StepNeeds
+from h3core.trainers.components import Example, StepNeeds, spread
 from h3core.trainers.components.audio_anchor import AudioAnchorKeys
 from h3core.trainers.components.base import Objective
 from h3core.trainers.components.class_dataset import ClassDatasetKeys
+from h3core.trainers.components.given_rows import GivenRows
 from h3core.trainers.components.guidance import GuidanceKeys, GuidanceLoss, warn_of_guidance
 from h3core.trainers.noise import NoiseConfig, noise_sample
 from h3core.trainers.shared import SharedModules
+from h3core.trainers.sources import side_by_side, source_clip
 
 
 class AudioVideoTrainer(BasicTrainer):
@@ -39,14 +44,31 @@ class AudioVideoTrainer(BasicTrainer):
         audio_loss_weight: float = setting(1.0, "The weight of the audio loss. The video loss has weight 1.", least=0)
         noise: NoiseConfig = setting(NoiseConfig, "The noise levels to train at. Default: those of inference.")
         still_noise: NoiseConfig | None = setting(None, "The noise levels for stills. Default: `noise`.")
+        validation_held_out: int = setting(
+            0,
+            "How many held-out clips to sample again, with their own guides and given parts. Each is shown with its "
+            "source on the left, the result in the middle and the real clip on the right.",
+            least=0,
+            most=100,
+        )
         health_samples: int | None = setting(
             None,
             "How many samples the health report measures; 0 turns it off. Default: 16 held out, or else 4.",
             least=0,
         )
 
+        def __post_init__(self) -> None:
+            super().__post_init__()
+            if self.validation_held_out and not (self.holdout_fraction or self.holdout_dataset_name):
+                raise ConfigError("validation_held_out", "needs held-out clips. Set holdout_fraction, or remove it.")
+
         def resolve_beside(self, trainers: Sequence[trainer_config.TrainerConfig]) -> None:
             self.settle_guidance_scale(trainers)
+
+    @cached_property
+    def validates_with_data(self) -> bool:  # type: ignore[override]
+        """Whether validation samples from the dataset."""
+        return bool(self.cfg.validation_held_out)
 
     def step_needs(self) -> StepNeeds:
         return StepNeeds(gradient_passes=1)
@@ -65,7 +87,7 @@ class AudioVideoTrainer(BasicTrainer):
 
     @classmethod
     def select_data(cls, config: Any, survey: Survey) -> Survey:
-        if config.audio_loss_weight:
+        if config.audio_loss_weight or config.media == "prompts":
             return survey
         reason = "it is sound alone, and this trainer has no audio loss; give it to an audio_video trainer"
         skipped = dict.fromkeys(Skipped(i.file, reason) for i in (*survey.train, *survey.held_out) if not i.has_video)
@@ -98,6 +120,9 @@ class AudioVideoTrainer(BasicTrainer):
             if stream.weight:
                 self.ext_logs[stream.name] = stream.error(prediction)
                 terms.append(stream.weight * self.ext_logs[stream.name])
+        if not terms:
+            problem = "A prompt alone has nothing to train toward. It needs a trainer that generates its own clips."
+            raise DataError(f"{noised.sample.file} has no picture or sound that gets a loss. {problem}")
         return torch.stack(terms).sum()
 
     def construct_pipeline(self, shared_modules: SharedModules, transformer: ConfigurableH3Transformer) -> Sampler:
@@ -123,7 +148,31 @@ class AudioVideoTrainer(BasicTrainer):
     def pipeline_forward(self, pipeline: Sampler, **kwargs: Any) -> Clip:
         return pipeline.decode(self.generate(pipeline, **kwargs))
 
+    def validation_requests(self) -> list[dict[str, Any]]:
+        picks = spread(list(enumerate(self.survey.held_out)), self.cfg.validation_held_out)
+        pairs = [{"prompt": item.captions[0], "held_out": index} for index, item in picks]
+        return super().validation_requests() + [own | pair for pair in pairs for own in self.sampling_settings()]
+
+    def _sample_held_out(self, pipeline: Sampler, index: int, **kwargs: Any) -> tuple[list[str], list[Clip]]:
+        """Sample a held-out clip again at its own size, and put the result between its source and the clip itself."""
+        sample, cut = self.load_dataset(held_out=True)[index], self.survey.held_out[index].cut
+        drawn = [part.draw(sample, always=True) for part in self.keyed_components if isinstance(part, GivenRows)]
+        guides, given = [part for part in sample.conditions if isinstance(part, Guide)], next(iter(drawn), None)
+        shape = (cut.num_frames, cut.height, cut.width)
+        sources = [source_clip(pipeline, guides, given, shape)] if guides or given else []
+        target = pipeline.decode(Latents(sample.video, sample.audio))
+        kwargs |= {"prompt": sample, "given": given, **dict(zip(("num_frames", "height", "width"), shape, strict=True))}
+        titles, clips = [], []
+        for scale in kwargs.pop("guidance_scales"):
+            result = self.pipeline_forward(pipeline, guidance_scale=scale, **kwargs)
+            clips.append(side_by_side([*sources, result, target], sound_of=result))
+            order = "source, result, target" if sources else "result, target"
+            titles.append(f"{order} of {sample.file}, seed {kwargs['seed']}, guidance {scale:g}: {sample.caption}")
+        return titles, clips
+
     def batched_validation_forward(self, pipeline: Sampler, **kwargs: Any) -> tuple[list[str], list[Clip]]:
+        if "held_out" in kwargs:
+            return self._sample_held_out(pipeline, kwargs.pop("held_out"), **kwargs)
         scales, edit = kwargs.pop("guidance_scales", [1.0]), kwargs.pop("edit", None)
         titles, clips, notes = [], [], [str(source) for source in kwargs.get("conditions", ())]
         if edit:
@@ -132,6 +181,10 @@ class AudioVideoTrainer(BasicTrainer):
             clips.append(pipeline.decode(Latents(source.video, source.audio)))
             notes.append(f"edited at strength {edit.strength:g}")
             kwargs |= start_of_edit(pipeline, edit, source, kwargs["seed"], kwargs["num_inference_steps"])
+        if kwargs.get("guides") or kwargs.get("given"):
+            shape = kwargs["num_frames"], kwargs["height"], kwargs["width"]
+            titles.append(f"source, as the model is given it: {kwargs['prompt']}")
+            clips.append(source_clip(pipeline, kwargs.get("guides", ()), kwargs.get("given"), shape))
         for scale in scales:
             titles.append(
                 ", ".join([f"seed {kwargs['seed']}", f"guidance {scale:g}", *notes]) + f": {kwargs['prompt']}"

@@ -317,7 +317,10 @@ class BasicTrainer(ReleasedTrainer):
         return self.cfg.validation_num_frames or self.cfg.num_frames, height, width
 
     def validation_requests(self) -> list[dict[str, Any]]:
-        """The keyword arguments of each `batched_validation_forward` call; `conditions` and `edit` only if given."""
+        """List the keyword arguments of each `batched_validation_forward` call.
+
+        `conditions`, `edit`, `guides` and `given` are there only for a prompt that has such files.
+        """
         requests = []
         for request in self.requests:
             arguments: dict[str, Any] = {"prompt": request.text}
@@ -325,7 +328,12 @@ class BasicTrainer(ReleasedTrainer):
                 arguments["conditions"] = request.conditions
             if request.edit:
                 arguments["edit"] = request.edit
-            requests += [arguments | settings for settings in self.sampling_settings()]
+            if request.guides:
+                arguments["guides"] = [self.shared_modules.guide(guide) for guide in request.guides]
+            if request.given:
+                arguments["given"] = request.given.encoded(self.shared_modules.cache_keys, self.validation_shape()[1:])
+                arguments["num_frames"] = request.given.num_frames
+            requests += [settings | arguments for settings in self.sampling_settings()]
         return requests
 
     def sampling_settings(self) -> list[dict[str, Any]]:

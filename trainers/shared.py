@@ -12,14 +12,15 @@ import torch
 from h3core.data.cache.keys import Keys
 from h3core.data.cache.store import Cache
 from h3core.data.conditions import Source
-from h3core.data.dataset import Sample, read_conditions, read_text
+from h3core.data.dataset import Sample, read_conditions, read_guide, read_text
 from h3core.data.encoders import vaes
+from h3core.data.items import GuideItem
 from h3core.data.scan.captions import BLANK
 from h3core.device import release_memory
 from h3core.errors import DataError
 from h3core.geometry import Geometry
 from h3core.media.clip import Clip
-from h3core.packing import Condition, Text
+from h3core.packing import Condition, Guide, Text
 from h3core.sampling import Latents, Sampler, decode_latents
 from h3core.weights import components
 from h3core.weights.pretrained import Pretrained
@@ -77,14 +78,19 @@ class SharedModules(dict[str, Any]):
             raise DataError(f"The prompt {prompt!r} was not encoded. Add it to the trainer's prompts_to_encode().")
         return read_text(self.cache, entry)
 
-    def with_prompt(self, sample: Sample, prompt: str) -> Sample:
-        """Give a sample's latents another encoded prompt, and take away its conditions and its mask."""
-        text, blank = self.text(prompt), self.text(BLANK)
-        return replace(sample, caption=prompt, text=text, blank=blank, conditions=(), mask=None, unshown=None)
+    def with_prompt(self, sample: Sample, prompt: str, conditions: Sequence[Source] = ()) -> Sample:
+        """Give a sample's latents another encoded prompt, with these conditions in place of its own, and no mask."""
+        text, blank = self.text(prompt, conditions), self.text(BLANK, conditions)
+        sample = replace(sample, mask=None, unshown=None, inpaint_mask=None)
+        return replace(sample, caption=prompt, text=text, blank=blank, conditions=self.conditions(conditions))
 
     def conditions(self, sources: Sequence[Source]) -> tuple[Condition, ...]:
         """A validation prompt's keyframes or references, encoded."""
         return read_conditions(self.cache, ((source.kind, *self.cache_keys.condition(source)) for source in sources))
+
+    def guide(self, guide: GuideItem) -> Guide:
+        """Read a validation prompt's guide, encoded."""
+        return read_guide(self.cache, guide.frame, *self.cache_keys.guide(guide), guide.audio_latents)
 
     def sampler(self, transformer: torch.nn.Module) -> Sampler:
         """A sampler on `transformer` that decodes with the shared VAEs."""

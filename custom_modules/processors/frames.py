@@ -18,7 +18,8 @@ class FrameAttention(DenseAttention):
     """Each latent video frame attends to chosen frames only. Text, condition and audio rows stay global, both ways.
 
     `frames` are `first`, `mid`, `last`, or offsets from the frame itself. `window` adds the frame and that many on
-    each side; null adds none. Offsets past the clip's ends are dropped.
+    each side; null adds none. Offsets past the clip's ends are dropped. A guide that covers the whole clip is not
+    global: each of its frames counts as the target's frame of the same time.
     """
 
     exact = False
@@ -45,12 +46,18 @@ class FrameAttention(DenseAttention):
         return [other for other in range(count) if other in chosen]
 
     def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: PackedLayout) -> torch.Tensor:
-        count = layout.latent_frames
-        sizes = [layout.video_start, *[layout.rows_per_frame] * count]
+        count, sizes, end = layout.latent_frames, [], 0
+        for start in layout.aligned_starts:  # each video follows a stretch of global rows, which may be empty
+            sizes += [start - end, *[layout.rows_per_frame] * count]
+            end = start + layout.video_rows
         queries, keys, values = (tensor.split(sizes, dim=1) for tensor in (query, key, value))
-        outputs = [super().attend(queries[0], key, value, layout)]
-        for frame in range(count):
-            parts = [0, *(other + 1 for other in self.visible(frame, count))]
-            near_keys, near_values = (torch.cat([pieces[part] for part in parts], dim=1) for pieces in (keys, values))
-            outputs.append(super().attend(queries[frame + 1], near_keys, near_values, layout))
+        frame_of, outputs = [place % (count + 1) - 1 for place in range(len(sizes))], []  # -1 for global rows
+        for frame, own in zip(frame_of, queries, strict=True):
+            if frame >= 0:
+                seen = {-1, *self.visible(frame, count)}
+                parts = [place for place, other in enumerate(frame_of) if other in seen]
+                near_keys, near_values = (torch.cat([pieces[i] for i in parts], dim=1) for pieces in (keys, values))
+                outputs.append(super().attend(own, near_keys, near_values, layout))
+            elif own.shape[1]:
+                outputs.append(super().attend(own, key, value, layout))
         return torch.cat(outputs, dim=1)

@@ -14,8 +14,9 @@ from h3core.packing import PackedLayout
 class RoutingProcessor(Processor):
     """Chooses the target video's rows that pass through `blocks`: the first and the last, both included.
 
-    The other video rows skip those blocks and rejoin unchanged. Text, conditions and sound always pass. Routing
-    applies in training only, and never to a still. A subclass defines `forward`.
+    The other video rows skip those blocks and rejoin unchanged. A guide that covers the whole clip loses the same
+    rows. Text, sound and other conditions always pass. Routing applies in training only, and never to a still.
+    A subclass defines `forward`.
     """
 
     def __init__(self, blocks: Sequence[int] = (2, 46)) -> None:

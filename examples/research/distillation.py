@@ -1,6 +1,7 @@
 """Few-step distillation by distribution matching (DMD2, arXiv 2405.14867, without its GAN loss)."""
 
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import torch
 
@@ -28,13 +29,11 @@ class Critic(AudioVideoTrainer):
 
     def noised_student_sample(self, batch: Sample) -> NoisedSample:
         """Take the student's first 0, 1, ... steps in turn, jump to a clean sample, and noise that afresh."""
-        state = self.add_noise(batch, level=1.0)
-        for step in range(self.steps_taken % self.cfg.steps):
-            with torch.no_grad():
-                video, audio = self.predict(state)
-            to = self.add_noise(batch, level=1 - (step + 1) / self.cfg.steps)  # for its two times
-            state = to._replace(video=euler(state.video, video, to.video), audio=euler(state.audio, audio, to.audio))
-        video, audio = self.predict(state)
+        steps = self.shared_modules.sampler(self.transformer).examples(batch, self.cfg.steps + 1)
+        state = next(islice(steps, self.steps_taken % self.cfg.steps, None))
+        video, audio = state.video.target[None], state.audio.target[None]
+        if torch.is_grad_enabled():  # the student needs the last step again, with gradient
+            video, audio = self.predict(state)
         to = self.add_noise(batch)
         return to._replace(video=renoise(state.video, video, to.video), audio=renoise(state.audio, audio, to.audio))
 
@@ -43,7 +42,7 @@ class Student(Critic):
     """Moves its samples along the base's flow, and against the critic's."""
 
     def step_needs(self) -> StepNeeds:
-        return StepNeeds(gradient_passes=1, no_grad_passes=self.cfg.steps + 1, base=True)
+        return StepNeeds(gradient_passes=1, no_grad_passes=self.cfg.steps + 2, base=True)
 
     def forward_step(self, batch: Sample, shared_modules: SharedModules) -> torch.Tensor:
         noised = self.noised_student_sample(batch)
@@ -59,10 +58,6 @@ class Student(Critic):
         return torch.stack(losses).sum()
 
 
-def euler(stream: Noised, velocity: torch.Tensor, to: Noised) -> Noised:
-    return replace(to, rows=stream.rows + (to.time - stream.time) * velocity[0].cpu())
-
-
 def renoise(stream: Noised, velocity: torch.Tensor, to: Noised) -> Noised:
-    clean = stream.rows + (1 - stream.time) * velocity[0].cpu()
+    clean = stream.clean(velocity).cpu()
     return replace(add_noise(clean, torch.tensor(1 - to.time), torch.default_generator), name=to.name)

@@ -1,4 +1,4 @@
-"""Draws the datasets that the configs in this folder name: `pairs/` and `scenes/`."""
+"""Draws the datasets that the configs in this folder name: `pairs/`, `scenes/`, `paths/` and `prompts.txt`."""
 
 import csv
 import random
@@ -30,6 +30,23 @@ def draw_scenes(folder: Path, count: int = 48) -> None:
         draw_scene(folder / f"{index:02d}.mp4", scene, scene.caption)
 
 
+def draw_paths(folder: Path, count: int = 64, seed: int = 0) -> None:
+    """Random scenes in `target/`. Each has a silent white square on the same path in `source/`."""
+    rng = random.Random(seed)
+    for index, scene in enumerate(random_scene(rng) for _ in range(count)):
+        draw_scene(folder / "target" / f"{index:02d}.mp4", scene, scene.caption)
+        draw_scene(folder / "source" / f"{index:02d}.mp4", replace(scene, colour="white", shape="square"), sound=False)
+
+
+def write_prompts(path: Path) -> None:
+    """Prompts that name no colour and no shape."""
+    rng = random.Random(0)
+    prompts = sorted({random_scene(rng).caption_without_look for _ in range(100)})
+    path.write_text("\n".join(prompts), encoding="utf-8")
+
+
 if __name__ == "__main__":
     draw_pairs(Path("pairs"))
     draw_scenes(Path("scenes"))
+    draw_paths(Path("paths"))
+    write_prompts(Path("prompts.txt"))

@@ -58,8 +58,10 @@ def entries_used_by(config: RunConfig) -> set[str]:
         for entry in inventory.entries_of_prompt(prompt, keys)
     )
     used.update(entry for trainer in scanned.blueprint.trainers for entry in known_entries(scanned.blueprint, trainer))
+    used.update(entry for guide in scanned.guides for entry in keys.guide(guide) if entry)
     for item in scanned.items:  # files that a hub table embeds
-        paths = [item.path, item.audio_path, item.mask and item.mask.path]
+        paths = [item.path, item.audio_path, item.mask and item.mask.path, item.inpaint_mask and item.inpaint_mask.path]
+        paths += [part.path for guide in item.guides for part in (guide.video, guide.audio) if part]
         paths += [path for source in item.conditions for path in (source.path, source.audio_path)]
         used.update(f"media/{os.path.splitext(os.path.basename(path))[0]}" for path in paths if path)
     return used

@@ -100,8 +100,10 @@ def describe(item: Item, status: str) -> str:
     if item.has_video:
         notes = [f"{cut.height}x{cut.width}x{cut.num_frames}", "sound" if item.has_audio else "no sound"]
     else:
-        notes = [f"{cut.num_frames} frames of sound alone"]
-    notes += map(str, next(iter(item.variants())))
+        notes = [f"{cut.num_frames} frames of sound alone" if item.has_audio else "a prompt alone"]
+    notes += map(str, (*next(iter(item.variants())), *item.guides))
+    if item.inpaint_mask:
+        notes.append(f"inpaint mask {Path(item.inpaint_mask.path).name}")
     if item.mask:
         notes.append(f"mask {Path(item.mask.path).name}")
     if cut.start:

@@ -69,9 +69,13 @@ def files_named(recipe: Recipe) -> list[str]:
     """List the data folders and the validation prompts' files that the recipe names."""
     names = []
     for trainer in recipe.trainers:
-        names += [trainer.data.get("dataset_name"), *trainer.data.get("reference_dirs", [])]
+        names += [
+            trainer.data.get("dataset_name"),
+            trainer.data.get("guide_dir"),
+            *trainer.data.get("reference_dirs", []),
+        ]
         for prompt in trainer.validation.get("prompts", []):
             if isinstance(prompt, dict):
                 names += [prompt[key] for key in ("first_frame", "last_frame", "edit") if key in prompt]
                 names += prompt.get("references", [])
-    return list(dict.fromkeys(names))
+    return list(filter(None, dict.fromkeys(names)))

@@ -29,6 +29,15 @@ class LoraStrength(argparse.Action):
         namespace.strengths = namespace.strengths | {count: own | {key: value}}
 
 
+class GuideFrame(argparse.Action):
+    """Gives its value to the `--guide` before it."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        if not namespace.guides or not isinstance(namespace.guides[-1], str):
+            parser.error(f"put {flag} after the --guide that it belongs to, once.")
+        namespace.guides[-1] = {"path": namespace.guides[-1], "frame": value}
+
+
 def step_argument(text: str) -> int | str:
     if text.strip() == "best":
         return "best"
@@ -121,6 +130,16 @@ def build_parser() -> argparse.ArgumentParser:
     sample.add_argument("--edit", metavar="CLIP", help="invert this clip, then sample it again with each prompt")
     sample.add_argument("--source-prompt", metavar="TEXT", help="what CLIP shows; default: the .txt file beside it")
     sample.add_argument("--strength", type=float, help="the share of the steps to invert CLIP by; default: 0.7")
+    guide = "a video, picture or sound that lies at the sample's own positions; repeatable"
+    sample.add_argument("--guide", action="append", dest="guides", metavar="FILE", help=guide)
+    frame = "the frame at which the --guide before it starts; below 0 it counts from the end; default: 0"
+    sample.add_argument("--guide-frame", type=int, action=GuideFrame, metavar="N", help=frame)
+    sample.add_argument("--extend", metavar="CLIP", help="continue this clip: each sample starts with its last frames")
+    sample.add_argument("--extend-frames", type=int, metavar="N", help="how many of them: 17n + 5; default: 22")
+    sample.add_argument("--inpaint", metavar="CLIP", help="generate only the white area of --mask in this clip")
+    sample.add_argument("--mask", metavar="FILE", help="a picture or video that is white where to generate")
+    sample.add_argument("--audio", metavar="FILE", help="give this sound, and generate the picture")
+    sample.add_argument("--video", metavar="FILE", help="give this picture, and generate the sound")
     steps = "the step to sample: a number, best, or 0 for the base model; give 250,500,best to compare several"
     sample.add_argument("--step", type=steps_argument, metavar="N", help=steps)
     sample.add_argument(

@@ -8,7 +8,8 @@ from typing import Any
 from h3core.engine.run import sample
 from h3core.errors import ConfigError
 
-FILE_KEYS = ("first_frame", "last_frame", "references", "edit", "source_prompt", "strength")
+FILE_KEYS: tuple[str, ...] = ("first_frame", "last_frame", "references", "edit", "source_prompt", "strength")
+FILE_KEYS += ("guides", "extend", "extend_frames", "inpaint", "mask", "audio", "video")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -17,7 +18,7 @@ def run(args: argparse.Namespace) -> int:
     source, *overrides = args.overrides if args.config is None else [args.config, *args.overrides]
     files = {key: value for key in FILE_KEYS if (value := getattr(args, key)) is not None}
     if files and not args.prompt:
-        raise ConfigError("--prompt", "is required when you give keyframes, references or a clip to edit.")
+        raise ConfigError("--prompt", "is required when you give a file, such as a keyframe, a guide or a clip.")
     if "strength" in files and "edit" not in files:
         raise ConfigError("--strength", "has no effect without --edit.")
     own = args.strengths.get(0, {})

@@ -17,5 +17,5 @@ def held_prompts(config: Any, items: Sequence[Any]) -> list[str]:
     for component in config.preservation_from_keys():
         component.setup(trainer, [trainer])
         component.choose_prompts([caption for item in items for caption in item.captions], (1, *config.resolution))
-        return list(component.needs.prompts[1:])
+        return list(component.preserved) if component.share else []
     return []

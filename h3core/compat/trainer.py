@@ -18,7 +18,7 @@ class TrainerState(torch.nn.Module, ABC):
     @property
     def held_prompts(self: Any) -> list[str]:
         needs = (component.needs for component in self.keyed_components)
-        return [prompt for part in needs if part.swapped_share for prompt in part.prompts if prompt.strip()]
+        return [text for part in needs if part.swapped_share for text, _ in part.all_prompts() if text.strip()]
 
     @property
     def health(self: Any) -> Any:

@@ -26,7 +26,10 @@ class DataConfig:
     caption_column: str | None = setting(None, "The column of captions, if its name is not a usual one.")
     audio_column: str | None = setting(None, "The column of separate sound files, if its name is not a usual one.")
     reference_column: str | None = setting(None, "For ref2va, the column of references, such as `control_path`.")
-    media: Literal["all", "clips", "stills"] = setting("all", "The kind of files to use. Sound alone counts as a clip.")
+    media: Literal["all", "clips", "stills", "prompts"] = setting(
+        "all",
+        "The kind of files to use. Sound alone counts as a clip. `prompts` reads a text file of one prompt a line.",
+    )
 
     task: Literal["t2va", "fl2va", "ref2va"] = setting(
         "t2va", "What the model is given: text (`t2va`), text and keyframes (`fl2va`), or text and references."
@@ -62,6 +65,29 @@ class DataConfig:
         None, "A folder of loss masks (images or videos), each named like its clip. White areas are trained."
     )
     mask_suffix: str | None = setting(None, "The name ending of masks that are beside their clips, as in `-masklabel`.")
+    inpaint_mask_dir: str | None = setting(
+        None,
+        "For `given.mask`, a folder of masks, each named like its clip. White is generated, and the rest is given.",
+    )
+    guide_dir: str | None = setting(None, "A folder of guides (videos, pictures or sounds), each named like its clip.")
+    guide_column: str | None = setting(None, "The column of guides, if it is not called `guide`.")
+    guide_frame: int | None = setting(
+        None,
+        "The clip's frame at which its guide starts; below 0 it counts from the end. If you leave it unset, a picture "
+        "lies at frame 0, and a video or a sound must be as long as its clip.",
+        least=-(10**7),
+        most=10**7,
+    )
+    guide_sound: bool = setting(True, "Whether the sound track of a guide video is a guide too.")
+    guide_dropout: float = setting(0.0, "The share of samples that are trained without any guide.", least=0, most=0.99)
+    guide_from: dict[str, float] = setting(
+        dict,
+        "The shares of samples that get a guide made from the clip itself: its `start` with that sound, an inner "
+        "`frame`, its `sound`, or what `package.module:function` returns for its frames.",
+    )
+    guide_start_frames: int = setting(
+        22, "The length of a `start` guide: 17n + 5 frames, or 1.", least=1, most=MAX_FRAMES
+    )
     resolution: tuple[int, int] = setting(
         (480, 832), "The height and width to train at. One number means a square.", parse=parse_resolution
     )
@@ -124,7 +150,8 @@ class DataConfig:
             raise ConfigError("keyframes", "the shares must add up to more than 0 and at most 1.")
 
     def companion_dirs(self) -> list[str]:
-        return [*filter(None, (self.first_frame_dir, self.last_frame_dir, self.mask_dir)), *self.reference_dirs]
+        singles = self.first_frame_dir, self.last_frame_dir, self.mask_dir, self.inpaint_mask_dir, self.guide_dir
+        return [*filter(None, singles), *self.reference_dirs]
 
     def keyframe_shares(self) -> tuple[tuple[str, float], ...]:
         """Return the shares of `first`, `last`, `both` and `none` that are above 0. Only fl2va has any."""

@@ -12,9 +12,9 @@ import torch
 
 from h3core.data.cache.keys import Keys
 from h3core.data.cache.store import Cache
-from h3core.data.items import Item
+from h3core.data.items import GuideItem, Item
 from h3core.data.scan.captions import BLANK
-from h3core.packing import Condition, Kind, Text
+from h3core.packing import AnyCondition, Condition, Guide, Kind, Text, in_row_order
 from h3core.sequence import Conditioning, Sample
 
 __all__ = ["LatentDataset", "Sample"]
@@ -38,6 +38,21 @@ def read_conditions(cache: Cache, entries: Iterable[tuple[Kind, str | None, str 
         Condition(kind, *(read_latents(cache, entry) if entry else None for entry in streams))
         for kind, *streams in entries
     )
+
+
+def read_guide(cache: Cache, frame: int, video: str | None, audio: str | None, audio_latents: int) -> Guide:
+    sound = read_latents(cache, audio)[..., :audio_latents] if audio else None
+    return Guide(read_latents(cache, video) if video else None, sound, frame)
+
+
+def guides_of(item: Item, keys: Keys) -> dict[str, Any]:
+    """Describe the guides that a plain index gives, and those of each draw, as arguments of `read_guide`."""
+
+    def described(guides: Iterable[GuideItem]) -> list[Any]:
+        return [(guide.frame, *keys.guide(guide), guide.audio_latents) for guide in guides]
+
+    draws = [(share, described(item.guides[place] for place in places)) for share, places in item.guide_draws]
+    return {"largest": described(item.largest_guides(keys.model.geometry)), "draws": draws}
 
 
 def variants_of(item: Item, keys: Keys, with_blank: bool) -> list[dict[str, Any]]:
@@ -66,6 +81,8 @@ class LatentDataset(torch.utils.data.Dataset[Sample]):
             "video": [keys.video(item) for item in items],
             "audio": [keys.audio(item) for item in items],
             "mask": [keys.mask(item) for item in items],
+            "inpaint_mask": [keys.inpaint_mask(item) for item in items],
+            "guides": [json.dumps(guides_of(item, keys)) if item.guides else None for item in items],
             "has_audio": [item.has_audio for item in items],
             "has_video": [item.has_video for item in items],
             "group": [item.group for item in items],
@@ -86,6 +103,12 @@ class LatentDataset(torch.utils.data.Dataset[Sample]):
         if isinstance(index, Draw):
             dropped, choice = rng.random() < self.caption_dropout, rng.randrange(len(row["captions"]))
             (variant,) = rng.choices(variants, [variant["share"] for variant in variants])
+        guides = json.loads(row["guides"]) if row["guides"] else {"largest": [], "draws": []}
+        chosen = guides["largest"]
+        if isinstance(index, Draw) and guides["draws"]:
+            ((_, chosen),) = rng.choices(guides["draws"], [share for share, _ in guides["draws"]])
+        conditions: list[AnyCondition] = [read_guide(cache, *guide) for guide in chosen]
+        conditions += read_conditions(cache, variant["conditions"])
         blank = read_text(cache, variant["blank"]) if variant["blank"] else None
         unshown = None
         if not variants[0]["share"] and not dropped:  # it is never drawn, and is there for a component
@@ -100,9 +123,10 @@ class LatentDataset(torch.utils.data.Dataset[Sample]):
             has_audio=row["has_audio"],
             seed=seed,
             has_video=row["has_video"],
-            conditions=read_conditions(cache, variant["conditions"]),
+            conditions=in_row_order(conditions),
             blank=blank,
             mask=cache.read(row["mask"])["weights"] if row["mask"] else None,
             columns=json.loads(row["columns"]),
             unshown=unshown,
+            inpaint_mask=cache.read(row["inpaint_mask"])["weights"] if row["inpaint_mask"] else None,
         )

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from h3core.config.schema import find_object
 from h3core.data.conditions import Source
 from h3core.data.masks import Mask
+from h3core.errors import DataError
 from h3core.geometry import Geometry
 from h3core.media.audio import Sound, inspect_sound
 from h3core.media.clip import Clip, Cut
@@ -24,6 +26,35 @@ class Span(NamedTuple):
     start: float
     end: float
     file_seconds: float
+
+
+class GuideItem(NamedTuple):
+    """A guide before it is encoded. Its picture and its sound are each an item's, and are encoded as that is."""
+
+    frame: int  # of the target, at which it starts
+    video: Item | None = None
+    audio: Item | None = None
+    audio_latents: int = 0  # the first so many of the sound's are used
+
+    @property
+    def num_frames(self) -> int:
+        return self.video.cut.num_frames if self.video else 0
+
+    def rows(self, geometry: Geometry) -> int:
+        cut = self.video.cut if self.video else None
+        picture = geometry.media_rows(cut.num_frames, cut.height, cut.width) if cut else 0
+        return picture + 2 * (self.audio_latents - geometry.audio_latents(self.num_frames))
+
+    def __str__(self) -> str:
+        item = self.video or self.audio
+        assert item
+        parts = [f"{self.num_frames} frame(s)"] * bool(self.video) + ["sound"] * bool(self.audio)
+        return f"guide {item.transform or Path(item.path).name} ({' and '.join(parts)} at frame {self.frame})"
+
+    @classmethod
+    def from_plain(cls, plain: list[Any]) -> GuideItem:
+        frame, video, audio, audio_latents = plain
+        return cls(frame, video and Item.from_plain(video), audio and Item.from_plain(audio), audio_latents)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +78,10 @@ class Item:
     dataset: str = field(default="", compare=False)  # its full path or hub id
     span: Span | None = None  # None for a still, and for a row of latents
     lacks_sound: bool = False  # it has a track, but too much of that is missing here or, for sound alone, nearby
+    guides: tuple[GuideItem, ...] = ()  # all that it may be given
+    guide_draws: tuple[tuple[float, tuple[int, ...]], ...] = ()  # shares, with places in `guides`; none: always all
+    inpaint_mask: Mask | None = None
+    transform: str | None = None  # `package.module:function`, which changes the frames before they are encoded
 
     @property
     def has_audio(self) -> bool:
@@ -64,9 +99,15 @@ class Item:
             shares[chosen] += share
         return dict(sorted(shares.items(), key=lambda pair: -len(pair[0])))
 
+    def largest_guides(self, geometry: Geometry) -> list[GuideItem]:
+        """Find the guides of the draw that has the most rows."""
+        draws = [[self.guides[place] for place in places] for _, places in self.guide_draws] or [list(self.guides)]
+        return max(draws, key=lambda guides: sum(guide.rows(geometry) for guide in guides))
+
     def rows(self, geometry: Geometry) -> int:
         """Count the rows of the item with all its conditions, without the text."""
         conditions = sum(source.rows(geometry) for source in next(iter(self.variants())))
+        conditions += sum(guide.rows(geometry) for guide in self.largest_guides(geometry))
         return conditions + geometry.media_rows(self.cut.num_frames, self.cut.height, self.cut.width)
 
     def to_plain(self) -> dict[str, Any]:
@@ -84,6 +125,9 @@ class Item:
             keyframe_shares=tuple((name, share) for name, share in item.keyframe_shares),
             mask=plain["mask"] and Mask.from_plain(plain["mask"]),
             span=item.span and Span(*item.span),
+            guides=tuple(map(GuideItem.from_plain, plain.get("guides", ()))),
+            guide_draws=tuple((share, tuple(places)) for share, places in item.guide_draws),
+            inpaint_mask=Mask.from_plain(plain["inpaint_mask"]) if item.inpaint_mask else None,
         )
 
 
@@ -91,7 +135,19 @@ def decode_frames(item: Item) -> np.ndarray:
     """Decode an item's frames. An item of sound alone gives black frames."""
     if item.picture is None:
         return np.zeros((item.cut.num_frames, item.cut.height, item.cut.width, 3), np.uint8)
-    return read_picture(Path(item.path), item.picture, item.cut)
+    frames = read_picture(Path(item.path), item.picture, item.cut)
+    return transformed(frames, item.transform) if item.transform else frames
+
+
+def transformed(frames: np.ndarray, name: str) -> np.ndarray:
+    try:
+        result = find_object(name, {})(frames.copy())
+    except Exception as error:  # a user's function may raise anything
+        raise DataError(f"{name} raised {error!r}") from error
+    if not isinstance(result, np.ndarray) or (result.shape, result.dtype) != (frames.shape, frames.dtype):
+        found = f"{result.dtype} {result.shape}" if isinstance(result, np.ndarray) else f"a {type(result).__name__}"
+        raise DataError(f"{name} must return a uint8 array of the shape that it gets, {frames.shape}, but gave {found}")
+    return np.ascontiguousarray(result)
 
 
 def decode_sound(item: Item, geometry: Geometry) -> np.ndarray | None:

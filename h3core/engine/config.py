@@ -16,6 +16,7 @@ from h3core.config.compose import trainer_names
 from h3core.config.schema import REQUIRED, build, convert, find_class, find_object, setting, to_plain, under
 from h3core.custom_modules.lora.adapters import DEFAULT_ADAPTER, FrozenAdapterConfig, LoraConfig
 from h3core.custom_modules.parallel.processes import ParallelConfig
+from h3core.data.scan.prompts import PATH_KEYS
 from h3core.data.sources.listing import is_hub_dataset
 from h3core.engine.config_sources import read_sources
 from h3core.engine.planning.config import MemoryConfig
@@ -261,11 +262,14 @@ def resolve_paths(config: RunConfig) -> None:
             if name and trainer_class(trainer.trainer_name).uses_cache and not is_hub_dataset(name):
                 setattr(trainer, key, absolute(name))
         make_absolute(trainer, "first_frame_dir", "last_frame_dir", "mask_dir", "reference_dirs")
+        make_absolute(trainer, "guide_dir", "inpaint_mask_dir")
         if trainer.likeness_model and not looks_like_hub_id(trainer.likeness_model):
             make_absolute(trainer, "likeness_model")
         for prompt in trainer.validation_prompts:
             if not isinstance(prompt, str):
-                make_absolute(prompt, "first_frame", "last_frame", "edit", "references")
+                make_absolute(prompt, *PATH_KEYS, "references")
+                for guide in prompt.guides:
+                    make_absolute(guide, "path")
 
 
 def resolve_names(config: RunConfig) -> None:

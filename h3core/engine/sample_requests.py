@@ -28,6 +28,7 @@ def settings_of(trainer: TrainerConfig) -> object:
         trainer.validation_seeds,
         trainer.validation_guidance_scales,
         trainer.validation_num_inference_steps,
+        trainer.guide_sound,
         trainer.reference_sizes,
         trainer.reference_image_short_edge,
         trainer.reference_video_short_edge,
@@ -49,4 +50,6 @@ def assign_prompts(run: RunConfig, prompts: Sequence[str | Mapping[str, Any]]) -
             wanted = prompts or trainer.validation_prompts
             trainer.validation_prompts = [prompt for prompt in wanted if (model, settings, prompt) not in sampled]
             sampled += [(model, settings, prompt) for prompt in trainer.validation_prompts]
+        if prompts and hasattr(trainer, "validation_held_out"):
+            trainer.validation_held_out = 0
         trainer.likeness_model = None

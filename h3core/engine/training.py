@@ -145,7 +145,8 @@ class Training:
         self.export(self.folder)
         if self.writes:
             with self.side_files.writing(self.folder / "README.md"):
-                write_model_card(self.config, self.folder, describe(self.config, self.step))
+                has_guides = any(item.guides for trainer in self.trainers for item in trainer.survey.train)
+                write_model_card(self.config, self.folder, describe(self.config, self.step), has_guides)
             output.note(self.config, result=self.step)
 
     def export(self, folder: Path, named: bool = False) -> None:

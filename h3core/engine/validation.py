@@ -58,7 +58,7 @@ def validate(trainers: Sequence[BasicTrainer], step: int, final: bool) -> None:
 
 def show_training_clips(trainer: BasicTrainer) -> None:
     """Show a grid of the data as the encoders got it. If the footage is missing, the VAEs decode it."""
-    items, shared = trainer.survey.train, trainer.shared_modules
+    items, shared = trainer.survey.train if trainer.cfg.media != "prompts" else [], trainer.shared_modules
     picks = range(0, len(items), max(1, len(items) // GRID_CLIPS))[:GRID_CLIPS]
     folder, titles = trainer.gallery.folder / trainer.name, []
     with StoredClips(folder) as clips:

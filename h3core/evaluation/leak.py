@@ -28,7 +28,7 @@ def leak_prompts(trainer: BasicTrainer, trainers: Sequence[BasicTrainer]) -> lis
     triggers = [trigger_pattern(other.cfg.trigger_word) for other in trainers if other.cfg.trigger_word]
     validated = [request.text for request in trainer.requests if request.text.strip() and cfg.trigger_word]
     swapping = [needs for other in trainers if (needs := other.total_step_needs()).swapped_share]
-    preserved = [prompt for needs in swapping for prompt in needs.prompts if prompt.strip()]
+    preserved = [text for needs in swapping for text, _ in needs.all_prompts() if text.strip()]
     preserved += [item.captions[0] for other in trainers if other.is_regularisation for item in other.survey.train]
     prompts: list[str] = []
     for source in (validated, preserved or VARIED_PROMPTS):

@@ -3,9 +3,11 @@
 Each built-in method is one module or folder here. `registry.py` is the only place that lists them.
 """
 
+from h3core.data.conditions import Prompt
 from h3core.data.order import spread
 from h3core.data.scan.captions import BLANK, trigger_pattern
 from h3core.files import derive_seed
+from h3core.given import Given, with_given
 from h3core.sequence import Example, Prediction
 from h3core.trainers.components.base import Component, Consult, Protection, check_other_prompts
 from h3core.trainers.components.needs import BaseClip, StepNeeds
@@ -18,11 +20,14 @@ __all__ = [
     "Component",
     "Consult",
     "Example",
+    "Given",
     "Prediction",
+    "Prompt",
     "Protection",
     "StepNeeds",
     "check_other_prompts",
     "derive_seed",
     "spread",
     "trigger_pattern",
+    "with_given",
 ]

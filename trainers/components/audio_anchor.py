@@ -25,7 +25,7 @@ class AudioAnchor(Component):
             raise ConfigError("weight", f"must be at least 0, got {self.weight}.")
 
     def __call__(self, noised: Example, consult: Consult) -> Example:
-        base = consult(noised, base=True, wanted=not noised.audio.weight)
+        base = consult(noised, base=True, wanted=not (noised.audio.weight or noised.audio.is_final))
         if base is None:
             return noised
         anchored = replace(noised.audio.toward(base[1]), weight=self.weight, name="audio_anchor", is_final=True)

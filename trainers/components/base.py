@@ -88,6 +88,8 @@ class Component:
     stage: Stage = "target"
     #: For the stage "condition": whether it is also applied in validation's sampling, where nothing clean is known.
     in_sampling: bool | None = None
+    #: False if it only prepares data, and so also works in a trainer that does not call `apply_objectives`.
+    changes_examples = True
 
     @property
     def needs(self) -> StepNeeds:

@@ -16,6 +16,7 @@ class ClassDataset(Component):
 
     key = "prior_preservation"
     protection = Protection(has_class_dataset=True)
+    changes_examples = False
 
 
 @dataclass(frozen=True)

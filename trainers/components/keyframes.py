@@ -28,6 +28,7 @@ class Keyframes(Component):
 
     stage = "condition"
     in_sampling = True
+    changes_examples = False
 
     def __init__(self, shares: dict[str, float]) -> None:
         self.shares, self.for_teacher = shares, False
@@ -76,7 +77,8 @@ def showing_keyframes(noised: Example, patch_size: tuple[int, int, int], blank: 
     if unshown is None or blank:
         raise ValueError("Keyframes are encoded only with a clip's caption, under StepNeeds(keyframes=True).")
     generator = torch.Generator().manual_seed(derive_seed(noised.sample.seed, "keyframes"))
+    conditions = (*unshown.conditions, *noised.sample.conditions)  # those are guides
     return noised._replace(
-        sample=replace(noised.sample, text=unshown.text, conditions=unshown.conditions),
-        condition_rows=condition_rows(unshown.conditions, patch_size, generator),
+        sample=replace(noised.sample, text=unshown.text, conditions=conditions),
+        condition_rows=condition_rows(conditions, patch_size, generator),
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from h3core.data.conditions import Prompt, Source
 from h3core.packing import Kind
 
 
@@ -16,6 +17,7 @@ class BaseClip(NamedTuple):
     height: int
     width: int
     num_inference_steps: int
+    references: tuple[Source, ...] = ()  # the `conditions` of one of the dataset's items
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,8 +33,9 @@ class StepNeeds:
         base: whether the frozen base predicts. A full fine-tune then keeps a copy of its weights.
         keyframes: whether each clip's first and last frames are encoded, for `consult(keyframes=True)`.
         extra_gib: further device memory, such as a teacher's. The trainer's own parameters are counted already.
-        prompts: texts to encode for training, which `shared_modules.text` then has.
+        prompts: texts to encode for training, which `shared_modules.text` then has. A `Prompt` has references too.
         conditions: the kinds of the most conditions that a pass is shown. It sizes a plan made before any data is read.
+        guide_frames: the frames of the longest guide. It sizes that plan too.
         clips: for the base to generate. Only a component can ask for them, and its `start` gets them.
         swapped_share: the share of the samples that the `swap` of a component of the stage "sample" replaces.
     """
@@ -43,14 +46,19 @@ class StepNeeds:
     base: bool = False
     keyframes: bool = False
     extra_gib: float = 0.0
-    prompts: tuple[str, ...] = ()
+    prompts: tuple[str | Prompt, ...] = ()
     conditions: tuple[Kind, ...] = ()
+    guide_frames: int = 0
     clips: tuple[BaseClip, ...] = ()
     swapped_share: float = 0.0
 
     def __post_init__(self) -> None:
         if min(self.gradient_passes, self.no_grad_passes, self.extra_gib, self.swapped_share) < 0:
             raise ValueError(f"{self} has a negative amount.")
+
+    def all_prompts(self) -> list[Prompt]:
+        """List `prompts`, each as a `Prompt`."""
+        return [Prompt(prompt) if isinstance(prompt, str) else prompt for prompt in self.prompts]
 
     def __add__(self, other: StepNeeds) -> StepNeeds:
         total = {name: value + getattr(other, name) for name, value in vars(self).items()}

@@ -10,7 +10,9 @@ from h3core.errors import ConfigError
 from h3core.trainers.components.audio_anchor import AudioAnchor
 from h3core.trainers.components.class_dataset import BaseTarget
 from h3core.trainers.components.config import ObjectiveSpec
+from h3core.trainers.components.given_rows import GivenKeys
 from h3core.trainers.components.guidance import GuidanceLoss
+from h3core.trainers.components.guides import GuideKeys
 from h3core.trainers.components.keyframes import KeyframeKeys
 from h3core.trainers.components.preservation.component import Preservation
 from h3core.trainers.components.preservation.config import PreservationConfig
@@ -26,7 +28,7 @@ NAMED: dict[str, Any] = {
 
 
 @dataclass(kw_only=True)
-class BuiltInKeys(PreservationConfig, KeyframeKeys):
+class BuiltInKeys(PreservationConfig, GivenKeys, GuideKeys, KeyframeKeys):
     """The components' keys that every trainer has."""
 
 

@@ -10,6 +10,7 @@ from h3core.data.config import DataConfig
 from h3core.data.sources.entries import Entry
 from h3core.data.sources.folder import MEDIA_SUFFIXES, walk
 from h3core.data.sources.listing import ARCHIVE_SUFFIXES, is_still, list_contents
+from h3core.errors import ConfigError
 from h3core.geometry import FPS, LONGEST_CLIP, Geometry
 
 
@@ -17,9 +18,10 @@ def use_dataset(recipe: Recipe, dataset: str) -> list[str]:
     first = recipe.trainers[0]
     placeholder = first.data.get("dataset_name")
     first.validation.edit_prompts("edit", lambda _, clip: dataset if clip == placeholder else clip)
+    dataset, notes = use_pairs(first, dataset) if first.data.get("guide_dir") else (dataset, [])
     first.data.set("dataset_name", dataset)
     entries = list_entries(dataset)
-    notes, shares = [], [(first, entries)]
+    shares = [(first, entries)]
     for trainer in recipe.trainers[1:]:  # a recipe's second trainer is one of stills
         own = trainer.data.get("dataset_name")
         if not any(map(is_still, entries)) and Path(own).is_dir() and list_entries(own):
@@ -29,6 +31,21 @@ def use_dataset(recipe: Recipe, dataset: str) -> list[str]:
     for trainer, share in shares:
         notes += fit_to_count(trainer, share) + fit_to_cuts(trainer, share)
     return notes + caption_notes(recipe.trainers[0], entries)
+
+
+def use_pairs(trainer: Trainer, dataset: str) -> tuple[str, list[str]]:
+    """Find the guides of a recipe that needs some. Return the targets' dataset, and what the user should know."""
+    folders = {path.name.lower(): path for path in Path(dataset).glob("*") if path.is_dir()}
+    source, target = (folders.get(name) or folders.get(f"{name}s") for name in ("source", "target"))
+    if source and target:
+        trainer.data.set("guide_dir", str(source))
+        return str(target), [f"The clips in {target} are the targets, and those in {source} are their guides."]
+    if not any(entry.guides for entry in list_entries(dataset)):
+        fix = "Put each clip into target/, and its guide, with the same name, into source/."
+        raise ConfigError("", f"{dataset} has neither the folders source/ and target/, nor a column `guide`. {fix}")
+    trainer.data.remove("guide_dir")
+    trainer.data.set("guide_column", "guide", after="dataset_name")
+    return dataset, []
 
 
 def list_entries(dataset: str) -> list[Entry]:
@@ -80,6 +97,7 @@ def fit_to_count(trainer: Trainer, entries: list[Entry]) -> list[str]:
     fraction = trainer.data.get("holdout_fraction", 0)
     if fraction and count and fraction * count < 1:
         trainer.data.remove("holdout_fraction")
+        trainer.validation.remove("held_out")
         problem = f"With fewer than {1 / fraction:.0f} files, none is held out"
         return [f"{problem}, so the report cannot show overfitting."]
     if trainer.get("trainer_name") == "overfit" and count > 1:
@@ -108,6 +126,8 @@ def caption_notes(trainer: Trainer, entries: list[Entry]) -> list[str]:
     if not bare:
         return []
     missing = f"{len(bare)} of {len(entries)} files have no .txt caption, such as {bare[0]}."
+    if default := trainer.data.get("default_caption"):
+        return [f"{missing} They get the config's default_caption, so make that say what your LoRA does: {default!r}"]
     if trigger := trainer.data.get("trigger_word"):
         return [f"{missing} Their caption will be only '{trigger}'."]
     return [f"{missing} They cannot be trained until you write one, or set trigger_word (--trigger)."]

@@ -46,7 +46,8 @@ def own_files(cache: Cache) -> Iterator[File]:
 
 def entries_of(item: Item, keys: Keys) -> set[str]:
     """List the entries that training reads for an item, except the blank prompt."""
-    entries = {keys.video(item), keys.audio(item), keys.mask(item)}
+    entries = {keys.video(item), keys.audio(item), keys.mask(item), keys.inpaint_mask(item)}
+    entries.update(entry for guide in item.guides for entry in keys.guide(guide))
     for sources in item.variants():
         entries.update(keys.texts(item, sources))
         entries.update(entry for source in sources for entry in keys.condition(source))

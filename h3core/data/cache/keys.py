@@ -8,7 +8,7 @@ from pathlib import Path
 
 from h3core.data.cache.store import Cache
 from h3core.data.conditions import Source
-from h3core.data.items import Item
+from h3core.data.items import GuideItem, Item
 from h3core.errors import CheckpointError
 from h3core.files import digest
 from h3core.weights.hub import SAFE_FILES, OutOfReach
@@ -42,6 +42,14 @@ class Keys:
 
     def mask(self, item: Item) -> str | None:
         return "mask/" + digest(item.mask.id, self.model.geometry.spatial_ratio) if item.mask else None
+
+    def inpaint_mask(self, item: Item) -> str | None:
+        mask, size = item.inpaint_mask, (item.cut.num_frames, self.model.geometry.spatial_ratio)
+        return "mask/" + digest("inpaint", mask.id, size) if mask else None
+
+    def guide(self, guide: GuideItem) -> tuple[str | None, str | None]:
+        """Name the entries of a guide's picture and sound."""
+        return self.video(guide.video) if guide.video else None, self.audio(guide.audio) if guide.audio else None
 
     def texts(self, item: Item, conditions: Sequence[Source] = ()) -> list[str]:
         return [f"text/{item.text_id}"] if item.text_id else [self.text(text, conditions) for text in item.captions]

@@ -21,8 +21,8 @@ from h3core.data.cache.store import Cache
 from h3core.data.conditions import Prompt, Source, condition_frames, condition_sound
 from h3core.data.encoders import vaes as encoders
 from h3core.data.encoders.text import TextEncoder
-from h3core.data.items import Item, decode_frames, decode_sound
-from h3core.data.masks import mask_weights
+from h3core.data.items import GuideItem, Item, decode_frames, decode_sound
+from h3core.data.masks import inpaint_weights, mask_weights
 from h3core.data.sources import fastvideo
 from h3core.device import release_memory
 from h3core.errors import DataError
@@ -50,10 +50,11 @@ def fill_cache(
     device: torch.device,
     dtype: torch.dtype,
     optional_prompts: Iterable[Prompt] = (),
+    guides: Iterable[GuideItem] = (),
 ) -> None:
     """Encode what the cache lacks. `dtype` is the text encoder's; the VAEs encode in float32.
 
-    The `optional_prompts` are encoded only if other prompts need the text encoder anyway.
+    The `optional_prompts` are encoded only if other prompts need the text encoder anyway. `guides` belong to no item.
     """
     cache, model, geometry = keys.cache, keys.model, keys.model.geometry
     imports: dict[str, list[Item]] = defaultdict(list)
@@ -72,8 +73,14 @@ def fill_cache(
         if item.row is None or not item.has_audio:
             want(keys.audio(item), item.file, audio_arguments, item)
         want(keys.mask(item), item.file, mask_arguments, item)
+        want(keys.inpaint_mask(item), item.file, inpaint_arguments, item)
         captions = () if item.text_id else item.captions
         wanted |= dict.fromkeys(Prompt(caption, sources) for sources in item.variants() for caption in captions)
+    for guide in (*guides, *(guide for item in items for guide in item.guides)):
+        if guide.video:
+            want(keys.video(guide.video), guide.video.path, video_arguments, guide.video)
+        if guide.audio:
+            want(keys.audio(guide.audio), guide.audio.path, audio_arguments, guide.audio)
     for source in dict.fromkeys(source for prompt in wanted for source in prompt.conditions):
         video, audio = keys.condition(source)
         want(video, source.path, condition_video_arguments, source)
@@ -112,6 +119,11 @@ def audio_arguments(item: Item, geometry: Geometry) -> tuple[np.ndarray]:
 
 def mask_arguments(item: Item, geometry: Geometry) -> tuple[torch.Tensor | None]:
     return (mask_weights(item.mask, geometry) if item.mask else None,)
+
+
+def inpaint_arguments(item: Item, geometry: Geometry) -> tuple[torch.Tensor]:
+    assert item.inpaint_mask
+    return (inpaint_weights(item.inpaint_mask, geometry.latent_frames(item.cut.num_frames), geometry),)
 
 
 def condition_video_arguments(source: Source, geometry: Geometry) -> tuple[np.ndarray, int]:

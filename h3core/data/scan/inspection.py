@@ -73,15 +73,16 @@ def inspect(part: Entry | Item, config: DataConfig, geometry: Geometry, cache: C
     captions, shaping = captions_of(part, config), Shaping.of(part, config, geometry)
     roles = [file is None for file in (part.audio_path, part.first_frame, part.last_frame, part.mask)]
     roles += [file is None for file in part.reference_sounds] + [part.sound_alone]
-    key = (DECODING_VERSION, SHAPING_VERSION, [*map(media_stamp, part.media_files())], roles, asdict(shaping))
+    later = [len(part.guides), part.guide_frame, part.guide_sound] if part.guides or part.inpaint_mask else []
+    key = (DECODING_VERSION, SHAPING_VERSION, [*map(media_stamp, part.media_files())], roles, asdict(shaping), *later)
     items = map(Item.from_plain, cache.memoised("items", key, lambda: [i.to_plain() for i in shape(part, shaping)]))
     repeats = part.repeats or config.repeats
     return [replace(item, file=part.file, captions=captions, repeats=repeats, columns=part.columns) for item in items]
 
 
 def inspect_latents(row: Item, config: DataConfig) -> Item:
-    if config.task != "t2va" or config.mask_dir or config.mask_suffix:
-        raise DataError("it is a row of latents, but keyframes, references and masks need the original footage")
+    if config.task != "t2va" or config.companion_dirs() or config.mask_suffix or config.guide_from:
+        raise DataError("it is a row of latents, but keyframes, references, guides and masks need the original footage")
     if not config.trigger_word and (row.captions[0].strip() or config.default_caption is None):
         return replace(row, repeats=config.repeats)
     captions = captions_of(Entry(row.file, captions=tuple(filter(str.strip, row.captions))), config)

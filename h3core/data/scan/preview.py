@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from h3core.data.items import Item, decode
@@ -16,7 +17,12 @@ from h3core.reporting.console import progress
 
 
 def write_previews(items: Sequence[Item], geometry: Geometry, folder: Path) -> list[Path]:
-    """Write each item as MP4. `sub/a.mov` becomes `sub/a.mp4`, and its further items `a-2.mp4` and so on."""
+    """Write each item as MP4. `sub/a.mov` becomes `sub/a.mp4`, and its further items `a-2.mp4` and so on.
+
+    The picture of its guide becomes `a-guide.mp4`.
+    """
+    pictures = ((item, guide.video) for item in items for guide in item.guides if guide.video)
+    items = [*items, *(replace(own, file=f"{item.file.rpartition('.')[0]}-guide.mp4") for item, own in pictures)]
     footage = {(item.file, item.video_id, item.audio_id): item for item in items if item.row is None}.values()
     sources = {Path(item.path).resolve() for item in footage}
     targets: dict[str, tuple[Path, Item]] = {}

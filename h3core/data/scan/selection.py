@@ -35,7 +35,7 @@ def in_whole_groups(items: list[Item], size: int, skipped: list[Skipped]) -> lis
 
 def content_of(item: Item) -> str | None:
     """The same for every copy of a file that is cut alike."""
-    return item.video_id if item.has_video else item.audio_id
+    return item.video_id if item.has_video else item.audio_id or item.captions[0]
 
 
 def without(items: list[Item], held_out: list[Item]) -> list[Item]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from h3core.data import conditions
 from h3core.data.config import DataConfig
+from h3core.data.guides import SILENCE, with_guides
 from h3core.data.items import Item, Span, decode_frames, sound_of
 from h3core.data.masks import mask_for
 from h3core.data.sources.entries import Entry
@@ -25,7 +26,6 @@ from h3core.packing import Kind
 
 SHAPING_VERSION = 2  # raise it when the same files would give other items. They are then inspected, not encoded, again
 MAX_MISSING = 0.25  # seconds of an item that its track may lack
-SILENCE = 1e-4  # -80 dB: the empty track that editors add must not teach the model silence
 BLACK_CANVAS = 128  # the side of a square with the area of the black picture that stands beside sound alone
 
 
@@ -84,6 +84,8 @@ def shape(entry: Entry, shaping: Shaping) -> list[Item]:
         items = sound_items(entry.path, shaping)
     else:
         items = picture_items(entry, entry.path, shaping)
+    if entry.guides:
+        items = with_guides(items, entry, shaping.geometry)
     cut = items[0].cut
     target = (cut.num_frames, *((cut.height, cut.width) if items[0].has_video else shaping.resolution))
     references = conditions.references(entry.references, target, shaping.geometry, entry.reference_sounds)
@@ -106,6 +108,7 @@ def picture_items(entry: Entry, path: Path, shaping: Shaping) -> list[Item]:
                 conditions=keyframes(entry, item, content) if shaping.keyframe_shares else (),
                 keyframe_shares=shaping.keyframe_shares,
                 mask=mask_for(entry.mask, picture, cut, geometry) if entry.mask else None,
+                inpaint_mask=mask_for(entry.inpaint_mask, picture, cut, geometry) if entry.inpaint_mask else None,
             )
         )
     return items

@@ -12,6 +12,7 @@ from h3core.data.config import MAX_EPOCH, DataConfig
 from h3core.data.items import Item
 from h3core.data.scan import listings, review
 from h3core.data.scan.inspection import inspect_all
+from h3core.data.scan.prompt_list import prompt_items
 from h3core.data.scan.selection import Skipped, in_whole_groups, split, without
 from h3core.data.sources.entries import Entry
 from h3core.data.sources.listing import Contents, is_hub_dataset, is_still, list_contents
@@ -99,9 +100,12 @@ class Scan:
     def items_of(self, key: str) -> list[Item]:
         """The items of the dataset that the config names under `key`."""
         config, cache, name = self.config, self.cache, getattr(self.config, key)
+        if config.media == "prompts":
+            return prompt_items(name, key, config, self.skipped)
         listing = listings.listing_entry(name, config, self.geometry, self.columns)
         contents = self.list_or_nothing(name, listing)
         parts, orphans = self.without_orphans(contents, name, listing)
+        parts = [part.leaving_columns(self.columns) if isinstance(part, Entry) else part for part in parts]
         listed = listings.contents_digest(parts, self.columns)
         gone = not any(isinstance(part, Item) or part.path is None or os.path.exists(part.path) for part in parts)
         stored = listings.read_listing(cache, listing) if gone else None
@@ -164,7 +168,7 @@ class Scan:
         """Warn about columns that the trainer does not read, and about those that it reads but the data lacks."""
         present = dict.fromkeys(column for part in parts for column in part.columns)
         if unused := [column for column in present if column not in self.columns]:
-            keys = "video_column, caption_column, audio_column or reference_column"
+            keys = "video_column, caption_column, audio_column, reference_column or guide_column"
             fix = f"To use one, set {keys}, or rename it as in docs/data.md."
             logger.warning("These columns of %s are not used: %s. %s", name, ", ".join(unused), fix)
         if missing := [column for column in self.columns if column not in present]:

@@ -101,6 +101,15 @@ def read_count(value: Any, name: str) -> int | None:
     return int(match[1])
 
 
+def read_frame(value: Any, name: str) -> int | None:
+    if value is None:
+        return None
+    text = f"{value:.2f}" if type(value) is float else plain_number(value).replace("\N{MINUS SIGN}", "-")
+    if not (match := re.fullmatch(r"([-+]?\d{1,7})([.,]0{0,2})?", text)):
+        raise DataError(f"its {name} {value!r} must be a whole number of frames, without separators")
+    return int(match[1])
+
+
 def read_crop(value: Any) -> Box | None:
     if value is None:
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -33,13 +33,19 @@ COLUMNS = {
     "last_frame": ("last_frame", "end_image", "last_image"),
     "references": ("references", "reference", "reference_video", "reference_image", "reference_path"),
     "mask": ("mask", "mask_path", "video_mask"),
+    "guide": ("guide",),
+    "guide_frame": ("guide_frame",),
+    "inpaint_mask": ("inpaint_mask",),
 }
+# A trainer that names one of these in `uses_columns` reads it itself, as it did before h3core gave it a meaning.
+LATER_COLUMNS = {"guide": "guides", "guide_frame": "guide_frame", "inpaint_mask": "inpaint_mask"}  # and their fields
 EMBEDDED_SUFFIX = ".media"  # of a clip or sound that a table embeds
 COLUMN_KEYS = {
     "video": "video_column",
     "caption": "caption_column",
     "audio": "audio_column",
     "references": "reference_column",
+    "guide": "guide_column",
 }
 
 
@@ -64,9 +70,21 @@ class Entry:
     caption_file: Path | None = field(default=None, repr=False)
     sound_alone: bool = field(default=False, repr=False)  # named as sound, whatever else the file contains
     reference_sounds: tuple[Path | None, ...] = field(default=(), repr=False)  # empty, or one for each reference
+    guides: tuple[Path, ...] = field(default=(), repr=False)
+    guide_frame: int | None = field(default=None, repr=False)
+    guide_sound: bool = field(default=True, repr=False)
+    inpaint_mask: Path | None = field(default=None, repr=False)
 
     def media_files(self) -> list[Path]:
-        return [*filter(None, (self.path, self.audio_path)), *self.companions(), *filter(None, self.reference_sounds)]
+        later = filter(None, (*self.reference_sounds, *self.guides, self.inpaint_mask))
+        return [*filter(None, (self.path, self.audio_path)), *self.companions(), *later]
+
+    def leaving_columns(self, own: Collection[str]) -> Entry:
+        """Give each of the `LATER_COLUMNS` either to the trainer, if it is one of its `own`, or else to h3core."""
+        taken = {name: key for name in self.columns if (key := LATER_COLUMNS.get(plain_name(name)))}
+        cleared: dict[str, Any] = {key: getattr(Entry(""), key) for name, key in taken.items() if name in own}
+        columns = {name: value for name, value in self.columns.items() if name in own or name not in taken}
+        return replace(self, columns=columns, **cleared)
 
     def with_side_files(self, finder: Finder) -> Entry:
         """Add the caption file and the sound file that are beside the entry's file, unless it names its own."""
@@ -124,7 +142,8 @@ class RowReader:
 
     def further_cells(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """The cells of the columns without a role, and those that another column of their role overrules."""
-        further = {name: row.get(name) for name in self.further}
+        later = [name for role in LATER_COLUMNS for name in self.columns[role] if plain_name(name) == role]
+        further = {name: row.get(name) for name in (*self.further, *later)}
         for names in self.columns.values():
             filled = [name for name in names if not is_blank(row.get(name))]
             further |= {name: row[name] for name in filled[1:] if row[name] != row[filled[0]]}
@@ -143,6 +162,11 @@ class RowReader:
             files.append(file)
             sounds.append(None if sound == file else sound)
         return {"references": tuple(files), "reference_sounds": tuple(sounds) if any(sounds) else ()}
+
+    def guides(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        listed = cells.read_references(self.cell(row, "guide"))
+        files = tuple(self.locate(file)[1] for guide in listed for file in (guide.file, guide.sound) if file)
+        return {"guides": files, "guide_frame": cells.read_frame(self.cell(row, "guide_frame"), "guide_frame")}
 
     def entry(self, row: Mapping[str, Any], where: str, problem: str | None = None) -> Entry:
         file = f"{self.source}, {where}"
@@ -166,7 +190,9 @@ class RowReader:
                 crop=cells.read_crop(self.cell(row, "crop")),
                 repeats=cells.read_count(self.cell(row, "repeats"), "repeats"),
                 columns=self.further_cells(row),
+                inpaint_mask=self.path(row, "inpaint_mask"),
                 **self.references(row),
+                **self.guides(row),
             )
             if entry.end is not None and entry.end <= entry.start:
                 raise DataError(f"its end ({entry.end:g} s) is not after its start ({entry.start:g} s)")

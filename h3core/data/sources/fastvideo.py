@@ -127,7 +127,9 @@ def check_export_folder(folder: Path) -> None:
 def export(folder: Path, items: Sequence[Item], keys: Keys) -> None:
     """Write the items as FastVideo's Parquet, with one row for each item and caption."""
     check_export_folder(folder)
-    if other := next((item for item in items if item.conditions or item.mask or not item.has_video), None):
+    if other := next(
+        (item for item in items if item.conditions or item.guides or item.mask or not item.has_video), None
+    ):
         raise DataError(f"{other.file} has conditions, a mask or no picture, which FastVideo's t2va rows cannot store.")
     samples = [(item, *pair) for item in items for pair in zip(item.captions, keys.texts(item), strict=True)]
     for number, start in enumerate(range(0, len(samples), ROWS_PER_FILE)):

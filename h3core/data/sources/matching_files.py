@@ -1,4 +1,4 @@
-"""Find a clip's keyframes, references and mask in the folders that have them under its name."""
+"""Find a clip's keyframes, references, guides and masks in the folders that have them under its name."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Folder:
 
 
 def single_folders(config: DataConfig) -> dict[str, Folder]:
-    names = {role: getattr(config, f"{role}_dir") for role in ("first_frame", "last_frame", "mask")}
+    names = {role: getattr(config, f"{role}_dir") for role in ("first_frame", "last_frame", "mask", "inpaint_mask")}
     return {role: Folder(f"{role}_dir", name, PICTURE_SUFFIXES) for role, name in names.items() if name}
 
 
@@ -58,10 +58,14 @@ def reference_folders(config: DataConfig) -> list[Folder]:
     return [Folder(f"reference_dirs.{index}", name, MEDIA_SUFFIXES) for index, name in enumerate(config.reference_dirs)]
 
 
+def guide_folders(config: DataConfig) -> list[Folder]:
+    return [Folder("guide_dir", config.guide_dir, MEDIA_SUFFIXES)] if config.guide_dir else []
+
+
 def unmatched_companions(entries: Sequence[Entry], config: DataConfig) -> dict[str, Unused]:
     """List the files that belong to no entry, for each folder of keyframes, references or masks."""
     unmatched = {}
-    for folder in (*single_folders(config).values(), *reference_folders(config)):
+    for folder in (*single_folders(config).values(), *reference_folders(config), *guide_folders(config)):
         root = Path(folder.name)
         files = list(walk(root, None))
         used = [file for entry in entries for file in (*folder.all_for(entry), *entry.media_files())]
@@ -71,8 +75,9 @@ def unmatched_companions(entries: Sequence[Entry], config: DataConfig) -> dict[s
 
 
 def with_companions(contents: Sequence[Entry | Item], config: DataConfig) -> list[Entry | Item]:
-    """Add keyframes, references and masks to the entries. The manifest wins; what the task cannot use is dropped."""
+    """Add the matching files to the entries. The manifest wins, and what the task cannot use is dropped."""
     singles, folders, finder = single_folders(config), reference_folders(config), Finder()
+    guides = guide_folders(config)
     unused = {"first_frame": "fl2va", "last_frame": "fl2va", "references": "ref2va"}
     unused = {role: task for role, task in unused.items() if task != config.task}
 
@@ -84,6 +89,11 @@ def with_companions(contents: Sequence[Entry | Item], config: DataConfig) -> lis
         if entry.path and not entry.mask and not files.get("mask"):
             files["mask"] = finder.mask(entry.path, config.mask_suffix)
         files["references"] = entry.references or tuple(file for folder in folders for file in folder.all_for(entry))
+        files["guides"] = entry.guides or tuple(file for folder in guides for file in folder.all_for(entry))
+        if guides and not files["guides"]:
+            return replace(entry, problem=f"guide_dir has no file of its name; add one to {config.guide_dir}")
+        files["guide_frame"] = config.guide_frame if entry.guide_frame is None else entry.guide_frame
+        files["guide_sound"] = config.guide_sound
         files |= {role: getattr(Entry(""), role) for role in unused}
         return replace(entry, **files, reference_sounds=entry.reference_sounds if files["references"] else ())
 
@@ -96,7 +106,7 @@ def with_companions(contents: Sequence[Entry | Item], config: DataConfig) -> lis
         if bare and len(bare) == len(entries):
             raise ConfigError(folder.key, f"no file in {folder.name} is named like a clip, such as {bare[0]}.")
         if bare:
-            instead = "are trained without a mask" if role == "mask" else "use their own frame"
+            instead = "are trained without a mask" if "mask" in role else "use their own frame"
             logger.warning("%d files, such as %s, have no match in %s and %s.", len(bare), bare[0], folder.key, instead)
     if config.mask_suffix and entries and not any(e.path and finder.mask(e.path, config.mask_suffix) for e in entries):
         raise ConfigError("mask_suffix", f"no picture is named like a clip with {config.mask_suffix!r} at its end.")

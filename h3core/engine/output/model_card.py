@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import yaml
+from safetensors import safe_open
 
 from h3core.engine.config import RunConfig
 from h3core.errors import CheckpointError
@@ -27,10 +29,17 @@ LICENCE = f"""## Licence
 This is a derivative of MiniMax H3, so the [MiniMax H3 Community License]({LICENCE_PAGE}) applies to it, with its
 limits on territory and use.
 """
+GUIDES = """It was trained with guides. In ComfyUI, connect each guide through the node `MiniMaxH3AddGuide`, at the
+frame where it starts. diffusers' pipeline cannot play guides, so outside ComfyUI use `h3core sample --guide`.
+"""
+MASKS = """It was trained with a part of each clip given. In ComfyUI 0.35 or later, encode that part into the latent,
+and mark what to generate with the node `SetLatentNoiseMask`. diffusers' pipeline has no masks, so outside ComfyUI use
+`h3core sample` with `--extend`, `--inpaint`, `--audio` or `--video`.
+"""
 UPLOADS = ("README.md", LORA_FILE, COMFYUI_FILE, EXTRA_FILE, "adapters/*", "attn_configs/*", "transformer*/*")
 
 
-def write_model_card(config: RunConfig, folder: Path, about: Mapping[str, Any]) -> None:
+def write_model_card(config: RunConfig, folder: Path, about: Mapping[str, Any], has_guides: bool = False) -> None:
     path, base = folder / "README.md", about["base"]
     if path.exists() and MARK.encode() not in path.read_bytes():
         return
@@ -51,14 +60,27 @@ def write_model_card(config: RunConfig, folder: Path, about: Mapping[str, Any]) 
     ]
     if config.lora:
         parts.append(f"In ComfyUI, put `{COMFYUI_FILE}` in `models/loras` and load it at strength 1.\n")
+    if has_guides:
+        parts.append(GUIDES)
+    if any(trainer.gives_rows for trainer in config.trainers):
+        parts.append(MASKS)
     if (folder / EXTRA_FILE).exists():
         parts.append(
             f"The run also trained the weights in `{EXTRA_FILE}`, which belong to its own trainers or processors. "
-            "diffusers and ComfyUI do not load them, so only `h3core sample` uses the complete result.\n"
+            "diffusers and ComfyUI do not load them, so only `h3core sample` uses the complete result. They are:\n"
         )
+        parts.append(indented(extra_names(folder / EXTRA_FILE)))
     if base != MINI:
         parts.append(LICENCE)
     write_text(path, "\n".join(parts))
+
+
+def extra_names(path: Path) -> list[str]:
+    """List a file's tensors. Those that differ only in a number, such as their block's, stand once."""
+    with safe_open(path, "pt") as file:
+        return [
+            json.dumps(name) for name in dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in sorted(file.keys()))
+        ]
 
 
 def indented(lines: list[str]) -> str:

@@ -61,6 +61,8 @@ def describe_items(items: list[Item]) -> dict[str, dict[str, str]]:
     for item in items:
         cuts[item.file] += 1
         conditions = [source.id for source in item.conditions]
+        conditions += [str((g.frame, g.video and g.video.video_id, g.audio and g.audio.audio_id)) for g in item.guides]
+        conditions += [item.inpaint_mask.id] if item.inpaint_mask else []
         described[item.file if cuts[item.file] == 1 else f"{item.file} (cut {cuts[item.file]})"] = {
             "size": f"{item.cut.height}x{item.cut.width}x{item.cut.num_frames}",
             "content": digest(item.video_id, item.audio_id, conditions, item.mask and item.mask.id)[:12],

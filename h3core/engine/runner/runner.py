@@ -75,10 +75,11 @@ class TrainerRunner(Runner):
         if trainer.uses_cache and (trains or trainer.validates_with_data):
             self.survey = trainer.usable_data(cfg, survey(cfg, shared.geometry, shared.cache, trainer.uses_columns))
             self.survey.require_usable(cfg)
-        for component in self.components if trains else ():
+        for component in self.components if trains or self.survey.held_out else ():
             self.survey = component.select_data(self.survey)
         geometry = cfg.reference_geometry(shared.geometry)
-        self.requests = inspect_prompts(cfg.validation_prompts, trainer.validation_shape(), geometry, shared.cache)
+        shape = trainer.validation_shape()
+        self.requests = inspect_prompts(cfg.validation_prompts, shape, geometry, shared.cache, cfg.guide_sound)
 
     def meet_weights(self, base: FrozenBase | None, plans: Sequence[SizedPlan]) -> None:
         """Move the trainer to the device, now that the transformer is loaded."""
@@ -168,9 +169,10 @@ class TrainerRunner(Runner):
 
     def report_unused_components(self) -> None:
         trainer, cfg = self.trainer, self.trainer.cfg
-        if cfg.objectives or self.swapper:
+        keys = [part.key for part in trainer.keyed_components if part.changes_examples]
+        if cfg.objectives or keys:
             problem = f"would be ignored: the forward_step of {cfg.trainer_name} does not call apply_objectives."
-            raise ConfigError(f"trainers.{trainer.index}.{self.swapper.key if self.swapper else 'objectives'}", problem)
+            raise ConfigError(f"trainers.{trainer.index}.{[*keys, 'objectives'][0]}", problem)
         if self.steps_taken == 0 and (names := " and ".join(map(name_of, trainer.objectives()))):
             trainer.logger.warning(
                 "Trainer '%s' does not call apply_objectives. Unless it applies %s itself, turn that off: see %s.",

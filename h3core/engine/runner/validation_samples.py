@@ -85,12 +85,12 @@ def sample_and_log(trainer: BasicTrainer, step: int, likeness: Likeness | None) 
 
 
 def places_of_concept(requests: Sequence[Mapping[str, Any]], counts: Sequence[int], trigger: str | None) -> list[int]:
-    """Find the clips of the prompts with the trigger word, or else of the first prompt, but no edit's source."""
+    """Find the clips of the prompts with the trigger word, or else of the first prompt, but none with a source."""
     prompts = [request.get("prompt") for request in requests]
     wanted = [text for text in prompts if trigger and isinstance(text, str) and trigger_pattern(trigger).search(text)]
     places: list[int] = []
     for request, count, end in zip(requests, counts, itertools.accumulate(counts), strict=True):
-        if request.get("prompt") in (wanted or prompts[:1]):
+        if request.get("prompt") in (wanted or prompts[:1]) and "held_out" not in request:
             own = range(end - count, end)
             places += own[-len(request.get("guidance_scales", own)) :]
     return places

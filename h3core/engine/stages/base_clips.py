@@ -45,7 +45,8 @@ def clip_entries(blueprint: Blueprint, trainer: BasicTrainer, clips: Sequence[Ba
     changes_model = not all(spec.create().exact for spec in processors.specs())
     model = (base, blueprint.config.memory.quantize, processors.to_dict() if changes_model else None)
     keys = blueprint.shared.cache_keys
-    return [f"generated/{digest(model, (tuple(shape), steps), keys.text(text))}" for text, *shape, steps in clips]
+    described = ((clip[1:4], clip.num_inference_steps, keys.text(clip.prompt, clip.references)) for clip in clips)
+    return [f"generated/{digest(model, (shape, steps), text)}" for shape, steps, text in described]
 
 
 def base_record(blueprint: Blueprint) -> list[str | None]:
@@ -115,4 +116,8 @@ def generate(trainer: BasicTrainer, clip: BaseClip) -> Latents:
         transformer.activate(replace(trainer.cfg.attn_config, adapters=(), routing=None)),
         trainer.frozen_base(),
     ):
-        return shared.sampler(transformer).denoise(shared.text(options.pop("prompt")), seed=seed, **options)
+        text, conditions = (
+            shared.text(options.pop("prompt"), clip.references),
+            shared.conditions(options.pop("references")),
+        )
+        return shared.sampler(transformer).denoise(text, seed=seed, conditions=conditions, **options)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from h3core.config.schema import under
 from h3core.data.conditions import Prompt
 from h3core.data.encoders.fill import fill_cache
-from h3core.data.items import Item
+from h3core.data.items import GuideItem, Item
 from h3core.data.scan.captions import BLANK
 from h3core.engine.stages.blueprint import Blueprint
 from h3core.evaluation.leak import leak_prompts
@@ -21,6 +21,13 @@ class ScannedData:
     items: list[Item]
     prompts: list[Prompt]  # besides the items' captions
     optional_prompts: list[Prompt] = field(default_factory=list)  # encoded only if the text encoder runs anyway
+
+    @property
+    def guides(self) -> list[GuideItem]:
+        """Those of the validation prompts."""
+        return [
+            guide for trainer in self.blueprint.trainers for request in trainer.requests for guide in request.guides
+        ]
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ def scan_data(blueprint: Blueprint) -> ScannedData:
         with under(f"trainers.{trainer.index}"):
             runner.scan_files(blueprint.trains)
         own = [*trainer.survey.train, *trainer.survey.held_out]
-        items += own + [request.edit.item for request in trainer.requests if request.edit]
+        items += own + [item for request in trainer.requests for item in request.items]
         prompts += map(Prompt, trainer.prompts_to_encode())
         prompts += [request.prompt for request in trainer.requests]
         if trainer.validates_guided:
@@ -49,9 +56,9 @@ def scan_data(blueprint: Blueprint) -> ScannedData:
             variants = (variant for item in own for variant in item.variants().items())
             prompts += [Prompt(BLANK, sources) for sources, share in variants if share]
         if blueprint.trains:
-            prompts += map(Prompt, trainer.total_step_needs().prompts)
+            prompts += trainer.total_step_needs().all_prompts()
         else:
-            prompts += [Prompt(text) for part in runner.components if part.in_sampling for text in part.needs.prompts]
+            prompts += [own for part in runner.components if part.in_sampling for own in part.needs.all_prompts()]
     for trainer in blueprint.trainers if blueprint.trains else ():
         probes = leak_prompts(trainer, blueprint.trainers)
         if probes:
@@ -63,5 +70,6 @@ def scan_data(blueprint: Blueprint) -> ScannedData:
 def encode_data(scanned: ScannedData) -> EncodedData:
     blueprint = scanned.blueprint
     keys = blueprint.shared.cache_keys
-    fill_cache(scanned.items, scanned.prompts, keys, blueprint.device, blueprint.dtype, scanned.optional_prompts)
+    optional, guides = scanned.optional_prompts, scanned.guides
+    fill_cache(scanned.items, scanned.prompts, keys, blueprint.device, blueprint.dtype, optional, guides)
     return EncodedData(blueprint)

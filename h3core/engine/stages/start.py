@@ -135,6 +135,8 @@ def summary(training: Training) -> str:
         if runner.swapper:
             needs = runner.swapper.needs
             line += f", {needs.swapped_share:.0%} swapped by {name_of(runner.swapper)}"
-            line += f" for {sum(bool(prompt.strip()) for prompt in needs.prompts):,} prompts" if needs.prompts else ""
+            line += (
+                f" for {sum(bool(text.strip()) for text, _ in needs.all_prompts()):,} prompts" if needs.prompts else ""
+            )
         lines.append(line)
     return "\n".join(lines)

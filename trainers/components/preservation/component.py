@@ -20,6 +20,7 @@ from h3core.trainers.components import (
     Component,
     Consult,
     Example,
+    Prompt,
     Protection,
     StepNeeds,
     check_other_prompts,
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from h3core.trainers import BasicTrainer
 
 MOST_CLASS_CAPTIONS = 16  # where each costs a generated clip
+MOST_REFERENCES = 8  # sets of them; each needs its own blank prompt
 # The guidance gap is a prediction's distance from the blank prompt's, so every third sample preserves that prompt.
 BLANK_INTERVAL = 3
 
@@ -64,14 +66,17 @@ class Preservation(Component):
     def __post_init__(self) -> None:
         if self.builtin_prompts is None:
             self.builtin_prompts = not (self.prompts or self.class_word)
+        self.changes_examples = self.share > 0
         self.preserved: list[str] = []  # all the prompts
+        self.references: list[tuple[Any, ...]] = [()]  # in ref2va, the prompts take these in turn
         self.to_generate: tuple[BaseClip, ...] = ()
 
     @property
     def needs(self) -> StepNeeds:
         if not self.share:
             return StepNeeds()
-        prompts, clips = (BLANK, *self.preserved), self.to_generate
+        blanks = [Prompt(BLANK, references) for references in self.references]
+        prompts, clips = (*blanks, *map(self.prompt, range(len(self.preserved)))), self.to_generate
         return StepNeeds(no_grad_passes=self.share, base=True, swapped_share=self.share, prompts=prompts, clips=clips)
 
     @property
@@ -88,8 +93,6 @@ class Preservation(Component):
                 check_other_prompts(self.class_word, config.trigger_word)
         if not self.share:
             return
-        if config.task == "ref2va":
-            raise ConfigError("", "preserves prompts without references, which ref2va never gets. Use a class dataset.")
         if not (self.prompts or self.class_word or self.builtin_prompts):
             problem = "is false, which leaves no prompt to preserve. Give some prompts, or set the share to 0."
             raise ConfigError("builtin_prompts", problem)
@@ -110,6 +113,7 @@ class Preservation(Component):
             return survey
         pictures = [item for item in survey.train if item.has_video] or survey.train
         ((usual_shape, _),) = Counter((i.cut.num_frames, i.cut.height, i.cut.width) for i in pictures).most_common(1)
+        self.references = self.choose_references(survey, usual_shape)
         clashing = self.choose_prompts([caption for item in survey.train for caption in item.captions], usual_shape)
         if clashing:
             message = "%d prompt(s) have a trigger word of this run, and are not preserved, such as %.200r."
@@ -118,6 +122,19 @@ class Preservation(Component):
             fix = "Give preservation_prompts without it, or choose a rarer word."
             raise ConfigError("trigger_word", f"every prompt to preserve has a trigger word in it. {fix}")
         return survey
+
+    def choose_references(self, survey: Survey, shape: tuple[int, int, int]) -> list[tuple[Any, ...]]:
+        """Borrow references from the training items, so that no swapped sample is larger than the largest of those."""
+        if self.trainer.cfg.task != "ref2va":
+            return [()]
+        geometry, items = self.trainer.shared_modules.geometry, survey.train
+        if self.latents == "own":
+            return [min((item.conditions for item in items), key=lambda own: sum(each.rows(geometry) for each in own))]
+        usual = (item.conditions for item in items if (item.cut.num_frames, item.cut.height, item.cut.width) == shape)
+        return spread(list(dict.fromkeys(usual)), MOST_REFERENCES)
+
+    def prompt(self, index: int) -> Prompt:
+        return Prompt(self.preserved[index], self.references[index % len(self.references)])
 
     def choose_prompts(self, captions: Sequence[str], shape: tuple[int, int, int]) -> list[str]:
         """Settle the prompts and their clips. Return the user's prompts that are left out for a trigger word."""
@@ -133,7 +150,8 @@ class Preservation(Component):
             chosen += [prompt for prompt in VARIED_PROMPTS if not any(word.search(prompt) for word in in_any_case)]
         self.preserved = list(dict.fromkeys(chosen))
         if self.latents == "generated":
-            self.to_generate = tuple(BaseClip(text, *shape, self.num_inference_steps or 12) for text in self.preserved)
+            prompts, steps = map(self.prompt, range(len(self.preserved))), self.num_inference_steps or 12
+            self.to_generate = tuple(BaseClip(text, *shape, steps, references) for text, references in prompts)
         return clashing
 
     def start(self, clips: Sequence[Latents]) -> None:
@@ -143,8 +161,9 @@ class Preservation(Component):
         count = len(self.preserved)
         epoch, place = divmod(number, count)
         order = random.Random(derive_seed(self.trainer.cfg.seed, "preservation", epoch)).sample(range(count), count)
-        prompt = BLANK if (number + 1) % BLANK_INTERVAL == 0 else self.preserved[order[place]]
-        sample = self.trainer.shared_modules.with_prompt(sample, prompt)
+        text, references = self.prompt(order[place])
+        text = BLANK if (number + 1) % BLANK_INTERVAL == 0 else text
+        sample = self.trainer.shared_modules.with_prompt(sample, text, references)
         if not self.clips:
             return sample
         clip = self.clips[order[place]]

@@ -80,7 +80,7 @@ def validation_seconds(
     forward = partial(forward_seconds, problem, plan, workload, rates=rates)
     seconds = 0.0
     if workload.validation_size and problem.vae:
-        prompts = len(cfg.validation_prompts) + int(trainer.validates_with_data)
+        prompts = len(cfg.validation_prompts) + (getattr(cfg, "validation_held_out", 0) or trainer.validates_with_data)
         request = {
             "num_inference_steps": cfg.validation_num_inference_steps,
             "guidance_scales": cfg.validation_guidance_scales,
