@@ -47,6 +47,8 @@ JOBS = [
     Job("character_24gb", True, 23, 32, ("linux", "windows", "wsl")),
     Job("audio_video_lora", False, 23, 64, ("linux", "windows")),
     Job("character_16gb", True, 15, 32, ("linux", "windows")),
+    Job("edit_lora", True, 23, 32, ("linux", "windows")),
+    Job("extend_lora", True, 23, 32, ("linux", "windows")),
 ]
 
 

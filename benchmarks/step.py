@@ -1,8 +1,8 @@
 """Seconds for one forward and backward pass: stock diffusers with a peft LoRA, against ours, interleaved.
 
 `exact` has the settings that give stock's gradients, on 3 blocks of width 768. `routed` has token routing and a LoRA
-on the late blocks, on 10 blocks of width 384. That is on the CPU, in float32. On a GPU both have the released width,
-in bf16, on a 480x832x124 clip.
+on the late blocks, on 10 blocks of width 384. `box` has the first model, on a sample of which all but a box is given.
+That is on the CPU, in float32. On a GPU all have the released width, in bf16, on a 480x832x124 clip.
 """
 
 from __future__ import annotations
@@ -52,9 +52,12 @@ GPU_JOBS = {
     "exact": Job({"num_layers": 3}, (124, 480, 832), rank=32),
     "routed": Job({"num_layers": 10}, (124, 480, 832), rank=32),
 }
+for jobs in (CPU_JOBS, GPU_JOBS):
+    jobs["box"] = jobs["exact"]
 ROUTING = {"type": "random", "share": 0.5, "blocks": [1, 8]}
 LATE_BLOCKS = (4, 9)
 BASELINE = "baseline: stock, checkpointed"
+BOX = "ours, all given but a box"
 
 
 class NestedChunks(torch.nn.Module):
@@ -69,7 +72,7 @@ class NestedChunks(torch.nn.Module):
 
 
 def inputs_for(
-    clip: tuple[int, int, int], text_dim: int, device: torch.device, text_rows: int = TEXT_ROWS
+    clip: tuple[int, int, int], text_dim: int, device: torch.device, text_rows: int = TEXT_ROWS, box: bool = False
 ) -> dict[str, Any]:
     geometry, (frames, height, width) = Geometry(), clip
     shape = (geometry.latent_frames(frames), height // 16, width // 16)
@@ -78,9 +81,10 @@ def inputs_for(
         torch.randn(shape[0] * shape[1] * shape[2] // 4, 96),
         torch.randn(2 * geometry.audio_latents(frames), 32),
     )
-    return pack(
-        text, video, audio, latent_shape=shape, patch_size=(1, 2, 2), video_time=0.1, audio_time=0.3, device=device
-    )
+    times = torch.full((shape[0], height // 32, width // 32), 0.999)
+    times[:, 1:-1, width // 128 : -width // 128] = 0.1  # a tall box, which makes the most runs of rows
+    options = {"video_time": 0.1, "audio_time": 0.3, "video_row_times": times.flatten() if box else None}
+    return pack(text, video, audio, latent_shape=shape, patch_size=(1, 2, 2), device=device, **options)
 
 
 def with_lora(
@@ -146,6 +150,8 @@ def build_models(table: str, job: Job, dtype: torch.dtype, device: torch.device,
             model.compile_repeated_blocks()
         return model
 
+    if table == "box":
+        return dict.fromkeys(("baseline: ours, a plain sample", BOX), ours("attention", "chunked"))
     models = {BASELINE: theirs(checkpointed=True)}
     if table == "routed":
         models["ours, keep attention, routed"] = ours("attention", "chunked", ROUTING)
@@ -166,8 +172,12 @@ def build_models(table: str, job: Job, dtype: torch.dtype, device: torch.device,
 def print_table(table: str, args: argparse.Namespace) -> None:
     job, dtype = (CPU_JOBS[table], torch.float32) if args.device.type == "cpu" else (GPU_JOBS[table], torch.bfloat16)
     models = build_models(table, job, dtype, args.device, args.compile)
-    inputs = inputs_for(job.clip, models[BASELINE].config.text_dim, args.device, args.text_rows)
-    steps = {name: step_of(model, inputs) for name, model in models.items()}
+    baseline = next(iter(models))
+    inputs, boxed = (
+        inputs_for(job.clip, models[baseline].config.text_dim, args.device, args.text_rows, box)
+        for box in (False, True)
+    )
+    steps = {name: step_of(model, boxed if name == BOX else inputs) for name, model in models.items()}
     clock = time.process_time if args.cpu_time else time.perf_counter
     _, *rounds = (
         {name: timed(step, args.device, clock) for name, step in steps.items()} for _ in range(args.rounds + 1)
@@ -176,14 +186,14 @@ def print_table(table: str, args: argparse.Namespace) -> None:
     print(f"{table}: {layout.num_rows:,} rows, {dtype} on {args.device}, {threads} threads")
     print("| | Seconds | Speed against the baseline: median (range) |\n|---|---|---|")
     for name in steps:
-        ratios = [times[BASELINE] / times[name] for times in rounds]
+        ratios = [times[baseline] / times[name] for times in rounds]
         seconds = statistics.median(times[name] for times in rounds)
-        print(f"| {name} | {seconds:.2f} | {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) |")
+        print(f"| {name} | {seconds:.2f} | {statistics.median(ratios):.3g} ({min(ratios):.2f} to {max(ratios):.2f}) |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=list(CPU_JOBS), help="one of the two tables")
+    parser.add_argument("--only", choices=list(CPU_JOBS), help="one of the tables")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--text-rows", type=int, default=TEXT_ROWS, help="the caption's; they are never routed")

@@ -20,6 +20,10 @@ from h3core.engine import loop
 from h3core.trainers import AudioVideoTrainer
 
 
+def inverted(frames):
+    return 255 - frames
+
+
 class Watched(AudioVideoTrainer):
     def forward_step(self, batch, shared_modules):
         if self.global_step == self.cfg.max_train_steps:

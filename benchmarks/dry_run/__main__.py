@@ -38,6 +38,8 @@ def write_inputs(folder: Path) -> None:
         Image.new("RGB", (768, 768), (90, 40 * index, 9)).save(folder / f"photos/{index}.png")
         for kind in ("clips", "photos"):
             (folder / f"{kind}/{index}.txt").write_text("m4ren walks" + " on and on" * 6 * index)
+    for name in ("source", "target"):
+        shutil.copytree(folder / "clips", folder / "pairs" / name)
 
 
 def dry_run(job: Job, system: str, folder: Path) -> dict[str, float] | None:

@@ -63,10 +63,13 @@ def overrides(job: Job) -> list[str]:
     if job.int8:
         keys += ["transformer_path=pruned_int8.safetensors", "vae_path=vae.safetensors"]
         keys += ["audio_vae_path=audio_vae.safetensors"]
-    own = ["health_samples=1", "validation_num_inference_steps=2", "preservation_num_inference_steps=2"]
-    own += ["preservation_builtin_prompts=false", "preservation_prompts=[a dog runs]"]
-    trainers = range(len(load_config(RECIPES / f"{job.recipe}.yaml").trainers))
-    return keys + [f"trainers.{index}.{key}" for index in trainers for key in own]
+    for index, trainer in enumerate(load_config(RECIPES / f"{job.recipe}.yaml").trainers):
+        own = ["health_samples=1", "validation_num_inference_steps=2", "preservation_num_inference_steps=2"]
+        own += ["preservation_builtin_prompts=false", "preservation_prompts=[a dog runs]"]
+        if trainer.validation_held_out:  # these recipes have no preservation
+            own = own[:2]
+        keys += [f"trainers.{index}.{key}" for key in own]
+    return keys
 
 
 def main() -> None:

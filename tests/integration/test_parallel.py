@@ -44,6 +44,7 @@ def config_for(make_config, uneven, tmp_path):
         first["attn_config"] = {"routing": {"share": 0.6, "blocks": [0, 0] if kind == "lora" else [1, 1]}}
         first |= {"preservation_prompts": ["red circle", "circle"], "preservation_num_inference_steps": 2}
         first |= {"health_prompts": ["red circle"]}
+        editing = {"guide_from": {"tests.parallel_worker:inverted": 0.5}, "given_box": 0.4, "given_sound": 0.2}
         second = {"trainer_name": "video_only", "training_step_interval": 2, "guidance_loss_scale": 1}
         second["attn_config"] = {"attention": "frames", "mlp": {"type": "chunked", "chunk_size": 16}}
         run = {"output_dir": tmp_path / name, "transformer_path": uneven / "model", "max_train_steps": STEPS}
@@ -55,7 +56,7 @@ def config_for(make_config, uneven, tmp_path):
             run["adapters"], second["attn_config"]["adapters"] = {"rare": {"rank": 2}}, ["rare"]
         else:
             run |= {"lora": None, "optimizer": run["optimizer"] | {"learning_rate": 1e-3}}
-        return make_config(common | first, common | second, **run | options)
+        return make_config(common | first | editing, common | second | editing, **run | options)
 
     return make
 

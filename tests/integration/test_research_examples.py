@@ -21,7 +21,7 @@ from tests.support import ROOT, assemble, read_metrics
 pytestmark = pytest.mark.usefixtures("shared_cache")
 
 FOLDER = ROOT / "examples" / "research"
-EXAMPLES = ["dpo", "slider", "distillation", "fatezero"]
+EXAMPLES = ["dpo", "slider", "distillation", "fatezero", "nft", "controlnet"]
 PUBLIC = {"h3core"} | {
     f"h3core.{name}" for name in ("trainers", "custom_modules", "flow", "packing", "sampling", "mini")
 }
@@ -33,6 +33,8 @@ def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("research")
     draw_data.draw_pairs(folder / "pairs", 1)
     draw_data.draw_scenes(folder / "scenes", 1)
+    draw_data.draw_paths(folder / "paths", 2)
+    draw_data.write_prompts(folder / "prompts.txt")
     return folder
 
 
@@ -45,6 +47,10 @@ def config_of(name, output_dir, *overrides):
     common = [f"output_dir={output_dir}", "max_train_steps=4", "report_to=[]"]
     if name == "distillation":
         common += ["trainers.0.steps=2", "trainers.1.steps=2"]
+    if name == "nft":
+        common += ["trainers.0.steps=2", "trainers.0.group=2"]
+    if name == "controlnet":
+        common += ["trainers.0.validation_held_out=0", "optimizer.lr_warmup_steps=0"]
     return load_config(FOLDER / f"{name}.yaml", [*common, *overrides])
 
 
@@ -131,6 +137,22 @@ def test_student_and_critic_take_turns_and_only_the_student_is_exported(trained)
     turns = [{key.partition("/")[0] for key in line if "/" in key} for line in read_metrics(result.output_dir)]
     assert [("Critic" in turn, "Student" in turn) for turn in turns] == [(True, False), (False, True)] * 2
     assert list(result.loras) == ["default"]
+
+
+def test_the_side_modules_gradients_are_the_same_under_every_keep_and_the_card_names_it(trained):
+    folder = trained("controlnet").output_dir
+    (trainer,) = assemble(config_of("controlnet", folder), export=folder).trainers
+    trainer.transformer.set_attn_config(trainer.active_in["training"])
+    weights = [w for module in (trainer, trainer.transformer) for w in module.parameters() if w.requires_grad]
+    first, second, gradients = trainer.load_dataset()[0], trainer.load_dataset(held_out=True)[0], []
+    for keep in ("all", "attention", "inputs"):
+        trainer.transformer.set_keep(keep)
+        loss = sum(trainer.forward_step(each, trainer.shared_modules) for each in (first, second))
+        gradients.append(torch.autograd.grad(loss, weights))
+    assert all(gradient.any() for gradient in gradients[0])
+    for other in gradients[1:]:
+        torch.testing.assert_close(other, gradients[0])
+    assert '"trainers.ControlNet.writers.*.weight"' in (folder / "README.md").read_text()
 
 
 def edit(folder, prompts, *overrides):

@@ -42,7 +42,7 @@ def item(*captions):
 
 def set_up(config, *items):
     """The config's preservation, on a trainer whose samples are their own prompts."""
-    shared = SimpleNamespace(with_prompt=lambda sample, prompt: prompt)
+    shared = SimpleNamespace(with_prompt=lambda sample, prompt, references: prompt)
     trainer = SimpleNamespace(cfg=config, shared_modules=shared)
     (preservation,) = config.preservation_from_keys() or [Preservation(share=0)]
     preservation.setup(trainer, [trainer])
@@ -70,7 +70,7 @@ def test_the_share_is_exact_and_every_prompt_and_the_blank_get_their_turn(share,
 def test_the_three_sources_of_prompts():
     def prompts(**keys):
         items = item("m4ren meets m4rena", "m4ren, m4ren"), item("m4ren, m4ren")
-        return list(set_up(trainer_config(trigger_word="m4ren", **keys), *items).needs.prompts[1:])
+        return [text for text, _ in set_up(trainer_config(trigger_word="m4ren", **keys), *items).needs.prompts[1:]]
 
     assert prompts() == prompts(preservation_share=0, preservation_prompts=["a"]) == []
     assert prompts(preservation_share=0.2) == list(VARIED_PROMPTS)
@@ -90,7 +90,6 @@ def test_the_three_sources_of_prompts():
         ({"preservation_prompts": ["a"] * 1001}, "over the limit"),
         ({"preservation_share": 0.2, "preservation_builtin_prompts": False}, "leaves no prompt"),
         ({"preservation_latents": "own", "preservation_num_inference_steps": 4}, "has no effect"),
-        ({"preservation_share": 0.2, "task": "ref2va"}, "ref2va never gets"),
         ({"preservation_share": 0.2, "prior_preservation": "base"}, "has a class dataset"),
     ],
 )
