@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import random
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -97,7 +98,13 @@ def continuation(folder: Path, seed: int) -> Figures:
         prompts.append({"prompt": scene.caption, "extend": path, "extend_frames": GIVEN_FRAMES})
     config = config_for(folder, seed, {"given_start": 0.9, "given_frames": [GIVEN_FRAMES]})
     found = before_and_after(folder, config, prompts)
-    return {name.title(): same_path(clips, tested, first_frame=GIVEN_FRAMES) for name, clips in found.items()}
+    return with_control(found, lambda clips: same_path(clips, tested, first_frame=GIVEN_FRAMES))
+
+
+def with_control(found: dict[str, list[Clip]], score: Callable[[list[Clip]], float]) -> Figures:
+    """The control scores each trained result as if it were the next clip's, which shows what chance gives."""
+    shifted = found["trained"][1:] + found["trained"][:1]
+    return {"Base": score(found["base"]), "Trained": score(found["trained"]), "Control": score(shifted)}
 
 
 def sound(folder: Path, seed: int) -> Figures:
@@ -109,10 +116,11 @@ def sound(folder: Path, seed: int) -> Figures:
         (path := folder / f"{index}.wav").write_bytes(wav_bytes(tones, world.SAMPLE_RATE))
         prompts.append({"prompt": scene.caption, "audio": path})
     found = before_and_after(folder, config_for(folder, seed, {"given_sound": 0.9}), prompts)
-    return {
-        name.title(): fmean(scorer.read_clip(replace(c, sound=s)).in_sync for c, s in zip(clips, sounds, strict=True))
-        for name, clips in found.items()
-    }
+
+    def in_sync(clips: list[Clip]) -> float:
+        return fmean(scorer.read_clip(replace(c, sound=s)).in_sync for c, s in zip(clips, sounds, strict=True))
+
+    return with_control(found, in_sync)
 
 
 TABLES: dict[str, dict[str, Any]] = {

@@ -100,13 +100,27 @@ def edit(folder: Path, seed: int, strength: float, passes: int, reused: float, g
     }
 
 
+def follows(folder: Path, seed: int, with_module: bool) -> Figures:
+    """Give the ControlNet example a white square on the path of each of 16 new scenes."""
+    scenes, prompts = scenes_for(seed), []
+    for index, scene in enumerate(scenes):
+        draw_scene(path := folder / f"{index}.mp4", replace(scene, colour="white", shape="square"), sound=False)
+        prompts.append({"prompt": scene.caption, "guides": [path]})
+    run = trained("controlnet", seed).parent
+    files = sample(run, prompts=prompts, step=None if with_module else 0, output_dir=folder / "samples")
+    clips = [scorer.load_clip(file) for file in files if file.suffix == ".mp4"][1::2]  # each follows its source
+    return {"Same path": same_path(clips, scenes), "Colour and shape": share(clips, scenes, "colour", "shape")}
+
+
 TABLES: dict[str, dict[str, Callable[[Path, int], Figures]]] = {
     "colours": {
         "base": partial(colours, example=None),
         "DPO": partial(colours, example="dpo"),
+        "DiffusionNFT": partial(colours, example="nft"),
         "slider at 1": partial(colours, example="slider"),
         "slider at -1": partial(colours, example="slider", strength=-1.0),
     },
+    "paths": {"base": partial(follows, with_module=False), "side module": partial(follows, with_module=True)},
     "edits": {
         "whole inversion": partial(edit, strength=1.0, passes=1, reused=0),
         "whole inversion with maps": partial(edit, strength=1.0, passes=1, reused=0.5),
@@ -133,6 +147,8 @@ def main() -> None:
     with contextlib.chdir(args.work):  # the configs name their data by relative paths
         draw_data.draw_pairs(Path("pairs"))
         draw_data.draw_scenes(Path("scenes"))
+        draw_data.draw_paths(Path("paths"))
+        draw_data.write_prompts(Path("prompts.txt"))
         for table in args.tables:
             for number, (row, measure) in enumerate(TABLES[table].items()):
                 folder = Path(table, f"{row.replace(' ', '_')}-{args.seed}").absolute()

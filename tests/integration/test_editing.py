@@ -213,13 +213,13 @@ def test_sample_gives_the_model_each_kind_of_file(tmp_path, monkeypatch, capsys)
     assert asked[-1]["given"].audio_mask is None
     assert scorer.read_clip(run("--audio", voice(Path("high.wav"), 22))[1]).pitch == "high"
     assert asked[-1]["given"].video_mask is None
-    source, _ = run("--guide", "clip.mp4", "--guide-frame", "-7", "--guide", "lower.png")
+    source, _ = run("--guide", "clip.mp4", "--guide-frame", "-12", "--guide", "lower.png")
     found = [
         (guide.frame, guide.video.shape[1], guide.audio is not None and guide.audio.shape[-1])
         for guide in asked[-1]["guides"]
     ]
-    assert found == [(15, 2, 12), (0, 1, False)]
-    assert first_frame_of(source[15:]) == 0
+    assert found == [(10, 2, 20), (0, 1, False)]
+    assert first_frame_of(source[10:]) == 0
     with pytest.raises(ConfigError, match="frame 22 lies outside"):
         sample("run.yaml", step=0, prompts=[{"prompt": "a", "guides": [{"path": "clip.mp4", "frame": 22}]}])
     with pytest.raises(SystemExit):
