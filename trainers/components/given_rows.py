@@ -39,13 +39,14 @@ class GivenRows(Component):
     in_sampling = False  # a prompt says itself what it gives
 
     def __init__(self, shares: dict[str, float], frames: Sequence[int]) -> None:
-        self.shares, self.frames, self.key = shares, frames, f"given_{next(iter(shares))}"
+        self.shares, self.frames = shares, frames
+        self.key, self.changes_examples = f"given_{next(iter(shares), 'start')}", bool(shares)
 
     def setup(self, trainer: BasicTrainer, trainers: Sequence[BasicTrainer]) -> None:
-        self.geometry = trainer.shared_modules.geometry
+        self.geometry, self.logger = trainer.shared_modules.geometry, trainer.logger
         self.trains_sound = getattr(trainer.cfg, "audio_loss_weight", 1) > 0
         with under("given_frames"):
-            for count in self.frames:
+            for count in self.frames if self.shares.keys() & {"start", "end"} else ():
                 self.geometry.check_num_frames(count)
 
     def can_give(self, part: str, frames: int, patches: int, has_video: bool, has_audio: bool, has_mask: bool) -> bool:
@@ -60,6 +61,8 @@ class GivenRows(Component):
         return has_video and possible[part]
 
     def select_data(self, survey: Survey) -> Survey:
+        if "mask" not in self.shares and any(item.inpaint_mask for item in survey.train):
+            self.logger.warning("The column inpaint_mask is not used. Set given_mask to train with it.")
         for part in self.shares:
             sizes = ((item, item.cut.height * item.cut.width // self.geometry.multiple**2) for item in survey.train)
             if not any(
@@ -109,7 +112,7 @@ class GivenRows(Component):
         return mask.repeat_interleave(self.geometry.patch_size[1], 1).repeat_interleave(self.geometry.patch_size[2], 2)
 
     def __call__(self, noised: Example, consult: Consult) -> Example:
-        given = self.draw(noised.sample)
+        given = self.draw(noised.sample) if self.shares else None
         return with_given(noised, given, self.geometry.patch_size) if given else noised
 
 
@@ -152,5 +155,4 @@ class GivenKeys(ComponentKeys):
         return {part: getattr(self, f"given_{part}") for part in PARTS if getattr(self, f"given_{part}")}
 
     def components_from_keys(self) -> list[Component]:
-        shares = self._given_shares()
-        return [*super().components_from_keys(), *([GivenRows(shares, self.given_frames)] if shares else [])]
+        return [*super().components_from_keys(), GivenRows(self._given_shares(), self.given_frames)]
