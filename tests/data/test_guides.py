@@ -14,6 +14,7 @@ from h3core.data.cache.store import Cache
 from h3core.data.config import DataConfig
 from h3core.data.items import decode_frames, decode_sound
 from h3core.data.scan.survey import survey
+from h3core.data.sources.cells import read_frame
 from h3core.geometry import Geometry
 from h3core.media.write import wav_bytes, write_mp4
 
@@ -129,6 +130,11 @@ def test_a_spreadsheets_cells_and_a_trainers_own_guide_column(files, caplog):
     assert "are not used" not in caplog.text
     item = scan(files, {"guide": "anything"}, columns=["guide"]).train[0]
     assert (item.guides, item.columns) == ((), {"guide": "anything"})
+
+
+@pytest.mark.parametrize("cell", [-70, -70.0, "-70", "\N{MINUS SIGN}70", "-7.0E+01", "-70,00", " -70.0 "])
+def test_a_frame_as_people_and_spreadsheets_write_it(cell):
+    assert read_frame(cell, "guide_frame") == -70
 
 
 def test_a_dataset_of_prompts_alone(tmp_path):

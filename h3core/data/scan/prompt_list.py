@@ -25,12 +25,8 @@ def prompt_items(name: str, key: str, config: DataConfig, skipped: list[Skipped]
         )
     if config.task != "t2va" or config.companion_dirs() or config.guide_from:
         raise ConfigError("media", "is `prompts`, so there are no clips for keyframes, references, guides or masks.")
-    try:
-        text = read_text(path, MOST_BYTES)
-    except DataError as error:
-        raise DataError(f"{path}: {error}") from None
     black = digest("black", cut.num_frames, config.resolution)
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(read_text(path, MOST_BYTES).split("\n"), 1):
         if not line.strip():
             continue
         file, group = f"{path.name}, line {number}", len(items) // config.pair_sampler_group_size

@@ -75,7 +75,7 @@ def read_reference(cell: Any) -> ReferenceCell:
 def plain_number(value: Any) -> str:
     """Write a number as plain text, also from full-width digits or a spreadsheet's `2.5E-01`."""
     text = unicodedata.normalize("NFKC", str(value)).strip()
-    if type(value) is float or re.fullmatch(r"\d+([.,]\d+)?[eE][-+]?\d{1,2}", text):
+    if type(value) is float or re.fullmatch(r"-?\d+([.,]\d+)?[eE][-+]?\d{1,2}", text):
         return f"{float(text.replace(',', '.')):f}".rstrip("0")
     return text
 
