@@ -163,9 +163,11 @@ def guide_positions(
         raise ValueError(f"A guide is {tuple(guide.video.shape[2:])} latents large, but its target is {shape[1:]}.")
     channels = audio.unflatten(0, (MINIMAX_H3_AUDIO_CHANNELS, -1))
     delay = video.new_tensor([guide.frame * AUDIO_LATENTS_PER_SECOND / FPS, 0, 0])
-    if guide.frame < 0 or frames > shape[0] or max(latents, 1) + delay[0] > channels.shape[1] + 1e-6:
+    picture = video[: frames * len(video) // shape[0]] + delay
+    ends_late = frames > shape[0] or (frames > 1 and picture[-1, 0] > video[-1, 0] + 1e-6)
+    if guide.frame < 0 or ends_late or max(latents, 1) + delay[0] > channels.shape[1] + 1e-6:
         raise ValueError(f"The guide at frame {guide.frame} reaches outside its target. Cut it, or move it.")
-    return [video[: frames * len(video) // shape[0]] + delay, channels[:, :latents].flatten(0, 1) + delay]
+    return [picture, channels[:, :latents].flatten(0, 1) + delay]
 
 
 def with_guides(

@@ -127,7 +127,7 @@ class Health:
         errors = {}
         streams = (noised.video, noised.audio)
         for stream, prediction, unprompted in zip(streams, prompted, blank or (None, None), strict=True):
-            if stream.weight or (stream is noised.audio and noised.sample.has_audio):
+            if stream.weight or (stream is noised.audio and noised.sample.has_audio and not stream.is_final):
                 errors[stream.name] = replace(stream, guidance=scale, blank=unprompted).error(prediction).item()
         return errors
 

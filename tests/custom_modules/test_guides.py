@@ -5,7 +5,7 @@ import torch
 
 from h3core.custom_modules import AttnConfig
 from h3core.custom_modules.modulation import MOST_RUNS, gathered, runs_between, table_runs
-from h3core.packing import Guide, Text, condition_rows, pack
+from h3core.packing import Condition, Guide, Text, condition_rows, pack
 from tests.custom_modules.test_memory import MIXED, PLANS, folder, ours, stock_like  # noqa: F401
 from tests.custom_modules.test_routing import ROUTING
 from tests.custom_modules.test_transformer import CHUNKED, outputs_and_gradients
@@ -90,6 +90,29 @@ def test_sparse_attention_sees_the_same_frames_of_a_whole_guide_and_of_its_targe
     mask = (frame[:, None] < 0) | (frame <= 0) | ((frame[:, None] - frame).abs() <= 1)
     stock = stock_like(model, folder)
     assert_as_stock(found, under_mask(stock, mask[None, None], range(len(stock.transformer_blocks))), inputs)
+
+
+def test_a_guide_follows_the_keyframes_and_must_lie_within_its_target():
+    def packed(*conditions):
+        video, audio = condition_rows(conditions, PATCH, torch.Generator())
+        rows = torch.cat([*video, torch.zeros(FRAMES * PER_FRAME, 96)]), torch.cat([*audio, torch.zeros(74, 32)])
+        sizes = {"latent_shape": (FRAMES, SIDE, SIDE), "patch_size": PATCH, "device": torch.device("cpu")}
+        text = Text(torch.zeros(3, 8), torch.ones(3, dtype=torch.long))
+        return pack(text, *rows, video_time=0.2, audio_time=0.4, conditions=conditions, **sizes)
+
+    frame = torch.zeros(24, 1, SIDE, SIDE)
+    inputs = packed(Condition("first", frame), Condition("last", frame), Guide(frame, None, 21), Guide(frame))
+    _, first, last, at_end, at_start, *_ = (inputs["position_ids"][s.in_sequence] for s in inputs["layout"].segments)
+    torch.testing.assert_close((at_start, at_end), (first, last))
+    for conditions, words in (
+        ([Guide(frame), Condition("first", frame)], "order of their rows"),
+        ([Guide(frame, None, 22)], "outside its target"),
+        ([Guide(None, torch.zeros(2, 32, 37), 1)], "outside its target"),
+        ([Guide(torch.zeros(24, FRAMES, SIDE, SIDE), None, 1)], "outside its target"),
+        ([Guide(frame[..., :2])], "latents large"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            packed(*conditions)
 
 
 def test_a_box_takes_a_few_calls_whatever_part_of_the_rows_a_process_has():

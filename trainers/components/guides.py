@@ -43,8 +43,9 @@ class Guides(Component):
 
     def setup(self, trainer: BasicTrainer, trainers: Sequence[BasicTrainer]) -> None:
         self.logger, self.geometry = trainer.logger, trainer.shared_modules.geometry
-        with under("guide_start_frames"):
-            self.geometry.check_num_frames(self.config.guide_start_frames)
+        if "start" in self.shares:
+            with under("guide_start_frames"):
+                self.geometry.check_num_frames(self.config.guide_start_frames)
         with under("guide_from"):
             self.code = {name: code_of(name) for name in self.shares if name not in FROM_THE_CLIP}
 
