@@ -17,13 +17,12 @@ from h3core.data.scan.preview import write_previews
 from h3core.data.scan.prompts import inspect_prompts
 from h3core.data.scan.survey import Survey, survey
 from h3core.engine.base_model import open_base, peek_transformer
-from h3core.engine.config import RunConfig, load_config, trainer_class
-from h3core.engine.stages.blueprint import check_trainers_processors, make_blueprint
+from h3core.engine.config import load_config, trainer_class
+from h3core.engine.stages.blueprint import Blueprint, check_trainers_processors, make_blueprint
 from h3core.engine.stages.measuring import check_likeness
 from h3core.errors import ConfigError
 from h3core.geometry import Geometry
 from h3core.weights import side_models
-from h3core.weights.pretrained import Pretrained
 
 logger = logging.getLogger(__name__)
 
@@ -35,13 +34,23 @@ def run(args: argparse.Namespace) -> int:
     model = open_base(config, dimensions_only=True)
     peek_transformer(config, model, required=False)
     geometry, cache, surveys = model.geometry, Cache(config.cache_dir), []
+    blueprint, problem = None, None  # the data is listed even if the run cannot be built
+    try:
+        blueprint = make_blueprint(config, model=model)
+    except ConfigError as error:
+        problem = error
     for index, trainer in enumerate(config.trainers):
         cls = trainer_class(trainer.trainer_name)
         if cls.uses_cache:
             with under(f"trainers.{index}"):
                 trainer.check_against(geometry)
                 found = survey(trainer, geometry, cache, cls.uses_columns, most_names=3 if args.summary else None)
-                surveys.append((trainer, cls.usable_data(trainer, found)))
+                found = cls.usable_data(trainer, found)
+            try:
+                found = blueprint.runners[index].selected(found) if blueprint and found.train else found
+            except ConfigError as error:
+                problem = problem or error.under(f"trainers.{index}")
+            surveys.append((trainer, found))
     if args.json:
         print(json.dumps({"items": [row for _, found in surveys for row in json_rows(found)]}))
     else:
@@ -53,23 +62,21 @@ def run(args: argparse.Namespace) -> int:
         logger.info("Wrote %d previews to %s.", len(write_previews(items, geometry, Path(args.preview))), args.preview)
     for trainer, found in surveys:
         found.require_usable(trainer)
-    check_config(config, model, cache)
+    if problem and not problem.key.endswith("path"):  # of weights, which may yet be fetched
+        raise problem
+    if blueprint:
+        check_config(blueprint, cache)
+    else:
+        logger.warning("%s\nThe adapters, processors and trainers cannot be checked without that file.", problem)
     return 0
 
 
-def check_config(config: RunConfig, model: Pretrained, cache: Cache) -> None:
-    """Build the run without its weights, which gives the errors and warnings about the config that `train` gives."""
-    try:
-        blueprint = make_blueprint(config, model=model)
-    except ConfigError as error:
-        if not error.key.endswith("path"):  # of weights, which may yet be fetched
-            raise
-        logger.warning("%s\nThe adapters, processors and trainers cannot be checked without that file.", error)
-        return
+def check_config(blueprint: Blueprint, cache: Cache) -> None:
+    """Give the remaining errors and warnings about the config that `train` gives."""
     check_trainers_processors(blueprint)
     for trainer in blueprint.trainers:
         check_likeness(trainer)
-        geometry = trainer.cfg.reference_geometry(model.geometry)
+        geometry = trainer.cfg.reference_geometry(blueprint.model.geometry)
         try:
             with under(f"trainers.{trainer.index}"):
                 inspect_prompts(trainer.cfg.validation_prompts, trainer.validation_shape(), geometry, cache)
@@ -119,10 +126,12 @@ def describe(item: Item, status: str) -> str:
 
 
 def totals(found: Survey, geometry: Geometry) -> list[str]:
-    buckets = Counter((item.cut.num_frames, item.cut.height, item.cut.width) for item in found.train)
+    buckets = Counter(
+        (item.cut.num_frames, item.cut.height, item.cut.width, item.rows(geometry)) for item in found.train
+    )
     lines = [
-        f"  {count:>6} at {height}x{width}x{frames} ({geometry.media_rows(frames, height, width):,} rows)"
-        for (frames, height, width), count in buckets.most_common()
+        f"  {count:>6} at {height}x{width}x{frames} ({rows:,} rows)"
+        for (frames, height, width, rows), count in buckets.most_common()
     ]
     sounding = sum(item.has_audio for item in found.train)
     counts = f"{len(found.train) - sounding} without; {len(found.held_out)} held out; {len(found.skipped)} skipped"

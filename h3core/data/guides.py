@@ -122,6 +122,10 @@ def guide_for_prompt(
             raise DataError(f"its frame {frame} lies outside the sample's {frames} frames")
         frame %= frames
         offered = max(1, round(seconds * FPS))
-        if offered > frames - frame:
-            logger.warning("Only the first %d of the %d frames of the guide %s fit.", frames - frame, offered, path)
-        return guide_from(path, Cut(0.0, min(offered, frames - frame), *shape[1:]), frame, frames, with_sound, geometry)
+        cut = Cut(0.0, min(offered, frames - frame), *shape[1:])
+        guide = guide_from(path, cut, frame, frames, with_sound, geometry)
+        if (used := guide.num_frames or cut.num_frames) < offered:
+            message = "Only the first %d of the %d frames of the guide %s are used, in a sample of %d frames. %s"
+            rule = "A guide's picture has 17n + 5 frames. To change the sample's length, set validation_num_frames."
+            logger.warning(message, used, offered, path, frames, rule)
+        return guide

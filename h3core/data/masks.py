@@ -78,6 +78,17 @@ def mask_weights(mask: Mask, geometry: Geometry) -> torch.Tensor:
     return torch.where(weights > BLACK, weights, 0.0)
 
 
+def inpaint_mask_for(path: Path, clip: Picture, cut: Cut, geometry: Geometry) -> Mask:
+    mask = mask_for(path, clip, cut, geometry)
+    with about("mask", path):
+        if not inpaint_weights(mask, geometry.latent_frames(cut.num_frames), geometry).any():
+            side = geometry.spatial_ratio
+            raise DataError(
+                f"its white is too thin or too brief; make it at least {side} pixels wide, at the trained size"
+            )
+    return mask
+
+
 def inpaint_weights(mask: Mask, latent_frames: int, geometry: Geometry) -> torch.Tensor:
     """Resize the mask as ComfyUI does, which looks only at the middle of each latent: (frames, height, width)."""
     frames = torch.from_numpy(read_picture(Path(mask.path), mask.picture, mask.cut))

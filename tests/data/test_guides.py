@@ -106,6 +106,7 @@ def test_a_guide_may_be_as_long_as_the_trimmed_clip_or_count_from_its_end(files,
     [
         ({"guide": "part.mp4"}, "part.mp4: it is 1.04 s long, but the clip is 3.33 s"),
         ({"guide": "short.wav"}, "may be out of step"),
+        ({"guide_frame": 3}, "a guide_frame, but no guide"),
         ({"guide": "square.mp4"}, "its shape differs"),
         ({"guide": "absent.mp4"}, "absent.mp4 does not exist"),
         ({"guide": "still.png", "guide_frame": 79}, "lies outside the frames that are trained"),

@@ -1,6 +1,7 @@
 """Editing LoRAs from end to end: what a step is given, what the commands sample, and what a run shows."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -12,12 +13,15 @@ import torch
 from PIL import Image
 
 from examples.research.draw_data import draw_paths
-from h3core import ConfigError, TrainingError, load_config, sample, train
+from h3core import Clip, ConfigError, TrainingError, load_config, sample, train
 from h3core.cli import main
+from h3core.data.cache import Cache
 from h3core.data.dataset import Draw
+from h3core.data.scan.prompts import inspect_prompts, read_prompts
 from h3core.engine.planning.sizes import sample_sizes
 from h3core.engine.runner.batches import media_rows
 from h3core.geometry import Geometry
+from h3core.media.write import write_mp4
 from h3core.mini import draw_scene, scorer, world
 from h3core.packing import audio_to_rows, video_to_rows
 from h3core.sampling import Sampler
@@ -38,7 +42,11 @@ def flat(frames):
     return frames[..., 0]
 
 
-def test_guides_are_made_from_the_clip_by_their_shares_cached_and_planned_for(make_config, caplog):
+def test_guides_are_made_from_the_clip_by_their_shares_cached_and_planned_for(
+    make_config, caplog, monkeypatch, tmp_path
+):
+    CALLS.clear()
+    monkeypatch.setenv("H3CORE_CACHE", str(tmp_path / "cache"))
     shares = {"start": 0.2, "frame": 0.3, "sound": 0.1, f"{__name__}:grey": 0.2}
     config = make_config({"guide_from": shares, "guide_start_frames": 5, "guide_dropout": 0.5})
     (trainer,) = assemble(config).trainers
@@ -114,14 +122,71 @@ def test_given_rows_are_clean_and_get_no_loss_also_under_the_guidance_loss(make_
         ({"guide_from": {"start": 0.5}}, "no clip can give this guide"),
         ({"guide_from": {"absent:edges": 0.5}}, "cannot import 'absent'"),
         ({"guide_dropout": 0.1}, "no clip has a guide"),
+        ({"guide_column": "source"}, "no clip has a guide"),
         ({"validation_held_out": 1}, "needs held-out clips"),
         ({"validation_prompts": [{"prompt": "a", "inpaint": "a.mp4"}]}, "go together"),
         ({"validation_prompts": [{"prompt": "a", "audio": "a.wav", "video": "a.mp4"}]}, "cannot be combined"),
     ],
 )
-def test_keys_that_cannot_work_are_refused(make_config, keys, words):
+def test_keys_that_cannot_work_are_refused_by_train_and_by_check(make_config, tmp_path, capsys, keys, words):
     with pytest.raises(ConfigError, match=words):
         assemble(make_config(keys))
+    (tmp_path / "run.yaml").write_text(json.dumps(make_config(keys), default=str))
+    assert main(["check", "--config", str(tmp_path / "run.yaml")]) == 2
+    assert re.search(words.removeprefix("given_mask: ").removeprefix("given_frames: "), capsys.readouterr().err)
+
+
+def test_check_lists_and_previews_the_guides_that_are_made_from_a_clip(make_config, tmp_path, capsys):
+    (path := tmp_path / "run.yaml").write_text(
+        json.dumps(make_config({"guide_from": {f"{__name__}:grey": 1}}), default=str)
+    )
+    assert main(["check", "--config", str(path), "--preview", str(tmp_path / "seen")]) == 0
+    assert "3 at 64x64x22 (130 rows)" in capsys.readouterr().out
+    assert np.ptp(scorer.load_clip(tmp_path / "seen" / "red-guide.mp4").frames, axis=-1).max() < 4
+
+
+def test_a_guide_unlike_its_clip_does_not_make_the_base_look_broken(tmp_path, caplog):
+    draw_paths(tmp_path, 2)
+    trainer = {"trainer_name": "examples.from_scratch:PlainFlowTrainer", "dataset_name": tmp_path / "target"}
+    trainer |= {"resolution": 64, "num_frames": 22, "guide_from": {"tests.parallel_worker:inverted": 1}}
+    run = {
+        "pretrained_model_name_or_path": "mini",
+        "output_dir": tmp_path / "run",
+        "max_train_steps": 2,
+        "report_to": [],
+    }
+    train(run | {"trainers": [trainer]})
+    assert "BROKEN" not in caplog.text
+    assert caplog.text.count("have conditions (guide), but its forward_step shows the model none") == 1
+
+
+def test_a_sample_whose_loss_mask_lies_within_what_is_given_is_trained_whole(make_config):
+    trainer = moved(make_config({"given_box": 1.0, "guidance_loss_scale": 1}))
+    corner = torch.zeros(1, 4, 4)
+    corner[:, :2, :2] = 1
+    examples = [
+        trainer.apply_objectives(trainer.add_noise(replace(trainer.load_dataset()[0], mask=corner, seed=seed)))
+        for seed in range(12)
+    ]
+    assert all(example.video.mask.any() for example in examples)
+    assert {example.video.row_times is None for example in examples} == {True, False}
+
+
+def test_what_a_prompts_files_lose_is_named(tmp_path, caplog):
+    def inspect(**files):
+        caplog.clear()
+        inspect_prompts(read_prompts([{"prompt": "a", **files}]), (39, 64, 64), Geometry(), Cache(None))
+        return caplog.text
+
+    draw_scene(short := tmp_path / "short.mp4", SCENE, num_frames=21)
+    write_mp4(cut_off := tmp_path / "cut.mp4", Clip(world.draw_frames(SCENE, 39), world.draw_sound(SCENE, 24)))
+    for name, rows in (("thin", 6), ("wide", 32)):
+        Image.fromarray(np.tile(np.uint8(np.arange(64) < rows)[:, None] * 255, 64)).save(tmp_path / f"{name}.png")
+    assert "Only the first 5 of the 21 frames of the guide" in inspect(guides=[short])
+    assert "only its last 5 frames are given" in inspect(extend=short)
+    assert "all of the sound is generated" in inspect(inpaint=cut_off, mask=tmp_path / "wide.png")
+    with pytest.raises(ConfigError, match="its white is too thin"):
+        inspect(inpaint=short, mask=tmp_path / "thin.png")
 
 
 def test_a_function_that_returns_other_frames_and_a_trainer_that_gives_nothing_are_named(make_config, tmp_path):

@@ -113,7 +113,11 @@ class GivenRows(Component):
 
     def __call__(self, noised: Example, consult: Consult) -> Example:
         given = self.draw(noised.sample) if self.shares else None
-        return with_given(noised, given, self.geometry.patch_size) if given else noised
+        if given is None:
+            return noised
+        shown = with_given(noised, given, self.geometry.patch_size)
+        has_loss = any(own.weight and (own.mask is None or own.mask.any()) for own in (shown.video, shown.audio))
+        return shown if has_loss else noised  # a loss mask may lie wholly within what is given
 
 
 def share(what: str) -> float:

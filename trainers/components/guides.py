@@ -51,13 +51,14 @@ class Guides(Component):
 
     def select_data(self, survey: Survey) -> Survey:
         config = self.config
+        unguided = list(dict.fromkeys(item.file for item in survey.train if not item.guides))
         if not any(item.guides for item in survey.train):
-            keys = {
-                "guide_frame": config.guide_frame is not None,
-                "guide_dropout": config.guide_dropout and not self.shares,
-            }
+            keys = {"guide_column": config.guide_column, "guide_frame": config.guide_frame is not None}
+            keys["guide_dropout"] = bool(config.guide_dropout and not self.shares)
             for key in (key for key, is_set in keys.items() if is_set):
                 raise ConfigError(key, "has no effect, since no clip has a guide. Set guide_dir, or remove it.")
+        elif unguided:
+            self.logger.warning("These files have no guide file, and are trained without one: %s.", some_of(unguided))
         if not (self.shares or config.guide_dropout):
             return survey
         for name in self.shares:

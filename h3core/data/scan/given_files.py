@@ -79,6 +79,10 @@ def read_given(
             )
         entry = Entry(path.name, path, inpaint_mask=mask).with_side_files(Finder())
         item = sound_items(path, shaping)[0] if role == "audio" else shape(entry, shaping)[0]
+        if role == "extend" and item.cut.num_frames < extend_frames:
+            logger.warning("%s is short, so only its last %d frames are given.", path, item.cut.num_frames)
+        if item.lacks_sound and role in ("extend", "inpaint"):
+            logger.warning("The sound of %s has a long gap or ends early, so all of the sound is generated.", path)
         if role != "extend" and available > item.cut.num_frames:
             logger.warning(
                 "The sample has only the first %d of the %d frames of %s.", item.cut.num_frames, available, path

@@ -21,8 +21,11 @@ def write_previews(items: Sequence[Item], geometry: Geometry, folder: Path) -> l
 
     The picture of its guide becomes `a-guide.mp4`.
     """
-    pictures = ((item, guide.video) for item in items for guide in item.guides if guide.video)
-    items = [*items, *(replace(own, file=f"{item.file.rpartition('.')[0]}-guide.mp4") for item, own in pictures)]
+    items = list(items)
+    for file, guide in [(item.file, guide) for item in items for guide in item.guides]:
+        if guide.video:
+            sound = guide.audio.audio_id if guide.audio else None
+            items.append(replace(guide.video, file=f"{file.rpartition('.')[0]}-guide.mp4", audio_id=sound))
     footage = {(item.file, item.video_id, item.audio_id): item for item in items if item.row is None}.values()
     sources = {Path(item.path).resolve() for item in footage}
     targets: dict[str, tuple[Path, Item]] = {}

@@ -12,7 +12,7 @@ from h3core.data import conditions
 from h3core.data.config import DataConfig
 from h3core.data.guides import SILENCE, with_guides
 from h3core.data.items import Item, Span, decode_frames, sound_of
-from h3core.data.masks import mask_for
+from h3core.data.masks import inpaint_mask_for, mask_for
 from h3core.data.sources.entries import Entry
 from h3core.errors import DataError
 from h3core.files import digest
@@ -95,7 +95,7 @@ def shape(entry: Entry, shaping: Shaping) -> list[Item]:
 def picture_items(entry: Entry, path: Path, shaping: Shaping) -> list[Item]:
     picture, geometry, content = probe_picture(path), shaping.geometry, picture_digest(path)
     sound_contents = (media_digest(path), media_digest(entry.audio_path) if entry.audio_path else None)
-    items, audio_path = [], str(entry.audio_path) if entry.audio_path else None
+    items, audio_path, inpaint = [], str(entry.audio_path) if entry.audio_path else None, entry.inpaint_mask
     for cut in shaping.cuts(picture):
         video_id = digest(DECODING_VERSION, content, asdict(cut))
         item = Item("", str(path), cut, video_id, None, picture, audio_path, span=shaping.span(picture.duration))
@@ -108,7 +108,7 @@ def picture_items(entry: Entry, path: Path, shaping: Shaping) -> list[Item]:
                 conditions=keyframes(entry, item, content) if shaping.keyframe_shares else (),
                 keyframe_shares=shaping.keyframe_shares,
                 mask=mask_for(entry.mask, picture, cut, geometry) if entry.mask else None,
-                inpaint_mask=mask_for(entry.inpaint_mask, picture, cut, geometry) if entry.inpaint_mask else None,
+                inpaint_mask=inpaint_mask_for(inpaint, picture, cut, geometry) if inpaint else None,
             )
         )
     return items

@@ -92,6 +92,8 @@ def with_companions(contents: Sequence[Entry | Item], config: DataConfig) -> lis
         files["guides"] = entry.guides or tuple(file for folder in guides for file in folder.all_for(entry))
         if guides and not files["guides"]:
             return replace(entry, problem=f"guide_dir has no file of its name; add one to {config.guide_dir}")
+        if entry.guide_frame is not None and not files["guides"]:
+            return replace(entry, problem="it has a guide_frame, but no guide; give it one, or empty that cell")
         files["guide_frame"] = config.guide_frame if entry.guide_frame is None else entry.guide_frame
         files["guide_sound"] = config.guide_sound
         files |= {role: getattr(Entry(""), role) for role in unused}

@@ -13,7 +13,7 @@ import torch
 from h3core.data.dataset import Sample
 from h3core.data.order import Swaps, shuffled_units
 from h3core.data.scan.prompts import inspect_prompts
-from h3core.data.scan.survey import survey
+from h3core.data.scan.survey import Survey, survey
 from h3core.device import own_randomness, peak_memory_gib, seed_globally
 from h3core.engine.runner import batches
 from h3core.engine.runner.plans import SizedPlan, StepPlans
@@ -37,6 +37,7 @@ class TrainerRunner(Runner):
         self.batches: Iterator[Any] | None = None
         self.plans = StepPlans("", (), math.inf, math.inf)
         self.swapper: Component | None = None
+        self.checked_conditions = False
         self.likeness: Likeness | None = None
         self.leak_prompts: Sequence[str] = ()
         self.protection = Protection()
@@ -75,11 +76,17 @@ class TrainerRunner(Runner):
         if trainer.uses_cache and (trains or trainer.validates_with_data):
             self.survey = trainer.usable_data(cfg, survey(cfg, shared.geometry, shared.cache, trainer.uses_columns))
             self.survey.require_usable(cfg)
-        for component in self.components if trains or self.survey.held_out else ():
-            self.survey = component.select_data(self.survey)
+        if trains or self.survey.held_out:
+            self.survey = self.selected(self.survey)
         geometry = cfg.reference_geometry(shared.geometry)
         shape = trainer.validation_shape()
         self.requests = inspect_prompts(cfg.validation_prompts, shape, geometry, shared.cache, cfg.guide_sound)
+
+    def selected(self, found: Survey) -> Survey:
+        """Let each component look at the items, and change them."""
+        for component in self.components:
+            found = component.select_data(found)
+        return found
 
     def meet_weights(self, base: FrozenBase | None, plans: Sequence[SizedPlan]) -> None:
         """Move the trainer to the device, now that the transformer is loaded."""
@@ -153,10 +160,33 @@ class TrainerRunner(Runner):
         seed_globally(seed, trainer.accelerator.device)
         samples, transformer = batches.samples_in(batch), trainer.transformer
         with self.plans.following(transformer, rows), transformer.routed_by(samples[0].seed if samples else seed):
-            loss = trainer.forward_step(batch, trainer.shared_modules)
+            loss = self.forward_step(batch)
         (loss * weight).backward()
         metrics = {name: as_metric(name, value) for name, value in {**self.ext_logs, "loss": loss}.items()}
         return Outcome(trainer.log_name, batches.describe_batch(batch, geometry), metrics)
+
+    def forward_step(self, batch: Any) -> torch.Tensor:
+        """Call the trainer's step. At the first sample that has conditions, warn if no pass is shown any."""
+        trainer, samples = self.trainer, batches.samples_in(batch)
+        kinds = {condition.kind for sample in samples for condition in sample.conditions}
+        if self.checked_conditions or not kinds:
+            return trainer.forward_step(batch, trainer.shared_modules)
+        self.checked_conditions, roles = True, set[str]()
+
+        def note(_: object, __: object, inputs: dict[str, Any]) -> None:
+            segments = getattr(inputs.get("layout"), "segments", ())
+            roles.update([part.role for part in segments] or kinds)  # inputs made by hand may have anything
+
+        with trainer.transformer.register_forward_pre_hook(note, with_kwargs=True):
+            loss = trainer.forward_step(batch, trainer.shared_modules)
+        if not (kinds & roles or self.applied_components):
+            trainer.logger.warning(
+                "The samples of trainer '%s' have conditions (%s), but its forward_step shows the model none of them. "
+                "Use add_noise and predict, or give them to `pack`.",
+                trainer.name,
+                ", ".join(sorted(kinds)),
+            )
+        return loss
 
     def describe_failure(self, batch: Any, error: Exception) -> str:
         sample = batches.describe_batch(batch, self.trainer.shared_modules.geometry)

@@ -125,6 +125,7 @@ def measure_base(loaded: LoadedModel) -> BaseLoss | None:
     """Measure the base's loss on a few training samples, without adapters. None if no trainer has cached samples."""
     blueprint, order = loaded.blueprint, loaded.source.qkv
     items = [item for trainer in blueprint.trainers for item in trainer.survey.train if item.path]
+    items = [replace(item, guides=(), guide_draws=()) for item in items]  # the base has not learned to follow them
     items = spread([item for item in items if item.has_video] or items, SAMPLES)
     if not items:
         return None
