@@ -23,8 +23,8 @@ class DiffusionNFT(AudioVideoTrainer):
         guidance_loss_scale: float = setting(1.0, "Always 1: the old copy has guidance built in.", least=1, most=1)
 
     def step_needs(self) -> StepNeeds:
-        clips = self.cfg.group
-        return StepNeeds(gradient_passes=clips, no_grad_passes=clips * (self.cfg.steps + 2), base=True)
+        clips, passes = self.cfg.group, self.cfg.steps + 2
+        return StepNeeds(gradient_passes=clips, no_grad_passes=clips * passes, base=True, decodes=True)
 
     def init_shared_modules(self, shared_modules: SharedModules) -> None:
         self.reward = pkgutil.resolve_name(self.cfg.reward)

@@ -194,10 +194,10 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RunConfi
     return config
 
 
-def default_values() -> dict[str, Any]:
+def default_values(cls: Any = RunConfig) -> dict[str, Any]:
     values = {
         field.name: field.default_factory() if callable(field.default_factory) else field.default
-        for field in dataclasses.fields(RunConfig)
+        for field in dataclasses.fields(cls)
     }
     return {key: to_plain(value) for key, value in values.items() if value is not REQUIRED}
 

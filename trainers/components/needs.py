@@ -32,6 +32,7 @@ class StepNeeds:
         blank: whether samples must come with the blank prompt's embedding.
         base: whether the frozen base predicts. A full fine-tune then keeps a copy of its weights.
         keyframes: whether each clip's first and last frames are encoded, for `consult(keyframes=True)`.
+        decodes: whether the step decodes latents of its sample's size, as for a reward. The VAEs then need room.
         extra_gib: further device memory, such as a teacher's. The trainer's own parameters are counted already.
         prompts: texts to encode for training, which `shared_modules.text` then has. A `Prompt` has references too.
         conditions: the kinds of the most conditions that a pass is shown. It sizes a plan made before any data is read.
@@ -45,6 +46,7 @@ class StepNeeds:
     blank: bool = False
     base: bool = False
     keyframes: bool = False
+    decodes: bool = False
     extra_gib: float = 0.0
     prompts: tuple[str | Prompt, ...] = ()
     conditions: tuple[Kind, ...] = ()
@@ -62,5 +64,5 @@ class StepNeeds:
 
     def __add__(self, other: StepNeeds) -> StepNeeds:
         total = {name: value + getattr(other, name) for name, value in vars(self).items()}
-        total.update((name, bool(total[name])) for name in ("blank", "base", "keyframes"))
+        total.update((name, bool(total[name])) for name in ("blank", "base", "keyframes", "decodes"))
         return StepNeeds(**total)

@@ -14,7 +14,7 @@ import torch
 
 from h3core.config.schema import to_plain
 from h3core.data.items import Item
-from h3core.engine.config import RunConfig
+from h3core.engine.config import RunConfig, default_values
 from h3core.engine.output.checkpoints import Checkpoint
 from h3core.engine.output.folder import is_same_setting
 from h3core.engine.stages.loading import Assembly
@@ -116,10 +116,14 @@ def compare_provenance(config: RunConfig, now: Mapping[str, Any], checkpoint: Ch
         return
     check_same_base(config, now["base"], checkpoint)
     changes = []
+    usual = default_values() | {"trainers": [default_values(type(trainer)) for trainer in config.trainers]}
+    defaults = dict(flat_settings(usual))
     for key in dict.fromkeys([*now["settings"], *before["settings"]]):
         old, new = before["settings"].get(key), now["settings"].get(key)
-        # An earlier version may lack a list that is now empty, and did not record any key with a neutral name.
-        may_be_unrecorded = new == [] or any(part.startswith(NEUTRAL_KEYS) for part in key.split(".")[:3])
+        # An earlier version lacks the keys that came later, and did not record any key with a neutral name.
+        may_be_unrecorded = new in ([], defaults.get(key)) or any(
+            part.startswith(NEUTRAL_KEYS) for part in key.split(".")[:3]
+        )
         if not (may_be_unrecorded and key not in before["settings"]) and not is_same_setting(
             old, checkpoint.state["identity"]["output_dir"], new, config.output_dir
         ):

@@ -54,7 +54,7 @@ def plan_run(
         part for trainer in trainers for part in workloads_of(trainer, blueprint.config, trains, known, text_rows)
     ]
     speed = blueprint.speed
-    needs_vae = speed or any(trainer.validates for trainer in trainers)
+    needs_vae = speed or any(part.validation_size or part.needs.decodes for part in workloads)
     problem = Problem(
         blueprint=blueprint,
         tracer=Tracer(blueprint.stand_in, blueprint.shared),

@@ -74,6 +74,8 @@ def plan_for(problem: Problem) -> Plan:
         traced = problem.tracer.trace(workload)
         steps.append(StepDemand(traced.costs, workload.calls, workload.turns))
         between_steps = max(between_steps, traced.sampling_peak)
+        if workload.needs.decodes and problem.vae:
+            between_steps = max(between_steps, vaes.decoding_bytes(problem.vae, workload.size))
         if workload.validation_size and problem.vae:
             between_steps = max(between_steps, vaes.decoding_bytes(problem.vae, workload.validation_size))
         if not traced.as_configured and memory.keep == "auto":

@@ -134,6 +134,7 @@ class Preservation(Component):
         return spread(list(dict.fromkeys(usual)), MOST_REFERENCES)
 
     def prompt(self, index: int) -> Prompt:
+        """Pair a preserved prompt with its references."""
         return Prompt(self.preserved[index], self.references[index % len(self.references)])
 
     def choose_prompts(self, captions: Sequence[str], shape: tuple[int, int, int]) -> list[str]:
