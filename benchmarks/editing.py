@@ -6,7 +6,6 @@ an interruption, and several processes can share it.
 
 from __future__ import annotations
 
-import argparse
 import itertools
 import random
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from benchmarks.quality import FRAMES, Figures, same_path, share, tabulate
+from benchmarks.quality import FRAMES, Figures, run_tables, same_path, share
 from h3core import Clip, sample, train
 from h3core.media.write import wav_bytes
 from h3core.mini import draw_scene, scorer, world
@@ -129,14 +128,5 @@ TABLES: dict[str, dict[str, Any]] = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", type=Path, default=Path("build/editing"))
-    parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=list(TABLES))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    args = parser.parse_args()
-    tabulate({table: TABLES[table] for table in args.tables}, args.seeds, args.work)
-
-
 if __name__ == "__main__":
-    main()
+    run_tables(__doc__, Path("build/editing"), TABLES)

@@ -178,14 +178,14 @@ TABLES: dict[str, dict[str, Callable[[Path, int], Figures]]] = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", type=Path, default=Path("build/quality"))
-    parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=list(TABLES))
+def run_tables(description: str | None, work: Path, tables: dict[str, dict[str, Any]]) -> None:
+    """Read the command line, and measure the tables that it asks for."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--work", type=Path, default=work)
+    parser.add_argument("--tables", nargs="+", choices=list(tables), default=list(tables))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     args = parser.parse_args()
-
-    tabulate({table: TABLES[table] for table in args.tables}, args.seeds, args.work)
+    tabulate({table: tables[table] for table in args.tables}, args.seeds, args.work)
 
 
 def tabulate(tables: dict[str, dict[str, Callable[[Path, int], Figures]]], seeds: Sequence[int], work: Path) -> None:
@@ -220,4 +220,4 @@ def cell(name: str, values: list[float]) -> str:
 
 
 if __name__ == "__main__":
-    main()
+    run_tables(__doc__, Path("build/quality"), TABLES)

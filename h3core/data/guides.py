@@ -27,9 +27,10 @@ logger = logging.getLogger(__name__)
 SILENCE = 1e-4  # -80 dB: the empty track that editors add must not teach the model silence
 VIDEO_SLACK = 1.5 / FPS  # seconds by which a whole guide's length may differ: two frame rates never end together
 SOUND_SLACK = 0.1  # encoders pad sound
+Length = tuple[Picture | None, float]
 
 
-def length_of(path: Path) -> tuple[Picture | None, float]:
+def length_of(path: Path) -> Length:
     """Find a file's picture, if it has one, and its seconds. A still has 0."""
     if is_sound(path):
         if not (seconds := sound_duration(path)):
@@ -39,9 +40,11 @@ def length_of(path: Path) -> tuple[Picture | None, float]:
     return picture, picture.duration
 
 
-def guide_from(path: Path, cut: Cut, frame: int, target_frames: int, with_sound: bool, geometry: Geometry) -> GuideItem:
+def guide_from(
+    path: Path, length: Length, cut: Cut, frame: int, target_frames: int, with_sound: bool, geometry: Geometry
+) -> GuideItem:
     """Make a guide of `cut` of a file, at the target's `frame`. Its frames and its sound are cut by ComfyUI's rules."""
-    (picture, seconds), video = length_of(path), None
+    (picture, seconds), video = length, None
     if picture:
         kept = replace(cut, num_frames=geometry.longest_fit(cut.num_frames) or 1)
         video = Item(
@@ -62,7 +65,8 @@ def guide_from(path: Path, cut: Cut, frame: int, target_frames: int, with_sound:
 def guide_for_item(path: Path, entry: Entry, item: Item, geometry: Geometry) -> GuideItem | None:
     """Cut a clip's guide as one of its items is cut. None if the guide lies outside that item."""
     with about("guide", path):
-        (picture, seconds), cut, stride = length_of(path), item.cut, item.cut.frame_stride
+        length = length_of(path)
+        (picture, seconds), cut, stride = length, item.cut, item.cut.frame_stride
         if picture and not item.picture:
             raise DataError("it has a picture, but the clip is sound alone; give a sound")
         if not picture and (stride > 1 or cut.num_frames == 1):
@@ -79,7 +83,7 @@ def guide_for_item(path: Path, entry: Entry, item: Item, geometry: Geometry) -> 
         if count < 1:
             return None
         cut = replace(cut, start=max(0.0, start) if seconds else 0.0, num_frames=count)
-        return guide_from(path, cut, frame, item.cut.num_frames, entry.guide_sound, geometry)
+        return guide_from(path, length, cut, frame, item.cut.num_frames, entry.guide_sound, geometry)
 
 
 def start_in_file(entry: Entry, item: Item, seconds: float, slack: float) -> float:
@@ -117,13 +121,14 @@ def guide_for_prompt(
 ) -> GuideItem:
     """Read a guide for a sample of `shape`: frames, height and width. Its picture is cropped to that."""
     with about("guide", path):
-        frames, (_, seconds) = shape[0], length_of(path)
+        length = length_of(path)
+        frames, (_, seconds) = shape[0], length
         if not -frames <= frame < frames:
             raise DataError(f"its frame {frame} lies outside the sample's {frames} frames")
         frame %= frames
         offered = max(1, round(seconds * FPS))
         cut = Cut(0.0, min(offered, frames - frame), *shape[1:])
-        guide = guide_from(path, cut, frame, frames, with_sound, geometry)
+        guide = guide_from(path, length, cut, frame, frames, with_sound, geometry)
         if (used := guide.num_frames or cut.num_frames) < offered:
             message = "Only the first %d of the %d frames of the guide %s are used, in a sample of %d frames. %s"
             rule = "A guide's picture has 17n + 5 frames. To change the sample's length, set validation_num_frames."

@@ -69,6 +69,14 @@ def test_every_memory_setting_gives_the_stock_gradients(folder, plans, mlp):
     assert_as_stock(found, stock_like(model, folder), inputs)
 
 
+def test_compiled_blocks_give_the_stock_gradients(folder):
+    model, inputs = ours(folder, None), edited_inputs()
+    model.compile_repeated_blocks(backend="aot_eager")
+    found = outputs_and_gradients(model, inputs)
+    assert not model.block_compiler.has_failed
+    assert_as_stock(found, stock_like(model, folder), inputs)
+
+
 def test_a_whole_guide_skips_the_blocks_in_the_same_rows_as_its_target(folder):
     model, inputs = ours(folder, MIXED), edited_inputs()
     with model.activate(AttnConfig(routing=ROUTING)), model.collect() as reports:

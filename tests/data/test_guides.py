@@ -120,6 +120,12 @@ def test_a_guide_that_could_be_out_of_step_is_named_and_not_trained(files, row, 
     assert words in found.skipped[0].reason
 
 
+@pytest.mark.parametrize("sound", [True, False])
+def test_a_guides_sound_track_can_be_left_out(files, sound):
+    (guide,) = scan(files, {"guide": "whole.mp4"}, guide_sound=sound).train[0].guides
+    assert (guide.num_frames, guide.audio_latents) == (22, 37 if sound else 0)
+
+
 def test_a_spreadsheets_cells_and_a_trainers_own_guide_column(files, caplog):
     with (files / "sheet.csv").open("w", newline="", encoding="utf-8-sig") as file:
         csv.writer(file).writerows(

@@ -29,9 +29,6 @@ class GivenFile(NamedTuple):
     item: Item
     num_frames: int  # of the sample
 
-    def __str__(self) -> str:
-        return f"{self.role} {self.item.file}"
-
     @classmethod
     def from_plain(cls, plain: list[Any] | None) -> GivenFile | None:
         return cls(plain[0], Item.from_plain(plain[1]), plain[2]) if plain else None
