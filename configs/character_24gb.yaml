@@ -1,6 +1,6 @@
 # A character and their voice, from speaking clips and photos, on a 24 GB card.
 # With ComfyUI's pruned int8 file as `transformer_path` it fits 32 GB of RAM, also on Windows and WSL; in bf16 it needs
-# 64 GB. `h3core plan --config run.yaml` shows what it takes on this machine.
+# 64 GB. `h3core plan --config run.yaml` shows how long it takes, and `h3core init --hours` makes it shorter.
 #
 # Caption what prompts should be able to change (place, clothes, light, other sounds). Leave face and voice to the
 # trigger word. Put what is said in <d> tags, word for word, after its language. clips/market.txt might read:
@@ -32,6 +32,10 @@ trainers:
       share: 0.375  # keeps the base model's results for other prompts; tested only on the miniature
       class_word: a person  # replaces the trigger word in preserved captions. "a woman" or "a dog" is better
       builtin_prompts: true
+      targets: stored  # trains on the steps of the base's own sampling, which saves a pass
+      num_inference_steps: 8
+      resolution: [256, 448]  # these clips teach nothing new, so they are small and short
+      num_frames: 22
     guidance_loss:
       scale: 3  # users report that H3 needs a guidance loss. Lower it if samples look exaggerated
     likeness_model: facebook/dinov2-small  # scores the samples, so that the report can name the best step
@@ -55,8 +59,6 @@ trainers:
     attn_config:
       attention: {type: dense, backend: auto}
       mlp: {type: chunked, chunk_size: 1024}
-      # Routing would halve the time. It is off because it blurred fine detail on the miniature, and faces need it.
-      # routing: {type: random, share: 0.5, blocks: [2, 46]}
   - trainer_name: video_only
     name: photos
     data:
@@ -69,6 +71,9 @@ trainers:
       share: 0.375
       class_word: a person
       builtin_prompts: true
+      targets: stored
+      num_inference_steps: 8
+      resolution: 512
     guidance_loss:
       scale: 3
     validation:

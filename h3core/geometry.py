@@ -96,6 +96,15 @@ class Geometry:
         """The (height, width) at which the model sees a reference video, given the pipeline's `canvas` for it."""
         return canvas
 
+    def check_sizes(self, settings: Any, prefix: str = "") -> None:
+        """Check the `resolution` and the `num_frames` of some settings, where they are set."""
+        for key, check in (("resolution", self.check_resolution), ("num_frames", self.check_num_frames)):
+            if (value := getattr(settings, prefix + key)) is not None:
+                try:
+                    check(value)
+                except ConfigError as error:
+                    raise error.under(prefix + key) from None
+
     def check_resolution(self, resolution: tuple[int, int]) -> None:
         if max(resolution) > MAX_SIDE:
             raise ConfigError("", f"a side may have at most {MAX_SIDE} pixels, got {list(resolution)}.")
@@ -126,6 +135,10 @@ class ComfyUIGeometry(Geometry):
 
     def reference_video_size(self, size: tuple[int, int], canvas: tuple[int, int]) -> tuple[int, int]:
         return (self.snap(size[0]), self.snap(size[1])) if math.prod(size) < math.prod(canvas) else canvas
+
+
+def optional_resolution(value: Any) -> tuple[int, int] | None:
+    return None if value is None else parse_resolution(value)
 
 
 def parse_resolution(value: Any) -> tuple[int, int]:

@@ -30,6 +30,7 @@ class BlockPlan:
     keep: Keep = "all"
     offload: bool = False  # what is kept waits on the host
     stream: bool = False  # so do the frozen weights
+    hold: bool = False  # but once they are fetched, they stay for all passes of the sample
 
     def __post_init__(self) -> None:
         if self.keep == "all" and self.offload:

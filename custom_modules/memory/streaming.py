@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 import torch
@@ -19,13 +19,15 @@ class Streamed(NamedTuple):
 
 
 class Streamer:
-    """Brings blocks' weights to the device. At most two blocks are there: the one in use, and the next."""
+    """Brings blocks' weights to the device. Two blocks are there, the one in use and the next, and any held ones."""
 
     def __init__(self) -> None:
         self.blocks: dict[int, list[Streamed]] = defaultdict(list)
         self._current: int | None = None
         self._next: int | None = None
         self._released = False
+        self._held: Container[int] = ()
+        self._here: set[int] = set()
 
     def add(self, index: int, owner: torch.nn.Module, name: str, device: torch.device) -> None:
         """Move a weight of block `index` to the host."""
@@ -39,9 +41,18 @@ class Streamer:
     def release(self) -> None:
         """Drop the streamed weights from the host and the device. The model cannot run afterwards."""
         self._cancel()
-        self._evict()
+        self._current = None
+        self.hold(())
         self._released = self._released or bool(self.blocks)
         self.blocks.clear()
+
+    def hold(self, indices: Container[int]) -> None:
+        """Let these blocks stay once they are fetched, so that one fetch serves many passes. Others are let go."""
+        self._held = indices
+        for index in [index for index in self._here if index not in indices and index != self._current]:
+            self._here.remove(index)
+            for weight in self._weights(index):
+                weight.owner.register_parameter(weight.name, weight.placeholder)
 
     def enter(self, index: int, backward: bool) -> None:
         """Fetch block `index` to run it. It stays until another block runs, since its backward pass may need it."""
@@ -49,17 +60,19 @@ class Streamer:
             raise RuntimeError("This transformer's streamed weights were released when its run ended. Load it again.")
         if not self.blocks:
             return
+        away = [other for other in self.blocks if not (other in self._here and other in self._held)]
         if backward:
-            upcoming = max((other for other in self.blocks if other < index), default=None)
+            upcoming = max((other for other in away if other < index), default=None)
         else:
-            upcoming = min((other for other in self.blocks if other > index), default=None)
+            upcoming = min((other for other in away if other > index), default=None)
         if self._next not in (index, upcoming):
             self._cancel()
-        if index != self._current:
-            self._evict()
-            for weight in self.blocks.get(index, ()):
+        self._current = index
+        self.hold(self._held)
+        if index not in self._here:
+            for weight in self._weights(index):
                 weight.owner.register_parameter(weight.name, torch.nn.Parameter(weight.on_host.take(), False))
-            self._current = index
+            self._here.add(index)
         self._next = upcoming
         for weight in self._weights(upcoming):
             weight.on_host.prefetch()
@@ -89,8 +102,3 @@ class Streamer:
         for weight in self._weights(self._next):
             weight.on_host.cancel()
         self._next = None
-
-    def _evict(self) -> None:
-        for weight in self._weights(self._current):
-            weight.owner.register_parameter(weight.name, weight.placeholder)
-        self._current = None

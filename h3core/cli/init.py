@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import shlex
 from pathlib import Path
@@ -33,8 +34,9 @@ def run(args: argparse.Namespace) -> int:
     for note in notes:
         print(note)
     print(f"Wrote {output}. Read it through and write your own validation prompts; then:")
-    for command in ("check", "plan", "train"):
-        print(" ", shlex.join(["h3core", command, "--config", str(output)]))
+    machine = ["--gpu", args.gpu] * bool(args.gpu) + ["--ram-gb", f"{args.ram_gb or 0:g}"] * bool(args.ram_gb)
+    for command, flags in (("check", []), ("plan", machine), ("train", [])):
+        print(" ", shlex.join(["h3core", command, "--config", str(output), *flags]))
     return 0
 
 
@@ -43,6 +45,11 @@ def fit_recipe(recipe: Recipe, args: argparse.Namespace) -> list[str]:
     notes = []
     if args.dataset is not None and not Path(args.dataset).exists():
         raise ConfigError("", f"{args.dataset} does not exist. Give a folder of clips, or a manifest.")
+    for flag, value in (("--gpu", args.gpu), ("--ram-gb", args.ram_gb)):
+        if value is not None and args.hours is None:
+            raise ConfigError(flag, "has no effect without --hours.")
+    if args.hours is not None and not 0 < args.hours < math.inf:
+        raise ConfigError("--hours", f"must be above 0, got {args.hours:g}.")
     if args.model is not None:
         from h3core.cli.recipe_edits.depth import use_depth
 
@@ -60,6 +67,10 @@ def fit_recipe(recipe: Recipe, args: argparse.Namespace) -> list[str]:
         from h3core.cli.recipe_edits.dataset import use_dataset
 
         notes += use_dataset(recipe, args.dataset)
+    if args.hours is not None:
+        from h3core.cli.recipe_edits.hours import use_hours
+
+        notes += use_hours(recipe, args)
     if missing := [name for name in files_named(recipe) if not os.path.exists(name)]:
         notes.append(f"These paths in the config do not exist yet: {', '.join(missing)}. Create or change them.")
     return notes

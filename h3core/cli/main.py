@@ -92,6 +92,8 @@ def build_parser() -> argparse.ArgumentParser:
     init.add_argument("--model", help="a hub id or a folder to use instead of the recipe's model")
     init.add_argument("--comfyui", metavar="DIR", help="ComfyUI's folder: use its H3 files instead of downloading")
     init.add_argument("--trigger", metavar="WORD", help="the word that you will put in prompts to get what is trained")
+    init.add_argument("--hours", type=float, help="take shortcuts, the safest first, until the run ends in this time")
+    init.add_argument("--gpu", metavar="CARD", help="the card for --hours: rtx4090, h100, ...; default: the one here")
     init.add_argument("--output", metavar="FILE", default="run.yaml", help="the config to write; default: %(default)s")
     init.add_argument("--list", action="store_true", help="list the recipes, and stop")
     add("train", "Train, or resume the run in output_dir.")
@@ -116,6 +118,8 @@ def build_parser() -> argparse.ArgumentParser:
     plan.add_argument("--frames", type=int, help="the number of frames to plan for")
     plan.add_argument("--text-rows", type=int, default=256, help="tokens in the caption; default: %(default)s")
     plan.add_argument("--gpu", metavar="CARD", help="plan for this card's memory and speed: rtx4090, h100, ...")
+    for command in (init, plan):
+        command.add_argument("--ram-gb", type=float, metavar="GB", help="the RAM of the machine that --gpu describes")
     plan.add_argument("--budget-gib", type=float, help="GPU memory for tensors; the card needs about 8%% more")
     plan.add_argument("--host-budget-gib", type=float, help="the host memory (RAM) that the run may use")
     plan.add_argument("--keep", choices=["auto", "inputs", "attention", "all"], help="sets memory.keep")

@@ -17,7 +17,7 @@ from h3core.errors import ConfigError, suggest
 
 logger = logging.getLogger(__name__)
 
-SECTIONS = ("data", "validation", "preservation", "guidance_loss", "given", "health")
+SECTIONS = ("data", "validation", "preservation", "guidance_loss", "given", "health", "late")
 Sections = dict[str, dict[str, str]]  # for each section, the flat key that each of its keys stands for
 
 

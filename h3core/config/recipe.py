@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,11 @@ import yaml
 def recipe_files() -> dict[str, Path]:
     """Find the recipes that come with h3core, by name and in alphabetical order."""
     return dict(sorted((path.stem, path) for path in Path(str(files("h3core.configs"))).glob("*.yaml")))
+
+
+def on_one_line(value: Any) -> str:
+    """Write a value as YAML that fits after a key, or after an override's `=`."""
+    return str(yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=math.inf)).strip()[1:-1]
 
 
 def quote(value: str) -> str:
@@ -44,6 +49,22 @@ class Section:
         keys.insert(keys.index(after) + 1 if after in keys else len(keys), key)
         self.entries[key] = f"{self.margin}{key}: {quote(value)}\n"
         self.entries = {name: self.entries[name] for name in keys}
+
+    def put(self, keys: Sequence[str], value: Any, comment: str) -> None:
+        """Set a value of any type, under one key or within a mapping, which is added if it is missing."""
+        key, *inner = keys
+        first_line = self.entries.get(key, f"{self.margin}{key}:\n").partition("\n")[0]
+        if inner and not first_line.partition(":")[2].partition("#")[0].strip():
+            section = Section(self.entries.get(key, first_line + "\n"), indent=len(self.margin) + 2)
+            section.put(inner, value, comment)
+            self.entries[key] = str(section)
+            return
+        if inner:  # a mapping on one line
+            (name,) = inner
+            value = self.get(key) | {name: value}
+        self.entries[key] = f"{self.margin}{key}: {on_one_line(value)}  # {comment}\n"
+        if "prompts" in self.entries:  # they are long, and would hide a key after them
+            self.entries["prompts"] = self.entries.pop("prompts")
 
     def remove(self, key: str) -> None:
         self.entries.pop(key, None)
@@ -79,6 +100,12 @@ class Trainer(Section):
         super().__init__(text, indent=4)
         self.data = Section(self.entries["data"], indent=6)
         self.validation = Section(self.entries.get("validation", "    validation:\n"), indent=6)
+
+    def put(self, keys: Sequence[str], value: Any, comment: str) -> None:
+        if keys[0] in ("data", "validation"):
+            getattr(self, keys[0]).put(keys[1:], value, comment)
+        else:
+            super().put(keys, value, comment)
 
     def __str__(self) -> str:
         edited = {"data": str(self.data)} | ({"validation": str(self.validation)} if self.validation.entries else {})

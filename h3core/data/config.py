@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
-from h3core.config.schema import REQUIRED, setting
+from h3core.config.schema import REQUIRED, setting, under
 from h3core.errors import ConfigError, suggest
-from h3core.geometry import MAX_FRAMES, MAX_SIDE, ComfyUIGeometry, Geometry, parse_resolution
+from h3core.geometry import MAX_FRAMES, MAX_SIDE, ComfyUIGeometry, Geometry, optional_resolution, parse_resolution
 
 MAX_REPEATS = 999_999
 MAX_EPOCH = 10_000_000  # samples, repeats included
@@ -15,6 +16,39 @@ KEYFRAMES = {"first": 0.4, "last": 0.1, "both": 0.25}
 TASK_KEYS = dict.fromkeys(("keyframes", "first_frame_dir", "last_frame_dir"), "fl2va")
 TASK_KEYS |= dict.fromkeys(("reference_dirs", "reference_column", "reference_sizes"), "ref2va")
 TASK_KEYS |= dict.fromkeys(("reference_image_short_edge", "reference_video_short_edge"), "ref2va")
+MOST_SIZES = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class SizeChoice:
+    share: float = setting(REQUIRED, "The share of the samples that are drawn in this form.", above=0, most=1)
+    take: Literal["clip", "sharpest_frame", "sound"] = setting(
+        "clip", "What is trained: the clip, its sharpest frame as a still, or its sound alone."
+    )
+    resolution: tuple[int, int] | None = setting(
+        None, "The height and width. Default: the trainer's.", parse=optional_resolution
+    )
+    num_frames: int | None = setting(
+        None, "Train only the clip's first frames. A clip with speech keeps its length.", least=5, most=MAX_FRAMES
+    )
+
+    def __post_init__(self) -> None:
+        for key, take in (("resolution", "sound"), ("num_frames", "sharpest_frame")):
+            if getattr(self, key) and self.take == take:
+                raise ConfigError(key, f"has no effect beside `take: {take}`. Remove it.")
+
+
+def check_shares(choices: Sequence[SizeChoice]) -> None:
+    if len(choices) > MOST_SIZES:
+        raise ConfigError("", f"has {len(choices)} sizes, over the limit of {MOST_SIZES}. Remove some.")
+    if sum(choice.share for choice in choices) > 1 + 1e-9:
+        raise ConfigError("", "the shares must add up to at most 1.")
+
+
+def with_the_rest(choices: Sequence[SizeChoice]) -> list[SizeChoice]:
+    """Give the share that the choices leave to the clip at its full size."""
+    rest = 1 - sum(choice.share for choice in choices)
+    return [SizeChoice(share=rest), *choices] if rest > 1e-9 else list(choices)
 
 
 @dataclass(kw_only=True)
@@ -97,6 +131,9 @@ class DataConfig:
     num_frames: int = setting(
         124, "The frames in a sample, at 24 fps: 17n + 5, or 1 to train on single frames.", least=1, most=MAX_FRAMES
     )
+    mixed_sizes: list[SizeChoice] = setting(
+        list, "Other sizes to train at, each with its share of the samples. The rest are trained at the size above."
+    )
     long_clips: Literal["start", "middle", "windows"] = setting(
         "start", "The part of a clip to train on if it is longer than `num_frames`. `windows` cuts it into several."
     )
@@ -136,6 +173,8 @@ class DataConfig:
             raise ConfigError("dataset_name", "is empty. Give a folder, a manifest or a hub id.")
         if self.holdout_dataset_name and self.holdout_fraction:
             raise ConfigError("holdout_fraction", "cannot be combined with holdout_dataset_name. Remove one.")
+        with under("mixed_sizes"):
+            check_shares(self.mixed_sizes)
         if self.max_windows and self.long_clips != "windows":
             raise ConfigError("max_windows", "has no effect unless long_clips is 'windows'.")
         for key, task in TASK_KEYS.items():

@@ -12,7 +12,7 @@ import torch
 
 from h3core.data.cache.keys import Keys
 from h3core.data.cache.store import Cache
-from h3core.data.items import GuideItem, Item
+from h3core.data.items import GuideItem, Item, forms_by_clip, repeats_in_order
 from h3core.data.scan.captions import BLANK
 from h3core.packing import AnyCondition, Condition, Guide, Kind, Text, in_row_order
 from h3core.sequence import Conditioning, Sample
@@ -23,6 +23,8 @@ __all__ = ["LatentDataset", "Sample"]
 class Draw(NamedTuple):
     item: int
     seed: int
+    form: float = 0.0  # from 0 up to 1; it picks one of the clip's forms by their shares
+    is_late: bool = False
 
 
 def read_text(cache: Cache, entry: str) -> Text:
@@ -86,17 +88,34 @@ class LatentDataset(torch.utils.data.Dataset[Sample]):
             "has_audio": [item.has_audio for item in items],
             "has_video": [item.has_video for item in items],
             "group": [item.group for item in items],
-            "repeats": [item.repeats for item in items],
+            "repeats": repeats_in_order(items),
             "columns": [json.dumps(item.columns) for item in items],
         }
         self.table = datasets.Dataset(pa.table(columns), fingerprint="latents")
+        self.forms = {  # under each clip's first form: the place and the shares of each
+            first: [(place, form) for place in places if (form := items[place].form)]
+            for first, places in forms_by_clip(items).items()
+            if items[first].form
+        }
+        self.late_clips = [first for first, own in self.forms.items() if any(form.late_share for _, form in own)]
 
     def __len__(self) -> int:
         return len(self.table)
 
+    def form_of(self, draw: Draw) -> int:
+        """Find the place of the form that a draw picks."""
+        place, reached = draw.item, 0.0
+        if draw.is_late and 0 < len(self.late_clips) < len(self.forms):
+            place = self.late_clips[draw.seed % len(self.late_clips)]
+        for own_place, form in self.forms.get(place, ()):
+            if (share := form.late_share if draw.is_late else form.share) and reached <= draw.form:
+                place = own_place
+            reached += share
+        return place
+
     def __getitem__(self, index: int | Draw) -> Sample:
         """A plain index gives the first caption and the most conditions. A `Draw` picks them by its seed."""
-        item, seed = index if isinstance(index, Draw) else (index, index)
+        item, seed = (self.form_of(index), index.seed) if isinstance(index, Draw) else (index, index)
         row, rng, cache = self.table[item], random.Random(seed), self.cache
         variants, choice, dropped = json.loads(row["variants"]), 0, False
         variant = next(variant for variant in variants if variant["share"])

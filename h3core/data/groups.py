@@ -30,8 +30,8 @@ class GroupDataset(torch.utils.data.Dataset[Group]):
 
     def __init__(self, dataset: LatentDataset, shared_noise: bool) -> None:
         self.dataset, self.shared_noise = dataset, shared_noise
-        self.members = members_by_group(dataset.table.data.column("group").to_pylist())
-        repeats = dataset.table.data.column("repeats").to_pylist()
+        groups, repeats = (dataset.table.data.column(name).to_pylist() for name in ("group", "repeats"))
+        self.members = [[index for index in members if repeats[index]] for members in members_by_group(groups)]
         self.repeats = [max(repeats[index] for index in members) for members in self.members]
 
     def __len__(self) -> int:
@@ -41,5 +41,5 @@ class GroupDataset(torch.utils.data.Dataset[Group]):
         samples = []
         for place, index in enumerate(self.members[draw.item]):
             seed = draw.seed if self.shared_noise else derive_seed(draw.seed, place)
-            samples.append(self.dataset[Draw(index, seed)])
+            samples.append(self.dataset[draw._replace(item=index, seed=seed)])
         return Group(samples)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +27,14 @@ class Span(NamedTuple):
     start: float
     end: float
     file_seconds: float
+
+
+class Form(NamedTuple):
+    """Marks an item as one of the forms of a clip. The clip has its place in the order, and a draw picks the form."""
+
+    clip: str  # equal for all of its forms
+    share: float  # of the clip's draws
+    late_share: float  # of its draws in the late steps
 
 
 class GuideItem(NamedTuple):
@@ -82,6 +91,8 @@ class Item:
     guide_draws: tuple[tuple[float, tuple[int, ...]], ...] = ()  # shares, with places in `guides`; none: always all
     inpaint_mask: Mask | None = None
     transform: str | None = None  # `package.module:function`, which changes the frames before they are encoded
+    origin: float | None = None  # for a video's own sound without its picture: the timestamp of the first frame
+    form: Form | None = None  # None for an item that is trained in one form only
 
     @property
     def has_audio(self) -> bool:
@@ -111,7 +122,9 @@ class Item:
         return conditions + geometry.media_rows(self.cut.num_frames, self.cut.height, self.cut.width)
 
     def to_plain(self) -> dict[str, Any]:
-        return asdict(self)
+        plain = asdict(self)
+        del plain["origin"], plain["form"]  # only forms have them, and those are never stored
+        return plain
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Item:
@@ -129,6 +142,20 @@ class Item:
             guide_draws=tuple((share, tuple(places)) for share, places in item.guide_draws),
             inpaint_mask=Mask.from_plain(plain["inpaint_mask"]) if item.inpaint_mask else None,
         )
+
+
+def forms_by_clip(items: Sequence[Item]) -> dict[int, list[int]]:
+    """List the places of each clip's forms, under the first of them. An item without forms is its own clip."""
+    clips: dict[object, list[int]] = defaultdict(list)
+    for place, item in enumerate(items):
+        clips[item.form.clip if item.form else place].append(place)
+    return {places[0]: places for places in clips.values()}
+
+
+def repeats_in_order(items: Sequence[Item]) -> list[int]:
+    """Count how often an epoch has each item. A clip's first form stands for all of them."""
+    firsts = forms_by_clip(items)
+    return [item.repeats if place in firsts else 0 for place, item in enumerate(items)]
 
 
 def decode_frames(item: Item) -> np.ndarray:
@@ -158,11 +185,12 @@ def decode_sound(item: Item, geometry: Geometry) -> np.ndarray | None:
 def sound_of(item: Item, geometry: Geometry) -> Sound | None:
     """Read an item's sound from its sound file, or else from the clip's own track."""
     samples, rate = geometry.audio_samples(item.cut.num_frames), geometry.sample_rate
-    if item.audio_path or item.picture is None:
+    origin = item.picture.origin if item.picture else item.origin
+    if item.audio_path or origin is None:
         return inspect_sound(Path(item.audio_path or item.path), item.cut.start, samples, rate, separate=True)
     if Path(item.path).is_dir():
         return None
-    return inspect_sound(Path(item.path), item.picture.origin + item.cut.start, samples, rate)
+    return inspect_sound(Path(item.path), origin + item.cut.start, samples, rate)
 
 
 def decode(item: Item, geometry: Geometry) -> Clip:

@@ -49,6 +49,7 @@ class StreamSampler(torch.utils.data.Sampler[list[Draw]]):
         self.seed, self.batch_size, self.position = seed, batch_size, 0
         self.share = batch_size * batches_per_step
         self.rank, self.world_size = rank, world_size
+        self.is_late = False
 
     def stream(self, start: int) -> Iterator[Draw]:
         first_epoch, skip = divmod(start, self.epoch_length)
@@ -58,7 +59,7 @@ class StreamSampler(torch.utils.data.Sampler[list[Draw]]):
         )
         indices = (index for units in epochs for unit in units for index in unit)
         for position, index in enumerate(itertools.islice(indices, skip, None), start):
-            yield Draw(index, derive_seed(self.seed, "sample", position))
+            yield Draw(index, derive_seed(self.seed, "sample", position), position * GOLDEN_RATIO % 1, self.is_late)
 
     def __iter__(self) -> Iterator[list[Draw]]:
         stream = self.stream(self.position)

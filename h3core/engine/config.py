@@ -89,6 +89,9 @@ class RunConfig:
     )
     seed: int = setting(0, "The seed of the adapters' first values, the data order and the noise.", least=0, most=2**62)
     max_train_steps: int = setting(1000, "The number of optimizer steps to train for.", least=1)
+    max_train_hours: float | None = setting(
+        None, "End within this time, with fewer steps if necessary. The schedules then follow the clock.", above=0
+    )
     checkpointing_steps: int = setting(250, "The number of steps between checkpoints.", least=1)
     checkpointing_minutes: float | None = setting(None, "Also save a checkpoint after this many minutes.", above=0)
     checkpoints_total_limit: int | None = setting(2, "How many checkpoints to keep; null keeps all.", least=1)

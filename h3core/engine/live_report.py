@@ -7,8 +7,8 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from h3core.engine.config import RunConfig
 from h3core.engine.output.saved_steps import best_step, files_of_step, saved_steps
+from h3core.engine.pace import Pace
 from h3core.evaluation.damage import Protection
 from h3core.evaluation.report import REFRESH_SECONDS, State, Status, write_report
 from h3core.reporting.merges import merge_warnings, read_merges
@@ -21,8 +21,8 @@ MOST_TIME = 0.01  # the share of the run's time that the rewrites between valida
 class LiveReport:
     """Writes the report, and times the run for it. The time left includes validations and checkpoints."""
 
-    def __init__(self, config: RunConfig, protections: Mapping[str, Protection], base_warnings: Sequence[str]) -> None:
-        self.base_warnings = base_warnings
+    def __init__(self, pace: Pace, protections: Mapping[str, Protection], base_warnings: Sequence[str]) -> None:
+        self.pace, self.base_warnings, config = pace, base_warnings, pace.config
         self.config, self.protections, self.folder = config, protections, Path(config.output_dir)
         self.start: tuple[int, float] | None = None  # the step and the time at which this process began to train
         self.due_at = 0.0
@@ -37,9 +37,10 @@ class LiveReport:
         if self.start is None:
             return None
         first_step, started = self.start
-        if step in (first_step, self.config.max_train_steps):
+        if step in (first_step, self.pace.last_step):
             return None
-        return (time.monotonic() - started) / (step - first_step) * (self.config.max_train_steps - step)
+        by_steps = (time.monotonic() - started) / (step - first_step) * (self.pace.last_step - step)
+        return max(0.0, min(by_steps, self.pace.seconds_left()))
 
     def write(self, step: int, state: State) -> None:
         began = time.monotonic()
@@ -49,7 +50,7 @@ class LiveReport:
         status = Status(
             state=state,
             step=step,
-            last_step=config.max_train_steps,
+            last_step=self.pace.last_step,
             seconds_left=self.seconds_left(step) if state == "training" else None,
             best=best,
             best_files=files_of_step(config, folder, best.step, saved[best.step]) if best else {},

@@ -33,15 +33,19 @@ Callback = Callable[[Progress], object]
 
 
 def run_loop(training: Training, callback: Callback | None) -> None:
-    config, last, saved_at = training.config, training.config.max_train_steps, time.monotonic()
+    config, pace, saved_at = training.config, training.pace, time.monotonic()
     training.live_report.start_clock(training.step)
-    with progress("Training", last, initial=training.step) as bar:
-        while training.step < last:
+    with progress("Training", pace.last_step, initial=training.step) as bar:
+        while training.step < pace.last_step:
             step = training.step + 1
-            metrics = train_step(training, step)
+            with pace.timing("step"):
+                metrics = train_step(training, step)
+            last = pace.last_step
             if not metrics and step < last and all(trainer.is_train_finished() for trainer in training.trainers):
                 logger.info("All trainers have finished after step %d. The result is saved as step %d.", step - 1, last)
                 step = last
+            if step == last < config.max_train_steps:
+                logger.info("max_train_hours ends the run at step %d, with its schedule completed.", step)
             bar.update(step - training.step)
             training.step, report = step, Progress(step, metrics)
             if metrics:
@@ -54,12 +58,15 @@ def run_loop(training: Training, callback: Callback | None) -> None:
             stop, overdue = map(bool, largest([report.stop_requested, overdue]))
             # Where processes share passes, a failure within one ends the run, so validation comes after a checkpoint.
             at_risk = training.processes.replica_size > 1 and bool(training.due_for_validation())
-            if stop or overdue or at_risk or step == last or step % config.checkpointing_steps == 0:
-                training.save()
+            is_due = (overdue or step % config.checkpointing_steps == 0) and pace.has_time_for("save")
+            if stop or is_due or at_risk or step == last:
+                with pace.timing("save"):
+                    training.save()
                 saved_at = time.monotonic()
             if stop and step < last:
                 return
-            training.validate()
+            if step == last or not training.due_for_validation() or pace.has_time_for("validation"):
+                training.validate()
             if training.live_report.is_due():
                 training.report()
 
@@ -71,8 +78,11 @@ def train_step(training: Training, step: int) -> dict[str, float]:
     """
     started, outcomes, optimization = time.perf_counter(), [], training.optimization
     active = [trainer for trainer in training.trainers if trainer.cfg.is_turn(step) and not trainer.is_train_finished()]
+    position = training.pace.advance(step)
     if not active:
         return {}
+    for runner in training.assembly.blueprint.runners:
+        runner.reach(position, training.config.max_train_steps)
     for trainer in active:
         # One scope for forward and backward: a recomputation under other adapters gives wrong gradients.
         with training.transformer.activate(trainer.active_in["training"]):
@@ -82,13 +92,13 @@ def train_step(training: Training, step: int) -> dict[str, float]:
     if fault:
         drop_step(training, step, fault)
     else:
-        optimization.step(step)
+        optimization.step(step, position)
         training.dropped = 0
     optimization.drop_gradients()
     if not fault:
         for trainer in active:
             with training.transformer.activate(trainer.active_in["training"]):
                 trainer.after_optimizer_step(step)
-    rates = {f"{optimizer.owner}/lr": optimizer.rate_at(step) for optimizer in norms if optimizer.owner}
-    timing = {"lr": optimization.optimizers[0].rate_at(step), "step_time_s": time.perf_counter() - started}
+    rates = {f"{optimizer.owner}/lr": optimizer.rate_at(position) for optimizer in norms if optimizer.owner}
+    timing = {"lr": optimization.optimizers[0].rate_at(position), "step_time_s": time.perf_counter() - started}
     return {"step": step, "loss": metrics["loss"], **timing, **metrics, **rates}

@@ -21,6 +21,7 @@ from h3core.engine.output.commits import check_same_commits, using_recorded_comm
 from h3core.engine.output.export import lora_path
 from h3core.engine.output.model_card import push
 from h3core.engine.output.resuming import checkpoint_to_resume
+from h3core.engine.pace import Pace, last_step_of
 from h3core.engine.preflight import final_plan, name_device, preflight
 from h3core.engine.sample import sample
 from h3core.engine.stages.base_check import check_encoder_files, check_transformer
@@ -61,7 +62,7 @@ def train(
     `callback` is called after each step. `on_start` is called just before the first; until then an abort loses nothing.
     """
     run = load_launched_config(config, overrides)
-    folder = Path(run.output_dir)
+    folder, pace = Path(run.output_dir), Pace(run)
     check_installed(run.report_to)
     output.check_folder(run)
     accelerator = start_accelerator()
@@ -89,15 +90,15 @@ def train(
         stack.callback(blueprint.gallery.trackers.finish)
         for runner in blueprint.runners:
             stack.callback(runner.close_data)
-        training = start_training(assembly, checkpoint, finished, embedders, base_warnings)
+        training = start_training(assembly, checkpoint, finished, embedders, base_warnings, pace)
         run_to_the_end(training, finished, callback, on_start)
-        if accelerator.is_main_process and run.push_to_hub and training.step == run.max_train_steps:
+        if accelerator.is_main_process and run.push_to_hub and training.is_at_end:
             push(run)
         accelerator.wait_for_everyone()
     leave_group_at_exit()
     assert training.checkpoint
     return TrainResult(
-        status="completed" if training.step == run.max_train_steps else "stopped",
+        status="completed" if training.is_at_end else "stopped",
         step=training.step,
         output_dir=folder,
         checkpoint=training.checkpoint.folder,
@@ -118,7 +119,7 @@ def run_to_the_end(
         run_loop(training, callback)
         if not finished:
             training.export_result()
-        state = "finished" if training.step == training.config.max_train_steps else "stopped"
+        state = "finished" if training.is_at_end else "stopped"
     except KeyboardInterrupt:
         state = "stopped"
         raise
@@ -128,9 +129,9 @@ def run_to_the_end(
 
 def has_result(blueprint: Blueprint, checkpoint: checkpoints.Checkpoint | None) -> bool:
     """Whether the run was finished before. Its config may have changed since, and must not change the result."""
-    at_end = checkpoint is not None and checkpoint.step == blueprint.config.max_train_steps
-    looks = at_end and blueprint.accelerator.is_main_process
-    return run_on_all_ranks(lambda: looks and output.recover_result(blueprint.config))[0]
+    last = last_step_of(blueprint.config, checkpoint.state if checkpoint else {})
+    looks = checkpoint is not None and checkpoint.step == last and blueprint.accelerator.is_main_process
+    return run_on_all_ranks(lambda: looks and output.recover_result(blueprint.config, last))[0]
 
 
 def preprocess(

@@ -49,7 +49,7 @@ class Training:
         self.writes: bool = blueprint.accelerator.is_main_process
         self.metrics, self.trackers = MetricsFile(self.folder / "metrics.jsonl"), blueprint.gallery.trackers
         self.reporter, self.side_files = StepReporter(self.trainers, self.device), SideFiles()
-        self.live_report = live_report
+        self.live_report, self.pace = live_report, live_report.pace
         self.checkpoint: checkpoints.Checkpoint | None = None  # the newest
         self.step = 0
         self.dropped = 0  # steps in a row that were not finite
@@ -58,6 +58,11 @@ class Training:
     def go_on_from(self, checkpoint: checkpoints.Checkpoint, validated: int) -> None:
         self.checkpoint, self.step, self.dropped = checkpoint, checkpoint.step, checkpoint.state["dropped"]
         self.validated = min(validated, self.step)
+        self.pace.go_on_from(checkpoint.state)
+
+    @property
+    def is_at_end(self) -> bool:
+        return self.step == self.pace.last_step
 
     def log(self, metrics: Mapping[str, float]) -> None:
         if self.writes:
@@ -69,8 +74,7 @@ class Training:
         """The trainers that validate at this step, unless an earlier process has done so."""
         if self.step <= self.validated:
             return []
-        is_last = self.step == self.config.max_train_steps
-        return [trainer for trainer in self.trainers if is_last or self.step % trainer.cfg.validation_interval == 0]
+        return [each for each in self.trainers if self.is_at_end or self.step % each.cfg.validation_interval == 0]
 
     def validate(self) -> None:
         """Run the validations that are due, on all processes together."""
@@ -81,8 +85,8 @@ class Training:
         shows_anything = any(trainer.validates or trainer.cfg.health_samples != 0 for trainer in due)
         if self.config.lora is not None and self.step and shows_anything and not is_saved:
             self.export_validated_step()
-        with self.optimization.evaluating():
-            validation.validate(due, self.step, final=self.step == self.config.max_train_steps)
+        with self.pace.timing("validation"), self.optimization.evaluating():
+            validation.validate(due, self.step, final=self.is_at_end)
         if self.writes:
             with self.side_files.writing(self.folder / VALIDATED):
                 write_json(self.folder / VALIDATED, self.step)
@@ -137,6 +141,7 @@ class Training:
             "provenance": self.provenance,
             "extra_state": extra_state,
             HUB_COMMITS: chosen_commits(),
+            **self.pace.state(self.step),
         }
         root, extra = self.folder / "checkpoints", self.assembly.extra_weights()
         self.checkpoint = checkpoints.save(root, state, self.optimization, extra, self.processes, state_tensors)

@@ -36,6 +36,10 @@ class Cut:
     crop: Box | None = None  # in the picture as a player shows it
 
     @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.num_frames, self.height, self.width
+
+    @property
     def seconds(self) -> float:
         """How much of the file it covers."""
         return self.num_frames * self.frame_stride / FPS

@@ -7,10 +7,11 @@ from h3core.data.conditions import Prompt
 from h3core.data.order import spread
 from h3core.data.scan.captions import BLANK, trigger_pattern
 from h3core.files import derive_seed
+from h3core.geometry import optional_resolution
 from h3core.given import Given, with_given
 from h3core.sequence import Example, Prediction
 from h3core.trainers.components.base import Component, Consult, Protection, check_other_prompts
-from h3core.trainers.components.needs import BaseClip, StepNeeds
+from h3core.trainers.components.needs import BaseClip, StepNeeds, StoredSampling
 from h3core.trainers.components.varied_prompts import VARIED_PROMPTS
 
 __all__ = [
@@ -25,8 +26,10 @@ __all__ = [
     "Prompt",
     "Protection",
     "StepNeeds",
+    "StoredSampling",
     "check_other_prompts",
     "derive_seed",
+    "optional_resolution",
     "spread",
     "trigger_pattern",
     "with_given",

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from h3core.data.conditions import Prompt, Source
 from h3core.packing import Kind
+from h3core.sampling import Latents
+from h3core.sequence import Example
 
 
 class BaseClip(NamedTuple):
@@ -18,6 +21,31 @@ class BaseClip(NamedTuple):
     width: int
     num_inference_steps: int
     references: tuple[Source, ...] = ()  # the `conditions` of one of the dataset's items
+    stores_steps: bool = False  # `start` then gets it as a `StoredSampling`
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Its frames, height and width."""
+        return self.num_frames, self.height, self.width
+
+    @property
+    def passes(self) -> int:
+        """The forward passes that generating it takes. Every second stored step also has the blank prompt's."""
+        steps = self.num_inference_steps - 1
+        return steps + self.stores_steps * -(-steps // 2)
+
+
+@dataclass(frozen=True)
+class StoredSampling(Latents):
+    """A generated clip with the steps that led to it, as examples whose targets are the base's predictions.
+
+    Attributes:
+        steps: each step, with the prediction for the clip's prompt.
+        blank_steps: every second step, with the prediction for the blank prompt.
+    """
+
+    steps: Sequence[Example]
+    blank_steps: Sequence[Example]
 
 
 @dataclass(frozen=True, kw_only=True)

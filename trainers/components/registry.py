@@ -17,6 +17,7 @@ from h3core.trainers.components.keyframes import KeyframeKeys
 from h3core.trainers.components.preservation.component import Preservation
 from h3core.trainers.components.preservation.config import PreservationConfig
 from h3core.trainers.components.teacher import TeacherMatching
+from h3core.trainers.late import LateKeys
 
 NAMED: dict[str, Any] = {
     "guidance_loss": GuidanceLoss,
@@ -28,7 +29,7 @@ NAMED: dict[str, Any] = {
 
 
 @dataclass(kw_only=True)
-class BuiltInKeys(PreservationConfig, GivenKeys, GuideKeys, KeyframeKeys):
+class BuiltInKeys(PreservationConfig, GivenKeys, GuideKeys, KeyframeKeys, LateKeys):
     """The components' keys that every trainer has."""
 
 

@@ -20,7 +20,7 @@ from h3core.geometry import Geometry
 LISTING_VERSION = 2  # 1 has only the digest of the contents in its first line
 # These choose among the items or say how to draw them; all other keys decide what the items are.
 SELECTION_KEYS = {"caption_dropout", "max_train_samples", "holdout_dataset_name", "holdout_fraction", "strict", "seed"}
-SELECTION_KEYS |= {"guide_dropout", "guide_from", "guide_start_frames"}
+SELECTION_KEYS |= {"guide_dropout", "guide_from", "guide_start_frames", "mixed_sizes"}
 # These count only when they are set, so that listings which were stored without them stay valid.
 LATER_KEYS = {"media", "reference_column", "mask_suffix", "folder_repeats", "reference_sizes"}
 LATER_KEYS |= {"inpaint_mask_dir", "guide_dir", "guide_column", "guide_frame", "guide_sound"}

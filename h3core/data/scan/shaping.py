@@ -18,7 +18,7 @@ from h3core.errors import DataError
 from h3core.files import digest
 from h3core.geometry import FPS, Geometry
 from h3core.media.audio import sound_duration
-from h3core.media.clip import DECODING_VERSION, Cut
+from h3core.media.clip import DECODING_VERSION, Box, Cut
 from h3core.media.container import is_sound
 from h3core.media.picture import media_digest, picture_digest, probe_picture
 from h3core.media.video import Picture
@@ -55,8 +55,7 @@ class Shaping:
         return Span(self.start, min(self.end or math.inf, duration), duration) if duration else None
 
     def cuts(self, picture: Picture) -> list[Cut]:
-        width, height = self.crop[2:] if self.crop else (picture.width, picture.height)
-        size = self.geometry.bucket(self.resolution, width / height) if self.aspect_buckets else self.resolution
+        size = frame_size(picture, self.crop, self.resolution, self.aspect_buckets, self.geometry)
         if not picture.duration:
             return [Cut(0.0, 1, *size, crop=self.crop)]
         if self.start >= picture.duration:
@@ -75,6 +74,18 @@ class Shaping:
                 offsets = np.linspace(0, spare, self.max_windows).round().astype(int).tolist()
         starts = [self.start + offset * self.frame_stride / FPS for offset in offsets]
         return [Cut(start, length, *size, self.frame_stride, self.crop) for start in starts]
+
+
+def frame_size(
+    picture: Picture, crop: Box | None, resolution: tuple[int, int], aspect_buckets: bool, geometry: Geometry
+) -> tuple[int, int]:
+    width, height = crop[2:] if crop else (picture.width, picture.height)
+    return geometry.bucket(resolution, width / height) if aspect_buckets else resolution
+
+
+def black_canvas(resolution: tuple[int, int], geometry: Geometry) -> tuple[int, int]:
+    """Choose the size of the black picture that stands beside sound alone."""
+    return min(resolution, geometry.bucket((BLACK_CANVAS, BLACK_CANVAS), resolution[1] / resolution[0]), key=math.prod)
 
 
 def shape(entry: Entry, shaping: Shaping) -> list[Item]:
@@ -147,7 +158,7 @@ def sound_items(path: Path, shaping: Shaping) -> list[Item]:
         raise DataError("it is sound alone, and num_frames is 1; give it to a trainer of clips")
     if not (duration := sound_duration(path)):
         raise DataError("it has no sound; replace or remove it")
-    canvas = min(shaping.resolution, geometry.bucket((BLACK_CANVAS, BLACK_CANVAS), width / height), key=math.prod)
+    canvas = black_canvas(shaping.resolution, geometry)
     shaping = replace(shaping, resolution=canvas, aspect_buckets=False, frame_stride=1, crop=None)
     content, items = media_digest(path), []
     for cut in shaping.cuts(Picture(width, height, duration)):

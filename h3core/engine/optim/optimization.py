@@ -50,11 +50,11 @@ class Optimization:
         }
 
     @torch.no_grad()
-    def step(self, step: int) -> None:
-        """Update the weights that have gradients, and the EMA."""
+    def step(self, step: int, position: int | None = None) -> None:
+        """Update the weights that have gradients, and the EMA. The schedules are read at `position`, if given."""
         for optimizer in self.optimizers:
             if optimizer.has_gradients():
-                optimizer.step(step)
+                optimizer.step(position or step)
         self.publish()
         for name, average in self.averages.items():  # it starts short, so that the untrained weights soon fade
             average.lerp_(self.masters[name], 1 - min(self.ema_decay or 0, step / (step + 9)))

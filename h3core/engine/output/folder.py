@@ -77,7 +77,8 @@ def begin(config: RunConfig, finished: bool) -> str:
         if not is_unnamed(leftover):
             remove(leftover)
     if finished and (folder / "config.yaml").exists():  # it goes on describing what was trained
-        logger.info("This run has already finished. Raise max_train_steps to continue, or choose another output_dir.")
+        limit = "max_train_steps and max_train_hours" if config.max_train_hours else "max_train_steps"
+        logger.info("This run has already finished. Raise %s to continue, or choose another output_dir.", limit)
     else:
         with SideFiles().writing(folder / "config.yaml"):
             write_text(folder / "config.yaml", config_text(config))
@@ -100,9 +101,9 @@ def note(config: RunConfig, **steps: int | None) -> None:
     write_json(marker, read_record(marker) | steps)
 
 
-def recover_result(config: RunConfig) -> bool:
+def recover_result(config: RunConfig, step: int) -> bool:
     """Whether the last step's export is there. LoRA files that were taken away come back from that step's copies."""
-    folder, step = Path(config.output_dir), config.max_train_steps
+    folder = Path(config.output_dir)
     if read_record(folder / RUN_MARKER).get("result") != step:
         return False
     places = [lora_path(Path(), name) for name in config.exported_adapters()]

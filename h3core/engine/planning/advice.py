@@ -13,7 +13,8 @@ from h3core.device import GIB
 from h3core.engine.planning.plan import Plan
 from h3core.engine.planning.planner import Problem, solve
 from h3core.engine.planning.sizes import SampleSize
-from h3core.engine.planning.workload import Tracer, Workload
+from h3core.engine.planning.tracer import RoughTracer
+from h3core.engine.planning.workload import Workload
 from h3core.reporting.console import progress
 
 SHARDS = (2, 4, 8, 16, 32, 64)
@@ -29,7 +30,7 @@ Remedy = Callable[[Problem], Iterator[Change]]  # the changes of one kind that a
 
 def advise(problem: Problem, plan: Plan) -> tuple[str, ...]:
     """Suggest the smallest change of each kind that fits. If none fits alone, combine as few kinds as possible."""
-    lines = []
+    lines, problem = [], replace(problem, tracer=RoughTracer(problem.tracer, exact_from=exact_from(problem)))
     with progress("Looking for what fits", len(REMEDIES), transient=True) as bar:
         for remedy in REMEDIES:
             changes = list(remedy(problem))
@@ -38,6 +39,11 @@ def advise(problem: Problem, plan: Plan) -> tuple[str, ...]:
             bar.update()
     lines = lines or combined(problem)
     return (*more_memory(problem, plan), *lines)
+
+
+def exact_from(problem: Problem) -> float:
+    """The rows from which a sample may decide what fits, also after the largest were made smaller."""
+    return max(workload.size.rows(problem.blueprint.shared.geometry) for workload in problem.workloads) / 7
 
 
 def fits(change: Change) -> bool:
@@ -108,7 +114,9 @@ def quantised(problem: Problem) -> Iterator[Change]:
     schemes: tuple[Scheme, ...] = ("nf4",) if storage.quantize else ("int8", "nf4")
     for scheme in schemes:
         smaller = replace(blueprint, storage=replace(storage, quantize=scheme))
-        changed = replace(problem, blueprint=smaller, tracer=Tracer(smaller.stand_in, smaller.shared))
+        changed = replace(
+            problem, blueprint=smaller, tracer=RoughTracer(problem.tracer, smaller.stand_in, exact_from(problem))
+        )
         yield Change(f"memory.quantize: {scheme}, which is lossy", changed)
 
 

@@ -12,12 +12,14 @@ import torch
 from h3core.custom_modules.parallel.collectives import gather
 from h3core.device import GIB, free_host_memory, pinning_limit
 from h3core.engine.planning.config import MemoryConfig
+from h3core.engine.planning.time.cards import Card
 
 logger = logging.getLogger(__name__)
 
 # For the allocator's fragments and the kernels' workspaces, which are no tensors.
 DEVICE_MARGIN, LEAST_MARGIN = 0.08, GIB
 HOST_MARGIN = 0.15
+TAKEN_RAM_GIB = 5.5  # on another machine: 3 by its system, and 2.5 by this process with CUDA loaded
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class Budgets:
     def of_free(cls, device: float, host: float, pinned: float = math.inf) -> Budgets:
         """The default budgets of a machine with so many bytes free."""
         return cls(device - max(LEAST_MARGIN, DEVICE_MARGIN * device), host * (1 - HOST_MARGIN), pinned)
+
+    @classmethod
+    def of_machine(cls, card: Card, ram_gb: float) -> Budgets:
+        """The default budgets of another machine, which has this card and this much RAM."""
+        return cls.of_free(card.free_gib * GIB, max(0, ram_gb - TAKEN_RAM_GIB) * GIB)
 
     def under(self, config: MemoryConfig) -> Budgets:
         """Return these budgets, with any that the config sets in their place."""

@@ -6,13 +6,21 @@ from typing import NamedTuple
 
 from h3core.engine.stages.base_clips import known_entries
 from h3core.engine.stages.blueprint import Blueprint
+from h3core.trainers.components import BaseClip
 
 
 class Generation(NamedTuple):
     trainer: str
-    clips: int
-    passes: int  # forward passes, for all of them
+    missing: tuple[BaseClip, ...]
     counted: bool  # or else it is the most, before the data and the cache have been looked at
+
+    @property
+    def clips(self) -> int:
+        return len(self.missing)
+
+    @property
+    def passes(self) -> int:
+        return sum(clip.passes for clip in self.missing)
 
     def __str__(self) -> str:
         count = f"{'' if self.counted else 'up to '}{self.clips:,}"
@@ -28,6 +36,6 @@ def planned_generations(blueprint: Blueprint) -> tuple[Generation, ...]:
         clips, counted = trainer.total_step_needs().clips, bool(trainer.survey.train)
         entries = known_entries(blueprint, trainer) if clips and counted else []
         cached = {clip for clip, entry in zip(clips, entries, strict=False) if entry in blueprint.shared.cache}
-        if steps := [clip.num_inference_steps for clip in clips if clip not in cached]:
-            generations.append(Generation(trainer.name, len(steps), sum(steps) - len(steps), counted))
+        if missing := tuple(clip for clip in clips if clip not in cached):
+            generations.append(Generation(trainer.name, missing, counted))
     return tuple(generations)

@@ -9,14 +9,15 @@ from h3core.custom_modules.parallel.processes import ParallelConfig
 from h3core.device import GIB, own_randomness
 from h3core.engine.planning.advice import advise
 from h3core.engine.planning.budgets import Budgets, machine_budgets
-from h3core.engine.planning.costs.vaes import vae_costs
+from h3core.engine.planning.costs.vaes import VaeCosts, vae_costs
 from h3core.engine.planning.generation import planned_generations
 from h3core.engine.planning.plan import Plan
 from h3core.engine.planning.planner import Problem, solve
 from h3core.engine.planning.sizes import Known
 from h3core.engine.planning.time.cards import USUAL_CARD
 from h3core.engine.planning.time.run import run_time
-from h3core.engine.planning.workload import Tracer, workloads_of
+from h3core.engine.planning.tracer import Tracer
+from h3core.engine.planning.workload import workloads_of
 from h3core.engine.stages.blueprint import Blueprint
 from h3core.engine.stages.data import EncodedData
 
@@ -44,6 +45,18 @@ def plan_run(
     advice: bool = True,
 ) -> Plan:
     """Plan with what is `known`. A scan gives the clips' real sizes, and the fewest tokens that a caption can have."""
+    return plan_problem(pose(blueprint, known, text_rows, gpu), known, advice)
+
+
+def pose(
+    blueprint: Blueprint,
+    known: Known,
+    text_rows: int,
+    gpu: Budgets | None,
+    tracer: Tracer | None = None,
+    vae: VaeCosts | None = None,
+) -> Problem:
+    """Collect all that a plan depends on. A `tracer` and the `vae`'s costs may be those of an earlier plan."""
     memory, trains = blueprint.config.memory, blueprint.trains
     machine = gpu or machine_budgets(blueprint.device)
     if gpu is None and blueprint.device.type == "cuda" and (memory.budget_gib or 0) * GIB > machine.device:
@@ -55,17 +68,21 @@ def plan_run(
     ]
     speed = blueprint.speed
     needs_vae = speed or any(part.validation_size or part.needs.decodes for part in workloads)
-    problem = Problem(
+    return Problem(
         blueprint=blueprint,
-        tracer=Tracer(blueprint.stand_in, blueprint.shared),
+        tracer=tracer or Tracer(blueprint.stand_in, blueprint.shared),
         workloads=tuple(workloads),
         memory=memory,
         parallel=blueprint.config.parallel if trains else ParallelConfig(),
         machine=machine,
         for_gpu=gpu is not None or blueprint.device.type != "cpu",
-        vae=vae_costs(blueprint.model, blueprint.dtype) if needs_vae else None,
+        vae=(vae or vae_costs(blueprint.model, blueprint.dtype)) if needs_vae else None,
         rates=(speed or USUAL_CARD.speed()).usual,
     )
+
+
+def plan_problem(problem: Problem, known: Known, advice: bool = True) -> Plan:
+    blueprint, speed, trains = problem.blueprint, problem.blueprint.speed, problem.blueprint.trains
     with own_randomness(blueprint.device):
         plan = solve(problem)
         if not plan.fits:

@@ -57,7 +57,7 @@ class Plan:
     def by_size(self) -> list[tuple[Workload, list[BlockPlan]]]:
         """Pair each workload with its plans, the largest sample first."""
         pairs = zip(self.workloads, self.choice, strict=True)
-        return sorted(pairs, key=lambda pair: -pair[0].size.rows(self.geometry))
+        return sorted(pairs, key=lambda pair: (-pair[0].size.rows(self.geometry), pair[0].size.routed))
 
     @property
     def blocks(self) -> list[BlockPlan]:
@@ -69,7 +69,8 @@ class Plan:
         by_trainer = defaultdict(list)
         for workload, blocks in self.by_size():
             safe = [leanest_block(self.config, block.stream) for block in blocks]
-            by_trainer[workload.name].append(SizedPlan(workload.size.media_rows(self.geometry), blocks, safe))
+            rows = workload.size.media_rows(self.geometry)
+            by_trainer[workload.name].append(SizedPlan(rows, blocks, safe, workload.size.routed))
         return Placement(self.blocks, dict(by_trainer), optimizer_on_host=self.demand.on_host > 0)
 
     @property
@@ -166,8 +167,9 @@ class Plan:
             host += f", of which only {plan['pinned_gib']:.3g} can be pinned; copies of the rest are slower"
         lines = [
             f"{'Plan' if self.fits else 'Nothing fits. The nearest plan'} for {self.rows:,} rows: {self.choices()}",
-            *(
-                f"  up to {workload.size.rows(self.geometry):,} rows of '{workload.name}': {describe_kept(blocks)}"
+            *dict.fromkeys(
+                f"  up to {workload.size.rows(self.geometry):,} rows of '{workload.name}'"
+                f"{', routed' * workload.size.routed}: {describe_kept(blocks)}"
                 for workload, blocks in self.by_size()
                 if blocks != self.blocks
             ),
@@ -188,6 +190,7 @@ def kept_by(blocks: list[BlockPlan]) -> dict[str, Any]:
         "keep": blocks[0].keep if len(keeps) == 1 else "mixed",
         "keep_blocks": dict(keeps),
         "offloaded_blocks": sum(block.offload for block in blocks),
+        "held_blocks": sum(block.hold for block in blocks),
     }
 
 
@@ -196,6 +199,8 @@ def describe_kept(blocks: list[BlockPlan]) -> str:
     parts = [f"keep {keep} in {count} blocks" for keep, count in kept["keep_blocks"].items()]
     if kept["offloaded_blocks"]:
         parts.append(f"{kept['offloaded_blocks']} offloaded")
+    if kept["held_blocks"]:
+        parts.append(f"{kept['held_blocks']} fetched only once")
     return ", ".join(parts)
 
 

@@ -15,7 +15,8 @@ from h3core.engine.planning.costs import vaes
 from h3core.engine.planning.plan import Plan
 from h3core.engine.planning.search import Demand, Search, StepDemand
 from h3core.engine.planning.time.cards import Rates
-from h3core.engine.planning.workload import Tracer, Workload
+from h3core.engine.planning.tracer import Tracer
+from h3core.engine.planning.workload import Workload
 from h3core.engine.stages.blueprint import Blueprint
 
 CAUTIOUS_PASSES = 3  # with gradient, for a trainer that has not declared its needs

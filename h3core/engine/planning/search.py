@@ -47,13 +47,16 @@ class Demand:
         return [size for size, plan in zip(self.movable, plans, strict=True) if plan.stream]
 
     def weights(self, plans: Plans) -> int:
-        return self.resident - sum(sorted(self.streamed(plans))[:-2])  # one is in use and one is on its way
+        away = (size for size, plan in zip(self.movable, plans, strict=True) if plan.stream and not plan.hold)
+        return self.resident - sum(sorted(away)[:-2])  # one is in use and one is on its way
 
     def activations(self, choice: Sequence[Plans]) -> int:
         return max(activation_peak(step.costs, plans) for step, plans in zip(self.steps, choice, strict=True))
 
     def device(self, choice: Sequence[Plans]) -> int:
-        return self.weights(choice[0]) + max(self.activations(choice), self.between_steps)
+        pairs = zip(self.steps, choice, strict=True)
+        in_steps = max(self.weights(plans) + activation_peak(step.costs, plans) for step, plans in pairs)
+        return max(in_steps, self.resident - sum(sorted(self.streamed(choice[0]))[:-2]) + self.between_steps)
 
     def pooled(self, choice: Sequence[Plans]) -> int:
         """Streamed weights and offloaded activations. The sizes share the pool's pieces, but for each tensor's rest."""
@@ -164,6 +167,8 @@ class Search:
         if self.config.offload_activations == "auto":
             starts = [offload_as_needed(plans, room) for plans in starts]
         fitting = [keep_more(plans, room) if is_free else plans for plans in starts if room.fits(plans)]
+        if streamed and (self.config.stream_blocks == "auto" or self.config.budget_gib):
+            fitting += [held for plans in starts if room.fits(plans) and (held := self.holding(plans, room))]
 
         def seconds(plans: Plans) -> float:
             share = pageable_share(on_host + offloaded(costs, plans), self.budgets.pinned)
@@ -172,6 +177,21 @@ class Search:
         if not fitting:
             return starts[0]
         return simplest_of(sorted(fitting, key=partial(offloaded, costs)), seconds, streams=streamed > 0)
+
+    def holding(self, plans: Plans, room: Room) -> Plans | None:
+        """Spend the free memory first on holding streamed blocks, and only the rest on recomputing less.
+
+        The last blocks come first, since the backward pass may not reach the others. None if no block fits.
+        """
+        spare, held = room.device - activation_peak(room.costs, plans), list(plans)
+        for index in reversed(range(len(plans))):
+            if plans[index].stream and self.demand.movable[index] <= spare:
+                spare -= self.demand.movable[index]
+                held[index] = replace(plans[index], hold=True)
+        if held == plans:
+            return None
+        left = room._replace(device=room.device - self.demand.weights(held) + self.demand.weights(plans))
+        return keep_more(held, left) if self.config.keep == "auto" else held
 
 
 def leanest_block(config: MemoryConfig, stream: bool = False) -> BlockPlan:

@@ -55,11 +55,11 @@ def make_dataloader(trainer: BasicTrainer, dataset: LatentDataset) -> DataLoader
     )
 
 
-def endless(trainer: BasicTrainer) -> Iterator[Any]:
+def endless(trainer: BasicTrainer, is_late: bool) -> Iterator[Any]:
     """Go through the trainer's loader without end, from the place that the trainer has reached."""
     loader, device, rank = trainer.train_dataloader, trainer.accelerator.device, trainer.processes.data_rank
     if sampler := stream_sampler_of(loader):
-        sampler.position = trainer.samples_seen
+        sampler.position, sampler.is_late = trainer.samples_seen, is_late
         with own_randomness(device):  # a DataLoader draws a seed here
             return start_iterating(loader)
     batches = epochs(loader, device, lambda epoch: derive_seed(trainer.cfg.seed, epoch, rank))

@@ -10,10 +10,14 @@ from typing import Any
 
 import torch
 
+from h3core.config.schema import under
+from h3core.custom_modules.lora.switching import FROZEN_PREFIX
 from h3core.data.dataset import Sample
+from h3core.data.items import repeats_in_order
 from h3core.data.order import Swaps, shuffled_units
 from h3core.data.scan.prompts import inspect_prompts
 from h3core.data.scan.survey import Survey, survey
+from h3core.data.sizes import Former
 from h3core.device import own_randomness, peak_memory_gib, seed_globally
 from h3core.engine.runner import batches
 from h3core.engine.runner.plans import SizedPlan, StepPlans
@@ -37,7 +41,7 @@ class TrainerRunner(Runner):
         self.batches: Iterator[Any] | None = None
         self.plans = StepPlans("", (), math.inf, math.inf)
         self.swapper: Component | None = None
-        self.checked_conditions = False
+        self.checked_conditions = self.is_late = False
         self.likeness: Likeness | None = None
         self.leak_prompts: Sequence[str] = ()
         self.protection = Protection()
@@ -47,9 +51,16 @@ class TrainerRunner(Runner):
     def components(self) -> list[Component]:
         return only_components(self.trainer.all_components())
 
+    @property
+    def sizes_key(self) -> str:
+        return "mixed_sizes" if self.trainer.cfg.mixed_sizes else "late_sizes"
+
     def setup(self, trainers: Sequence[BasicTrainer]) -> None:
         """Set the components up, now that all of the run's trainers are built."""
         trainer = self.trainer
+        trainer.cfg.check_sizes(trainer.shared_modules.geometry)
+        if trainer.cfg.mixes_sizes and not trainer.uses_cache:
+            raise ConfigError(self.sizes_key, f"needs cached samples, and {trainer.cfg.trainer_name} has none.")
         for component in self.components:
             component.setup(trainer, trainers)
             if not any(vars(again).keys() == vars(component).keys() for again in self.components):
@@ -66,6 +77,10 @@ class TrainerRunner(Runner):
                 problem = f"{name_of(self.swapper)} and {name_of(component)} both swap samples. Remove one of them."
                 raise ConfigError(component.key, problem)
             self.swapper = component
+            helpers = [name for name in trainer.active_in["training"].adapters or () if name.startswith(FROZEN_PREFIX)]
+            if helpers and self.swaps_in_stored_steps:
+                problem = "stored targets are made without frozen_adapters, so training would learn to undo those."
+                raise ConfigError(component.key, f"{problem} Set preservation.targets to predicted.")
         own, served = trainer.total_step_needs(), sum((part.needs for part in self.components), StepNeeds())
         if len(own.clips) != len(served.clips) or own.swapped_share != served.swapped_share:
             raise ConfigError("trainer_name", "only a Component can declare `clips` or a `swapped_share`.")
@@ -83,7 +98,13 @@ class TrainerRunner(Runner):
         self.requests = inspect_prompts(cfg.validation_prompts, shape, geometry, shared.cache, cfg.guide_sound)
 
     def selected(self, found: Survey) -> Survey:
-        """Let each component look at the items, and change them."""
+        """Turn the items into their forms, if sizes are mixed. Then let each component look at them or change them."""
+        cfg, shared = self.trainer.cfg, self.trainer.shared_modules
+        if cfg.mixes_sizes:
+            with under(self.sizes_key):
+                choices = cfg.size_choices(), cfg.size_choices(late=True)
+                former = Former(cfg, shared.geometry, shared.cache, *choices, cfg.late_clips)
+                found = replace(found, train=former.expand(found.train))
         for component in self.components:
             found = component.select_data(found)
         return found
@@ -107,6 +128,8 @@ class TrainerRunner(Runner):
         dataloader = trainer.init_train_dataloader(trainer.shared_modules)
         if dataloader is not None:
             self.train_dataloader = dataloader
+        if trainer.cfg.mixes_sizes and not batches.stream_sampler_of(self.train_dataloader):
+            raise ConfigError(self.sizes_key, "would be ignored, since the trainer does not use make_dataloader.")
         if self.test_dataset is None and trainer.cfg.health_samples != 0:
             if not trainer.uses_cache:
                 problem = "the health report measures cached samples, and this trainer has none."
@@ -117,18 +140,25 @@ class TrainerRunner(Runner):
     def make_dataloader(self, dataset: Any) -> Any:
         return batches.make_dataloader(self.trainer, dataset)
 
+    def reach(self, position: int, end: int) -> None:
+        """Begin the late steps, once the run's schedule has come so far."""
+        if not self.is_late and position > end - math.ceil(round(self.trainer.cfg.late_share * end, 6)):
+            self.is_late, self.batches = True, None  # the loader may have read ahead
+
     def train_step(self, step: int) -> list[Outcome]:
         trainer, self.global_step = self.trainer, step
         outcomes, batch = [], None
         try:
             if self.batches is None:
-                self.batches = batches.endless(trainer)
+                self.batches = batches.endless(trainer, self.is_late)
             parts = [part for _ in range(trainer.batches_per_step) for part in batches.split_batch(next(self.batches))]
             for self.place, batch in enumerate(parts, trainer.processes.data_rank * len(parts)):
                 batch = self.or_swapped(batch, self.samples_seen + self.place)
                 outcomes.append(self.forward_and_backward(batch, trainer.cfg.loss_weight / len(parts)))
         except Exception as error:
             raise TrainingError(self.describe_failure(batch, error)) from error
+        finally:
+            trainer.transformer.streamer.hold(())  # whatever runs next needs the room
         if not self.applied_components:
             self.report_unused_components()
         sampler = batches.stream_sampler_of(self.train_dataloader)
@@ -140,7 +170,7 @@ class TrainerRunner(Runner):
     def swaps(self) -> Swaps:
         assert self.swapper
         items = self.survey.train
-        units = shuffled_units([item.group for item in items], [item.repeats for item in items])
+        units = shuffled_units([item.group for item in items], repeats_in_order(items))
         return Swaps(self.swapper.needs.swapped_share, units)
 
     def or_swapped(self, batch: Any, position: int) -> Any:
@@ -153,17 +183,34 @@ class TrainerRunner(Runner):
 
     def forward_and_backward(self, batch: Any, weight: float) -> Outcome:
         trainer, geometry, self.ext_logs = self.trainer, self.trainer.shared_modules.geometry, {}
-        trainer.size_watcher.before(batches.size_of(batch))
         # Processes that share the weights must recompute alike, whatever their samples.
         rows = None if trainer.processes.in_lockstep else batches.most_media_rows(batch, geometry)
         seed = derive_seed(trainer.cfg.seed, self.global_step, self.place)
         seed_globally(seed, trainer.accelerator.device)
         samples, transformer = batches.samples_in(batch), trainer.transformer
-        with self.plans.following(transformer, rows), transformer.routed_by(samples[0].seed if samples else seed):
+        routes = self.routes(samples)
+        is_dense = trainer.cfg.attn_config.routing is not None and not routes
+        with (
+            self.plans.following(transformer, rows, routes),
+            transformer.activate(replace(transformer.attn_config, routing=None) if is_dense else None),
+            transformer.routed_by(samples[0].seed if samples else seed),
+        ):
+            trainer.size_watcher.before(batches.size_of(batch))
             loss = self.forward_step(batch)
         (loss * weight).backward()
         metrics = {name: as_metric(name, value) for name, value in {**self.ext_logs, "loss": loss}.items()}
         return Outcome(trainer.log_name, batches.describe_batch(batch, geometry), metrics)
+
+    def routes(self, samples: Sequence[Sample]) -> bool:
+        """Whether the trainer's routing applies. A stored prediction was made without it, and must be met so."""
+        if any(sample.swapped for sample in samples) and self.swaps_in_stored_steps:
+            return False
+        frames = max((sample.video.shape[1] for sample in samples), default=2)  # a batch of its own may have clips
+        return bool(self.trainer.cfg.routes(self.is_late, frames))
+
+    @cached_property
+    def swaps_in_stored_steps(self) -> bool:
+        return self.swapper is not None and any(clip.stores_steps for clip in self.swapper.needs.clips)
 
     def forward_step(self, batch: Any) -> torch.Tensor:
         """Call the trainer's step. At the first sample that has conditions, warn if no pass is shown any."""

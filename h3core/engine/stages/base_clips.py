@@ -12,15 +12,17 @@ import torch
 from h3core.compat.names import CLIP_SALT
 from h3core.custom_modules.parallel.agreement import divide, in_rounds
 from h3core.custom_modules.parallel.collectives import largest, run_on_all_ranks
-from h3core.data.cache import Cache
 from h3core.device import own_randomness, release_memory
+from h3core.engine.stages import stored_steps
 from h3core.engine.stages.blueprint import Blueprint
 from h3core.errors import DataError
 from h3core.evaluation.health import counting_passes
 from h3core.files import derive_seed, digest
 from h3core.sampling import Latents
+from h3core.sequence import Sample
 from h3core.trainers.basic import BasicTrainer
-from h3core.trainers.components import BaseClip
+from h3core.trainers.components import BLANK, BaseClip
+from h3core.trainers.shared import SharedModules
 from h3core.weights.native import Qkv
 
 logger = logging.getLogger(__name__)
@@ -29,14 +31,17 @@ logger = logging.getLogger(__name__)
 class CachedClips(Sequence[Latents]):
     """Reads each clip from the cache when it is asked for."""
 
-    def __init__(self, cache: Cache, entries: Sequence[str]) -> None:
-        self.cache, self.entries = cache, entries
+    def __init__(self, shared: SharedModules, clips: Sequence[BaseClip], entries: Sequence[str]) -> None:
+        self.shared, self.clips, self.entries = shared, clips, entries
 
     def __len__(self) -> int:
         return len(self.entries)
 
     def __getitem__(self, index: Any) -> Any:
-        return Latents(**self.cache.read(self.entries[index]))
+        clip, tensors = self.clips[index], self.shared.cache.read(self.entries[index])
+        if clip.stores_steps:
+            return stored_steps.read_steps(blank_sample(self.shared, clip), tensors, self.shared.geometry)
+        return Latents(**tensors)
 
 
 def clip_entries(blueprint: Blueprint, trainer: BasicTrainer, clips: Sequence[BaseClip], base: str) -> list[str]:
@@ -45,8 +50,14 @@ def clip_entries(blueprint: Blueprint, trainer: BasicTrainer, clips: Sequence[Ba
     changes_model = not all(spec.create().exact for spec in processors.specs())
     model = (base, blueprint.config.memory.quantize, processors.to_dict() if changes_model else None)
     keys = blueprint.shared.cache_keys
-    described = ((clip[1:4], clip.num_inference_steps, keys.text(clip.prompt, clip.references)) for clip in clips)
-    return [f"generated/{digest(model, (shape, steps), text)}" for shape, steps, text in described]
+
+    def entry(clip: BaseClip) -> str:
+        described = [model, (clip.shape, clip.num_inference_steps), keys.text(clip.prompt, clip.references)]
+        if clip.stores_steps:
+            described.append(("steps", blueprint.config.memory.int8_products, str(blueprint.dtype)))
+        return f"generated/{digest(*described)}"
+
+    return list(map(entry, clips))
 
 
 def base_record(blueprint: Blueprint) -> list[str | None]:
@@ -84,40 +95,58 @@ def known_entries(blueprint: Blueprint, trainer: BasicTrainer) -> list[str]:
 def generate_clips(blueprint: Blueprint, trainer: BasicTrainer, wanted: Sequence[BaseClip], base: str) -> CachedClips:
     """Generate the clips that the cache lacks, and return all of them. The replicas divide the work."""
     cache, processes = blueprint.shared.cache, blueprint.processes
+    entries = clip_entries(blueprint, trainer, wanted, base) if wanted else []
+    cached = CachedClips(blueprint.shared, wanted, entries)
     if not wanted:
-        return CachedClips(cache, [])
-    entries = clip_entries(blueprint, trainer, wanted, base)
+        return cached
     lacking = largest([entry not in cache for entry in entries])  # nodes may have caches of their own
     missing = [index for index, lacks in enumerate(lacking) if lacks]
     if not missing:
-        return CachedClips(cache, entries)
+        return cached
     run_on_all_ranks(lambda: cache.require_writable(len(missing), "Start the run once where the cache is writable."))
-    passes = sum(wanted[index].num_inference_steps - 1 for index in processes.share_of(missing))
+    passes = sum(wanted[index].passes for index in processes.share_of(missing))
     logger.info("The base generates %d clip(s) for trainer '%s', once.", len(missing), trainer.name)
     with counting_passes(trainer.transformer, "Generating clips", passes):
         for turn in in_rounds(processes, missing):  # so that finished work is kept
             clips = divide(processes, turn, lambda index: generate(trainer, wanted[index]))
             for index, clip in zip(turn, clips, strict=True):
-                if not (clip.video.isfinite().all() and clip.audio.isfinite().all()):
+                if not all(tensor.isfinite().all() for tensor in clip.values()):
                     raise DataError("The base generated values that are not finite. Check the transformer's files.")
                 if entries[index] not in cache:
-                    cache.write(entries[index], video=clip.video, audio=clip.audio)
+                    cache.write(entries[index], **clip)
     release_memory()
-    return CachedClips(cache, entries)
+    return cached
+
+
+def blank_sample(shared: SharedModules, clip: BaseClip) -> Sample:
+    """Describe a clip as a sample, whose latents are zeros."""
+    geometry, seed = shared.geometry, derive_seed(CLIP_SALT, clip.prompt)
+    grid = (side // geometry.spatial_ratio for side in (clip.height, clip.width))
+    video = torch.zeros(geometry.video_channels, geometry.latent_frames(clip.num_frames), *grid)
+    audio = torch.zeros(2, geometry.audio_channels, geometry.audio_latents(clip.num_frames))
+    text, conditions = shared.text(clip.prompt, clip.references), shared.conditions(clip.references)
+    return Sample("", clip.prompt, video, audio, text, True, seed, conditions=conditions)
 
 
 @torch.no_grad()
-def generate(trainer: BasicTrainer, clip: BaseClip) -> Latents:
-    """Sample one clip from the base, with all adapters off: a training adapter would take its guidance away."""
-    shared, transformer, options = trainer.shared_modules, trainer.transformer, clip._asdict()
-    seed = derive_seed(CLIP_SALT, clip.prompt)
+def generate(trainer: BasicTrainer, clip: BaseClip) -> dict[str, torch.Tensor]:
+    """Sample one clip from the base, with all adapters off, and return its entry for the cache.
+
+    A training adapter would take the base's guidance away.
+    """
+    shared, transformer, sample = (
+        trainer.shared_modules,
+        trainer.transformer,
+        blank_sample(trainer.shared_modules, clip),
+    )
     with (
-        own_randomness(shared.device, seed),
+        own_randomness(shared.device, sample.seed),
         transformer.activate(replace(trainer.cfg.attn_config, adapters=(), routing=None)),
         trainer.frozen_base(),
     ):
-        text, conditions = (
-            shared.text(options.pop("prompt"), clip.references),
-            shared.conditions(options.pop("references")),
-        )
-        return shared.sampler(transformer).denoise(text, seed=seed, conditions=conditions, **options)
+        sampler = shared.sampler(transformer)
+        if clip.stores_steps:
+            sample = replace(sample, blank=shared.text(BLANK, clip.references))
+            return stored_steps.sample_steps(sampler, sample, clip.num_inference_steps)
+        options: dict[str, Any] = {key: getattr(clip, key) for key in BaseClip._fields[1:5]}
+        return dict(vars(sampler.denoise(sample.text, seed=sample.seed, conditions=sample.conditions, **options)))

@@ -15,6 +15,7 @@ from h3core.engine.output.checkpoints import Checkpoint
 from h3core.engine.output.extra_state import pack_extra_state, restore_extra_state
 from h3core.engine.output.provenance import compare_provenance, provenance_of
 from h3core.engine.output.resuming import carry_over
+from h3core.engine.pace import Pace
 from h3core.engine.stages.base_clips import generate_clips, remember_model
 from h3core.engine.stages.loading import Assembly
 from h3core.engine.stages.measuring import start_measuring
@@ -33,11 +34,12 @@ def start_training(
     finished: bool = False,
     embedders: Mapping[str, FrameEmbedder] | None = None,
     base_warnings: Sequence[str] = (),
+    pace: Pace | None = None,
 ) -> Training:
     """Open the data, build the optimizers, resume from `checkpoint`, and begin the run's reporting.
 
     `finished` says that the folder has the last step's result already. `embedders` are the likeness models.
-    The report shows the `base_warnings`.
+    The report shows the `base_warnings`. `pace` has the time at which the run began.
     """
     provenance = provenance_of(assembly)
     if checkpoint and not finished:
@@ -56,7 +58,8 @@ def start_training(
     pack_extra_state(assembly.stateful_modules(), {})  # what cannot be saved shows now, not at the first checkpoint
 
     optimization = Optimization(blueprint, assembly.placement.optimizer_on_host)
-    training = Training(assembly, optimization, provenance, LiveReport(assembly.config, protections, base_warnings))
+    live_report = LiveReport(pace or Pace(assembly.config), protections, base_warnings)
+    training = Training(assembly, optimization, provenance, live_report)
     if checkpoint:
         resume(training, checkpoint)
     if training.writes:

@@ -17,7 +17,7 @@ from h3core.engine.planning.sizes import Known, SampleSize, sample_sizes
 from h3core.engine.planning.time.cards import Rates, Speed
 from h3core.engine.planning.time.estimate import ASSUMED_FILES
 from h3core.engine.planning.time.run import count_samples
-from h3core.engine.planning.workload import Tracer
+from h3core.engine.planning.tracer import Tracer
 from h3core.engine.stages.blueprint import Blueprint
 from h3core.files import digest, read_json, write_json
 from h3core.reporting.side_files import SideFiles

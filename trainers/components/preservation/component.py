@@ -23,8 +23,10 @@ from h3core.trainers.components import (
     Prompt,
     Protection,
     StepNeeds,
+    StoredSampling,
     check_other_prompts,
     derive_seed,
+    optional_resolution,
     spread,
     trigger_pattern,
 )
@@ -36,6 +38,7 @@ MOST_CLASS_CAPTIONS = 16  # where each costs a generated clip
 MOST_REFERENCES = 8  # sets of them; each needs its own blank prompt
 # The guidance gap is a prediction's distance from the blank prompt's, so every third sample preserves that prompt.
 BLANK_INTERVAL = 3
+STORED_STEP = "stored step"  # the column in which a swapped sample carries it
 
 
 @dataclass
@@ -60,6 +63,17 @@ class Preservation(Component):
     num_inference_steps: int | None = setting(
         None, "The sampling steps with which those clips are generated. Default: 12.", least=2, most=10_000
     )
+    targets: Literal["predicted", "stored"] = setting(
+        "predicted",
+        "Let the base predict each sample's target, or train on the steps and predictions that were stored when it "
+        "generated the clips. That saves a pass for each sample.",
+    )
+    resolution: Any = setting(
+        None, "The size of the generated clips. Default: that of most training clips.", parse=optional_resolution
+    )
+    num_frames: int | None = setting(
+        None, "The frames of the generated clips; 1 makes stills. Default: those of most training clips.", least=1
+    )
 
     stage = "sample"
 
@@ -67,6 +81,8 @@ class Preservation(Component):
         if self.builtin_prompts is None:
             self.builtin_prompts = not (self.prompts or self.class_word)
         self.changes_examples = self.share > 0
+        with under("resolution"):
+            self.resolution = optional_resolution(self.resolution)
         self.preserved: list[str] = []  # all the prompts
         self.references: list[tuple[Any, ...]] = [()]  # in ref2va, the prompts take these in turn
         self.to_generate: tuple[BaseClip, ...] = ()
@@ -77,7 +93,8 @@ class Preservation(Component):
             return StepNeeds()
         blanks = [Prompt(BLANK, references) for references in self.references]
         prompts, clips = (*blanks, *map(self.prompt, range(len(self.preserved)))), self.to_generate
-        return StepNeeds(no_grad_passes=self.share, base=True, swapped_share=self.share, prompts=prompts, clips=clips)
+        passes = self.share * (self.targets == "predicted")
+        return StepNeeds(no_grad_passes=passes, base=True, swapped_share=self.share, prompts=prompts, clips=clips)
 
     @property
     def protection(self) -> Protection:
@@ -96,17 +113,28 @@ class Preservation(Component):
         if not (self.prompts or self.class_word or self.builtin_prompts):
             problem = "is false, which leaves no prompt to preserve. Give some prompts, or set the share to 0."
             raise ConfigError("builtin_prompts", problem)
-        if self.num_inference_steps and self.latents == "own":
-            raise ConfigError("num_inference_steps", "has no effect, since no clips are generated for `own` latents.")
+        given = {key: getattr(self, key) for key in ("num_inference_steps", "resolution", "num_frames")}
+        for key, value in (given | {"targets": self.targets == "stored"}).items():
+            if value and self.latents == "own":
+                raise ConfigError(key, "has no effect, since no clips are generated for `own` latents.")
 
     def setup(self, trainer: BasicTrainer, trainers: Sequence[BasicTrainer]) -> None:
         self.trainer, cfg = trainer, trainer.cfg
+        if self.resolution or self.num_frames:
+            self.check_size(trainer)
         own = set(cfg.attn_config.adapters or ())
         sharing = [other.cfg for other in trainers if not own or own & set(other.cfg.attn_config.adapters or ())]
         # A prompt with the trigger word of a trainer of the same weights would train that word back to the base.
         self.triggers = [trigger_pattern(other.trigger_word) for other in (cfg, *sharing) if other.trigger_word]
         unread_captions = [f"{cfg.trigger_word} {number}" for number in range(MOST_CLASS_CAPTIONS)]
         self.choose_prompts(unread_captions, (cfg.num_frames, *cfg.resolution))
+
+    def check_size(self, trainer: BasicTrainer) -> None:
+        try:
+            trainer.shared_modules.geometry.check_sizes(self)
+        except ConfigError as error:
+            key = self.key if self.key == "objectives" else f"preservation_{error.key}"
+            raise ConfigError(key, f"the preserved clips' {error.key} {error.problem}") from None
 
     def select_data(self, survey: Survey) -> Survey:
         if not self.share:
@@ -152,7 +180,9 @@ class Preservation(Component):
         self.preserved = list(dict.fromkeys(chosen))
         if self.latents == "generated":
             prompts, steps = map(self.prompt, range(len(self.preserved))), self.num_inference_steps or 12
-            self.to_generate = tuple(BaseClip(text, *shape, steps, references) for text, references in prompts)
+            height, width = self.resolution or shape[1:]
+            shape, stores = (self.num_frames or shape[0], height, width), self.targets == "stored"
+            self.to_generate = tuple(BaseClip(text, *shape, steps, references, stores) for text, references in prompts)
         return clashing
 
     def start(self, clips: Sequence[Latents]) -> None:
@@ -168,13 +198,20 @@ class Preservation(Component):
         if not self.clips:
             return sample
         clip = self.clips[order[place]]
+        if isinstance(clip, StoredSampling):
+            step = random.Random(sample.seed).choice(clip.blank_steps if text == BLANK else clip.steps)
+            sample = replace(sample, columns=sample.columns | {STORED_STEP: step})
         return replace(sample, file="a clip that the base generated", video=clip.video, audio=clip.audio)
 
     def __call__(self, noised: Example, consult: Consult) -> Example:
-        base = consult(noised, base=True, wanted=noised.sample.swapped) if self.share else None
-        if base is None:
+        predicts = self.share and self.targets == "predicted"
+        if step := noised.sample.columns.get(STORED_STEP):
+            noised = step._replace(sample=noised.sample)
+        elif predicts and (base := consult(noised, base=True, wanted=noised.sample.swapped)):
+            noised = noised._replace(video=noised.video.toward(base[0]), audio=noised.audio.toward(base[1]))
+        else:
             return noised
         return noised._replace(  # both streams, even one that the trainer does not learn
-            video=replace(noised.video.toward(base[0]), weight=self.weight, name="preservation_video_loss"),
-            audio=replace(noised.audio.toward(base[1]), weight=self.weight, name="preservation_audio_loss"),
+            video=replace(noised.video, weight=self.weight, name="preservation_video_loss"),
+            audio=replace(noised.audio, weight=self.weight, name="preservation_audio_loss"),
         )

@@ -30,6 +30,9 @@ class PreservationConfig(ComponentKeys, ReleasedPreservationMembers):
     preservation_builtin_prompts: bool | None = unset("builtin_prompts")
     preservation_latents: Literal["generated", "own"] | None = unset("latents")
     preservation_num_inference_steps: int | None = unset("num_inference_steps")
+    preservation_targets: Literal["predicted", "stored"] | None = unset("targets")
+    preservation_resolution: tuple[int, int] | None = unset("resolution")
+    preservation_num_frames: int | None = unset("num_frames")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,8 +9,9 @@ import diffusers
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from h3core.engine.planning.costs.fake import RememberedShapes
 from h3core.engine.planning.demand import total
-from h3core.engine.planning.sizes import SampleSize
+from h3core.engine.planning.sizes import SampleSize, Shape
 from h3core.weights.pretrained import Pretrained
 
 DECODING_COPIES = 4  # of the float32 video, at once, in the stock decoding step
@@ -27,7 +28,7 @@ class VaeCosts:
 
 def vae_costs(model: Pretrained, dtype: torch.dtype) -> VaeCosts:
     geometry = model.geometry
-    with torch.device("meta"), warnings.catch_warnings(action="ignore", category=FutureWarning):
+    with torch.device("meta"), RememberedShapes(), warnings.catch_warnings(action="ignore", category=FutureWarning):
         video = diffusers.AutoencoderKLMiniMaxH3.from_config(model.config("vae") or {})
         audio = diffusers.AutoencoderKLMiniMaxH3Audio.from_config(model.config("audio_vae") or {})
         pixels = torch.empty(1, 3, geometry.frames_per_chunk, 4 * geometry.spatial_ratio, 4 * geometry.spatial_ratio)
@@ -56,6 +57,6 @@ def decoding_flops(costs: VaeCosts, size: SampleSize) -> float:
     return TILE_OVERLAP * costs.decoding_flops_a_pixel * decoded_pixels(size)
 
 
-def encoding_flops(costs: VaeCosts, size: SampleSize) -> float:
-    frames, height, width = size.shape
+def encoding_flops(costs: VaeCosts, shape: Shape) -> float:
+    frames, height, width = shape
     return TILE_OVERLAP * costs.encoding_flops_a_pixel * frames * height * width

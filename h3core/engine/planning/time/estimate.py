@@ -26,6 +26,7 @@ class RunTime:
     step_seconds: tuple[float, float]
     hours: tuple[Hours, Hours] | None  # None for a job without a config, which has no length
     counted: bool = True  # whether every dataset's size is known
+    most_hours: float | None = None  # the run's `max_train_hours`
 
     @property
     def validation_share(self) -> float:
@@ -59,6 +60,8 @@ class RunTime:
             lines.append(f"  {span(sum(fast), sum(slow))} hours in all: {parts}{assumed}")
             if slow.generation:
                 lines[-1] += f", {span(fast.generation, slow.generation)} generating clips"
+            if self.most_hours and sum(slow) > self.most_hours:
+                lines.append(f"  max_train_hours ends it after {self.most_hours:g}, with fewer steps if necessary")
         return "\n".join(lines)
 
 

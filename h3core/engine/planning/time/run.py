@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import os
+from dataclasses import replace
 from functools import partial
 
 from h3core.custom_modules.memory.recompute import BlockPlan
+from h3core.data.items import forms_by_clip
 from h3core.data.sources.listing import list_contents
 from h3core.engine.planning.costs import vaes
 from h3core.engine.planning.plan import Plan
 from h3core.engine.planning.planner import Problem
-from h3core.engine.planning.sizes import SampleSize
+from h3core.engine.planning.sizes import SampleSize, Shape, full_shape, shapes_by_config, swapped_size
 from h3core.engine.planning.time.cards import GIGA, Rates, Speed
 from h3core.engine.planning.time.estimate import ASSUMED_FILES, Hours, RunTime
 from h3core.engine.planning.time.step import call_seconds
@@ -41,22 +44,35 @@ def run_time(problem: Problem, plan: Plan, speed: Speed, encoded: bool) -> RunTi
             validation += validation_seconds(problem, plan, trainer, workload, count, rates)
             passes = sum(clips.passes for clips in plan.generations if clips.trainer == trainer.name)
             if passes:
-                generation += passes * forward_seconds(problem, plan, workload, workload.size, rates)
+                size = swapped_size(trainer, workload.size.text_rows) or workload.size
+                generation += passes * forward_seconds(problem, plan, workload, size, rates)
             if trainer.uses_cache and not encoded:
-                encoding += count * FLOAT32_SLOWDOWN * vaes.encoding_flops(problem.vae, workload.size) / rates.flops
+                flops = sum(n * vaes.encoding_flops(problem.vae, shape) for shape, n in to_encode(trainer, count))
+                encoding += FLOAT32_SLOWDOWN * flops / rates.flops
         training = blueprint.config.max_train_steps * plan.step_seconds(rates)
         return Hours(training / HOUR, validation / HOUR, encoding / HOUR, generation / HOUR)
 
     hours = (hours_at(speed.fastest), hours_at(speed.slowest))
     step_seconds = (plan.step_seconds(speed.fastest), plan.step_seconds(speed.slowest))
-    return RunTime(speed, step_seconds, hours, counted=encoded or all(counts.values()))
+    return RunTime(speed, step_seconds, hours, encoded or all(counts.values()), blueprint.config.max_train_hours)
+
+
+def to_encode(trainer: BasicTrainer, count: int) -> list[tuple[Shape, float]]:
+    """List the shapes that the video VAE encodes, each with its number of items. `count` is the number of files."""
+    if trainer.survey.train:
+        return [(item.cut.shape, 1) for item in (*trainer.survey.train, *trainer.survey.held_out)]
+    held_out = round(trainer.cfg.holdout_fraction * count)
+    files: dict[Shape, float] = {}
+    for shape, is_late, _ in shapes_by_config(trainer):  # the late ones come last
+        files.setdefault(shape, min(count - held_out, (is_late and trainer.cfg.late_clips) or count))
+    return [*files.items(), (full_shape(trainer), held_out)]
 
 
 def count_samples(trainer: BasicTrainer) -> int | None:
     """Count the scanned items, or else the files that a local dataset lists. Nothing is decoded."""
     cfg, shared = trainer.cfg, trainer.shared_modules
     if trainer.survey.train:
-        return len(trainer.survey.train) + len(trainer.survey.held_out)
+        return len(forms_by_clip(trainer.survey.train)) + len(trainer.survey.held_out)
     if not (trainer.uses_cache and os.path.exists(cfg.dataset_name)):
         return None
     try:
@@ -81,10 +97,7 @@ def validation_seconds(
     seconds = 0.0
     if workload.validation_size and problem.vae:
         prompts = len(cfg.validation_prompts) + (getattr(cfg, "validation_held_out", 0) or trainer.validates_with_data)
-        request = {
-            "num_inference_steps": cfg.validation_num_inference_steps,
-            "guidance_scales": cfg.validation_guidance_scales,
-        }
+        request = cfg.validation_schedule() | {"guidance_scales": cfg.validation_guidance_scales}
         decoding = len(cfg.validation_guidance_scales) * vaes.decoding_flops(problem.vae, workload.validation_size)
         one = passes_for(request) * forward(workload.validation_size) + decoding / rates.flops
         seconds += prompts * len(cfg.validation_seeds) * one
@@ -92,5 +105,8 @@ def validation_seconds(
     measured = health_sample_count(cfg.health_samples, held_out, samples)
     if measured:
         leak = 0 if cfg.task == "ref2va" else len(cfg.health_prompts) or LEAK_PROMPTS
-        seconds += (measured * len(BANDS) * 2 + leak) * forward(workload.size)
+        size = workload.size
+        if cfg.mixes_sizes and held_out:  # which stay at the full size
+            size = max(size, replace(size, shape=full_shape(trainer)), key=lambda each: math.prod(each.shape))
+        seconds += (measured * len(BANDS) * 2 + leak) * forward(size)
     return seconds * (1 + -(-steps // cfg.validation_interval))

@@ -16,11 +16,16 @@ def compute_seconds(flops: float, int8_flops: float, rates: Rates) -> float:
     return (flops - int8_flops) / rates.flops + int8_flops / rates.int8_flops
 
 
+def visits(costs: StepCosts, index: int) -> float:
+    """Count the forward and backward passes that come to a block."""
+    return costs.passes * (2 if index >= costs.first_trained else 1) + costs.extra_passes
+
+
 def copied_bytes(costs: StepCosts, index: int, plan: BlockPlan, weights: int) -> float:
-    """Count one block's copies: streamed weights come in for each pass, and offloaded activations go out and back."""
+    """Count one block's copies: streamed weights come in for each pass unless held, and activations go out and back."""
     size = 0.0
     if plan.stream:
-        size += weights * (costs.passes * (2 if index >= costs.first_trained else 1) + costs.extra_passes)
+        size += weights * (1 if plan.hold else visits(costs, index))
     if plan.offload:
         size += 2 * costs.passes * costs.blocks[index][plan.keep].kept
     return size
@@ -40,6 +45,7 @@ def call_seconds(
         computing = seconds_of(costs.blocks[index][plan.keep]) + extra_a_block
         size = copied_bytes(costs, index, plan, movable[index])
         copying = (1 - pageable_share) * size / rates.bus_bytes
-        seconds += max(computing, copying) + INTERFERENCE * min(computing, copying)
+        hidden = min(copying, computing / visits(costs, index) if plan.hold else computing)  # one fetch, one pass
+        seconds += computing + copying - (1 - INTERFERENCE) * hidden
         seconds += pageable_share * size / PAGEABLE_BYTES
     return seconds
