@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
 from diffusers.modular_pipelines.minimax_h3 import decoders
@@ -35,6 +37,7 @@ __all__ = ["Given", "Latents", "Sampler", "SamplingStep", "decode_latents"]
 MIN_DECODABLE_FRAMES = 7  # latent frames
 CPU = torch.device("cpu")
 Phase = Literal["denoising", "inversion"]
+StepKind = Literal["euler", "renoise"]
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class SamplingStep:
         phase: `denoising` or `inversion`.
         index: the step's place in the whole schedule, from 0 at pure noise. Inversion counts down, and its step has
             the index and the times of the denoising step that will undo it.
-        count: the steps of the whole schedule, which is `num_inference_steps - 1`.
+        count: the steps of the whole schedule, which is `num_inference_steps - 1`, or the number of `levels`.
         blank: True in true guidance's second pass, whose prompt is blank and so has fewer rows.
         iteration: which of an inversion step's `passes` this is, from 0. The last is the nearest to denoising's.
     """
@@ -90,6 +93,54 @@ def steps_for(strength: float, steps: int) -> int:
     return max(1, round(strength * steps))
 
 
+def problem_with_levels(levels: Sequence[float]) -> str | None:
+    """Say what is wrong with a list of base noise levels, if anything."""
+    if len(levels) == 0 or levels[0] != 1:
+        return "must start at 1, which is pure noise, as in [1, 0.75, 0.5, 0.25]."
+    if levels[-1] == 0:
+        return "must not end with 0, because no pass is made there. Leave the 0 out."
+    if not all(higher > lower for higher, lower in itertools.pairwise([*levels, 0])):
+        return f"must fall from each level to the next and stay above 0, got {list(levels)}."
+    return None
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The noise levels of one sample, and how it moves between them. None leaves a choice to the schedulers."""
+
+    num_inference_steps: int | None
+    video_shift: float | None = None
+    audio_shift: float | None = None
+    levels: Sequence[float] | None = None
+    step_kind: StepKind | None = None
+
+    def __post_init__(self) -> None:
+        if self.levels is None and self.num_inference_steps is None:
+            raise ValueError("Give `num_inference_steps` or `levels`.")
+        if self.levels is not None:
+            if problem := problem_with_levels(self.levels):
+                raise ValueError(f"`levels` {problem}")
+            if self.num_inference_steps not in (None, steps := len(self.levels) + 1):
+                raise ValueError(f"With these `levels`, `num_inference_steps` must be {steps} or be left out.")
+        if not all(shift is None or 0 < shift < math.inf for shift in (self.video_shift, self.audio_shift)):
+            raise ValueError("`video_shift` and `audio_shift` must be finite and above 0.")
+        if self.step_kind not in (None, *get_args(StepKind)):
+            raise ValueError(f"`step_kind` must be 'euler' or 'renoise', got {self.step_kind!r}.")
+
+    def schedulers(self, usual: tuple[Any, Any]) -> tuple[Any, Any]:
+        """Return the video's and the audio's scheduler. The usual ones stay as they are, since training reads them."""
+        if all(choice is None for choice in (self.video_shift, self.audio_shift, self.levels, self.step_kind)):
+            return usual
+        options: dict[str, Any] = {"shift_provided_sigmas": True}
+        if self.step_kind:
+            options |= {"stochastic_sampling": self.step_kind == "renoise", "euler_update_form": "blend"}
+        video, audio = (
+            type(own).from_config(own.config, shift=shift or own.shift, **options)
+            for own, shift in zip(usual, (self.video_shift, self.audio_shift), strict=True)
+        )
+        return video, audio
+
+
 class Sampler:
     """Makes latents with a transformer and the two schedulers. A trainer gets one from `shared_modules.sampler`.
 
@@ -116,7 +167,7 @@ class Sampler:
         height: int,
         width: int,
         num_frames: int,
-        num_inference_steps: int,
+        num_inference_steps: int | None = None,
         guidance_scale: float = 1.0,
         blank: Text | None = None,
         conditions: Sequence[AnyCondition] = (),
@@ -125,34 +176,48 @@ class Sampler:
         callback: StepCallback | None = None,
         guides: Sequence[Guide] = (),
         given: Given | None = None,
+        video_shift: float | None = None,
+        audio_shift: float | None = None,
+        levels: Sequence[float] | None = None,
+        step_kind: StepKind | None = None,
     ) -> Latents:
         """Sample latents from noise, or from the `start` that `invert` gave for the same `strength`.
 
         A `guidance_scale` above 1 needs the `blank` prompt. `callback(step, latents)` runs after each step, and
         any latents that it returns replace those reached. `guides` and `given` work as they do in ComfyUI.
+
+        The last four arguments are for few-step LoRAs. The shifts replace the schedulers' own. `levels` has the base
+        noise level of each step, from 1 down and without the final 0, in place of `num_inference_steps`. With the
+        `step_kind` "renoise", each step adds fresh noise to the predicted clean latents. The usual kind is "euler".
         """
         if guidance_scale != 1 and blank is None:
             raise ValueError("A guidance_scale above 1 needs the `blank` prompt.")
         geometry, sides = self.geometry, (side // self.geometry.spatial_ratio for side in (height, width))
         shapes = (geometry.latent_frames(num_frames), *sides), geometry.audio_latents(num_frames)
-        example = self._first_example(start, text, seed, in_row_order([*conditions, *guides]), shapes)
+        generator = seeded(seed)
+        example = self._first_example(start, text, generator, in_row_order([*conditions, *guides]), shapes)
         if given and (given.video.shape, given.audio.shape) != (example.sample.video.shape, example.sample.audio.shape):
             raise ValueError(f"The given latents are not those of {num_frames} frames at {height}x{width}.")
         if given and strength != 1:
             raise ValueError("Given rows need a strength of 1.")
-        parts, noise = GivenStream.both(given, geometry.patch_size, CPU) if given else [], example
-        for step in self._steps("denoising", num_inference_steps, strength):
-            shown = example = self._at(example, step)
-            if given:
-                video, audio = map(GivenStream.show, parts, streams_of(example), (noise.video.rows, noise.audio.rows))
-                shown = example._replace(video=video, audio=audio)
-            velocities = self._predict(shown, step)
-            if guidance_scale != 1:
-                unprompted = self._predict(shown, replace(step, blank=True), blank)
-                velocities = [a.lerp(b, guidance_scale) for a, b in zip(unprompted, velocities, strict=True)]
-            if given:
-                velocities = list(map(GivenStream.velocity, parts, streams_of(example), streams_of(shown), velocities))
-            example = self._after_callback(self._stepped(example, step, velocities), step, callback)
+        parts = GivenStream.both(given, geometry.patch_size, CPU) if given else []
+        noise = example.video.rows, example.audio.rows
+        schedule = Schedule(num_inference_steps, video_shift, audio_shift, levels, step_kind)
+        with self._following(schedule):
+            for step in self._steps("denoising", schedule, strength):
+                shown = example = self._at(example, step, levels)
+                if given:
+                    video, audio = map(GivenStream.show, parts, streams_of(example), noise)
+                    shown = example._replace(video=video, audio=audio)
+                velocities = self._predict(shown, step)
+                if guidance_scale != 1:
+                    unprompted = self._predict(shown, replace(step, blank=True), blank)
+                    velocities = [a.lerp(b, guidance_scale) for a, b in zip(unprompted, velocities, strict=True)]
+                if given:
+                    streams = streams_of(example), streams_of(shown)
+                    velocities = list(map(GivenStream.velocity, parts, *streams, velocities))
+                example = self._stepped(example, step, velocities, generator if step_kind == "renoise" else None)
+                example = self._after_callback(example, step, callback)
         return self._latents(example)
 
     def denoise_like(self, sample: Sample, num_inference_steps: int) -> Latents:
@@ -167,12 +232,12 @@ class Sampler:
         velocities that were predicted for them. Each step is one pass without gradient, made when you ask for it.
         """
         shapes, device = (sample.video.shape[1:], sample.audio.shape[-1]), self.transformer.proj_in.weight.device
-        example = self._first_example(None, sample.text, sample.seed, sample.conditions, shapes)
+        example = self._first_example(None, sample.text, seeded(sample.seed), sample.conditions, shapes)
         example = with_rows(
             example._replace(sample=sample), *(stream.rows.to(device) for stream in streams_of(example))
         )
         own = Sampler(self.transformer, *copy.deepcopy(self.schedulers), self.geometry, self.decode)  # they have state
-        for step in own._steps("denoising", num_inference_steps, 1.0):
+        for step in own._steps("denoising", Schedule(num_inference_steps), 1.0):
             example = own._at(example, step)
             with torch.no_grad():
                 video, audio = own._predict(example, step)
@@ -189,40 +254,62 @@ class Sampler:
         text: Text,
         *,
         seed: int,
-        num_inference_steps: int,
+        num_inference_steps: int | None = None,
         strength: float,
         passes: int,
         conditions: Sequence[AnyCondition] = (),
         callback: StepCallback | None = None,
+        video_shift: float | None = None,
+        audio_shift: float | None = None,
+        levels: Sequence[float] | None = None,
     ) -> Latents:
         """Take clean latents toward noise by retracing the last steps of `denoise`, a share `strength` of them.
 
-        Each step used the velocity at its noisier end, which `passes` iterations find. `callback` is as in `denoise`.
+        Each step used the velocity at its noisier end, which `passes` iterations find. `callback`, the shifts and
+        `levels` are as in `denoise`. Only Euler steps can be retraced.
         """
-        example = self._first_example(clean, text, seed, conditions)
-        for step in reversed(self._steps("inversion", num_inference_steps, strength)):
-            example, rows = self._at(example, step), (example.video.rows, example.audio.rows)
-            sizes = [scheduler.sigmas[step.index] - scheduler.sigmas[step.index + 1] for scheduler in self.schedulers]
-            for iteration in range(passes):
-                velocities = self._predict(example, replace(step, iteration=iteration))
-                example = with_rows(example, *(x - h * v for x, h, v in zip(rows, sizes, velocities, strict=True)))
-            example = self._after_callback(example, step, callback)
+        example = self._first_example(clean, text, seeded(seed), conditions)
+        schedule = Schedule(num_inference_steps, video_shift, audio_shift, levels)
+        with self._following(schedule):
+            for step in reversed(self._steps("inversion", schedule, strength)):
+                example, rows = self._at(example, step, levels), (example.video.rows, example.audio.rows)
+                sizes = [own.sigmas[step.index] - own.sigmas[step.index + 1] for own in self.schedulers]
+                for iteration in range(passes):
+                    velocities = self._predict(example, replace(step, iteration=iteration))
+                    example = with_rows(example, *(x - h * v for x, h, v in zip(rows, sizes, velocities, strict=True)))
+                example = self._after_callback(example, step, callback)
         return self._latents(example)
 
-    def _steps(self, phase: Phase, num_inference_steps: int, strength: float) -> list[SamplingStep]:
+    @contextmanager
+    def _following(self, schedule: Schedule) -> Iterator[None]:
+        usual, self.schedulers = self.schedulers, schedule.schedulers(self.schedulers)
+        try:
+            yield
+        finally:
+            self.schedulers = usual
+
+    def _steps(self, phase: Phase, schedule: Schedule, strength: float) -> list[SamplingStep]:
         for scheduler in self.schedulers:
-            scheduler.set_timesteps(num_inference_steps)
+            if schedule.levels is None:
+                scheduler.set_timesteps(schedule.num_inference_steps)
+            else:
+                scheduler.set_timesteps(sigmas=[*schedule.levels, 0.0])
         count = len(self.schedulers[0].timesteps)
         return [SamplingStep(phase, index, count) for index in range(count)[-steps_for(strength, count) :]]
 
     def _first_example(
-        self, start: Latents | None, text: Text, seed: int, conditions: Sequence[AnyCondition], shapes: Any = None
+        self,
+        start: Latents | None,
+        text: Text,
+        generator: torch.Generator,
+        conditions: Sequence[AnyCondition],
+        shapes: Any = None,
     ) -> Example:
         """Make an example of `start`, or of noise. Nothing clean is known, so its sample and its targets are zeros.
 
         `shapes` are the noise's latent (frames, height, width), and its number of audio latents.
         """
-        geometry, generator = self.geometry, torch.Generator().manual_seed(seed)
+        geometry, seed = self.geometry, generator.initial_seed()
         given = condition_rows(conditions, geometry.patch_size, generator)  # the stock pipeline draws these first
         if start is None:
             noise = torch.randn(geometry.video_channels, *shapes[0], generator=generator)
@@ -234,10 +321,11 @@ class Sampler:
         video, audio = (Noised(rows, torch.zeros_like(rows), 0.0, weight=0.0) for rows in self._rows(start))
         return Example(sample, video, audio, 1.0, given)
 
-    def _at(self, example: Example, step: SamplingStep) -> Example:
+    def _at(self, example: Example, step: SamplingStep, levels: Sequence[float] | None = None) -> Example:
         video_time, audio_time = (float(scheduler.timesteps[step.index]) for scheduler in self.schedulers)
         video, audio = replace(example.video, time=video_time), replace(example.audio, time=audio_time)
-        return example._replace(video=video, audio=audio, level=1 - step.index / step.count)
+        level = 1 - step.index / step.count if levels is None else levels[step.index]
+        return example._replace(video=video, audio=audio, level=level)
 
     def _predict(self, example: Example, step: SamplingStep, text: Text | None = None) -> list[torch.Tensor]:
         """Predict the video's and the audio's velocities as (rows, channels), on the device of its rows."""
@@ -249,9 +337,18 @@ class Sampler:
                 velocities = predict_plainly(self.transformer, self.geometry, example, text)
         return [velocity[0].float().to(example.video.rows.device) for velocity in velocities]
 
-    def _stepped(self, example: Example, step: SamplingStep, velocities: Sequence[torch.Tensor]) -> Example:
+    def _stepped(
+        self,
+        example: Example,
+        step: SamplingStep,
+        velocities: Sequence[torch.Tensor],
+        generator: torch.Generator | None = None,
+    ) -> Example:
+        """Take one step. A re-noising step draws from `generator`, first for the video and then for the audio."""
         parts = zip(self.schedulers, velocities, streams_of(example), strict=True)
-        return with_rows(example, *(own.step(v, own.timesteps[step.index], x.rows).prev_sample for own, v, x in parts))
+        options = {"generator": generator} if generator else {}
+        stepped = (own.step(v, own.timesteps[step.index], x.rows, **options).prev_sample for own, v, x in parts)
+        return with_rows(example, *stepped)
 
     def _after_callback(self, example: Example, step: SamplingStep, callback: StepCallback | None) -> Example:
         changed = callback(step, self._latents(example)) if callback else None
@@ -273,6 +370,10 @@ class Sampler:
 
 def predict_plainly(transformer: Any, geometry: Geometry, example: Example, text: Text | None = None) -> Prediction:
     return example.predict(transformer, example.pack(geometry.patch_size, transformer.proj_in.weight.device, text))
+
+
+def seeded(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(seed)
 
 
 def streams_of(example: Example) -> tuple[Noised, Noised]:

@@ -180,7 +180,8 @@ class AudioVideoTrainer(BasicTrainer):
             titles.append(f"source {source.file}: {source.caption}")
             clips.append(pipeline.decode(Latents(source.video, source.audio)))
             notes.append(f"edited at strength {edit.strength:g}")
-            kwargs |= start_of_edit(pipeline, edit, source, kwargs["seed"], kwargs["num_inference_steps"])
+            schedule = {key: kwargs[key] for key in ("video_shift", "audio_shift", "levels") if key in kwargs}
+            kwargs |= start_of_edit(pipeline, edit, source, kwargs["seed"], kwargs["num_inference_steps"], **schedule)
         if kwargs.get("guides") or kwargs.get("given"):
             shape = kwargs["num_frames"], kwargs["height"], kwargs["width"]
             titles.append(f"source, as the model is given it: {kwargs['prompt']}")
@@ -193,9 +194,11 @@ class AudioVideoTrainer(BasicTrainer):
         return titles, clips
 
 
-def start_of_edit(pipeline: Sampler, edit: Edit, source: Sample, seed: int, steps: int) -> dict[str, Any]:
-    """The arguments with which `denoise` resamples the clip."""
+def start_of_edit(
+    pipeline: Sampler, edit: Edit, source: Sample, seed: int, steps: int, **schedule: Any
+) -> dict[str, Any]:
+    """The arguments with which `denoise` resamples the clip. `schedule` has the shifts and levels that it will use."""
     options: dict[str, Any] = {"strength": edit.strength, "passes": edit.passes, "conditions": source.conditions}
     clean = Latents(source.video, source.audio)
-    start = pipeline.invert(clean, source.text, seed=seed, num_inference_steps=steps, **options)
+    start = pipeline.invert(clean, source.text, seed=seed, num_inference_steps=steps, **options, **schedule)
     return {"start": start, "strength": edit.strength, "num_frames": edit.item.cut.num_frames}

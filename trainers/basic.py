@@ -145,7 +145,7 @@ class BasicTrainer(ReleasedTrainer):
 
     @abstractmethod
     def pipeline_forward(self, pipeline: Any, **kwargs: Any) -> Clip:
-        """Sample one clip, given prompt, seed, guidance_scale, height, width, num_frames and num_inference_steps."""
+        """Sample one clip, given prompt, seed, guidance_scale, height, width, num_frames and `validation_schedule`."""
 
     @abstractmethod
     def batched_validation_forward(self, pipeline: Any, **kwargs: Any) -> tuple[list[str], list[Clip]]:
@@ -343,7 +343,7 @@ class BasicTrainer(ReleasedTrainer):
             "num_frames": num_frames,
             "height": height,
             "width": width,
-            "num_inference_steps": self.cfg.validation_num_inference_steps,
+            **self.cfg.validation_schedule(),
             "guidance_scales": self.cfg.validation_guidance_scales,
         }
         return [{"seed": seed, **shared} for seed in self.cfg.validation_seeds]

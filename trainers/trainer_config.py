@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from h3core.config.schema import REQUIRED, setting, under
@@ -12,10 +12,13 @@ from h3core.custom_modules import AttnConfig
 from h3core.data.scan.prompts import ValidationPrompt, read_prompts
 from h3core.errors import ConfigError
 from h3core.geometry import Geometry, parse_resolution
+from h3core.sampling import StepKind, problem_with_levels
 from h3core.trainers.components.base import check_other_prompts
 from h3core.trainers.components.config import ObjectiveSpec
 from h3core.trainers.components.registry import BuiltInKeys, read_objectives
 from h3core.trainers.optimizer_config import OptimizerConfig
+
+SCHEDULE_KEYS = ("video_shift", "audio_shift", "levels", "step_kind")  # in `validation`, and of `Sampler.denoise`
 
 
 def optional_resolution(value: Any) -> tuple[int, int] | None:
@@ -68,6 +71,18 @@ class TrainerConfig(BuiltInKeys):
     validation_num_inference_steps: int = setting(
         30, "The number of sampling steps. As in the stock pipeline, the final zero counts.", least=2, most=10_000
     )
+    validation_video_shift: float | None = setting(
+        None, "The shift of the video's noise levels in validation. Default: the base's, 12.", least=0.01, most=100
+    )
+    validation_audio_shift: float | None = setting(
+        None, "The shift of the audio's noise levels in validation. Default: the base's, 3.", least=0.01, most=100
+    )
+    validation_levels: list[float] | None = setting(
+        None, "The base noise level of each pass, from 1 down and without the final 0, in place of evenly spaced steps."
+    )
+    validation_step_kind: StepKind | None = setting(
+        None, "renoise adds fresh noise to the predicted clean latents in each step. Default: the base's, euler."
+    )
     validation_attn_config: AttnConfig | None = setting(
         None, "The attn_config for validation. Default: attn_config. Without `adapters`, it uses those of attn_config."
     )
@@ -108,6 +123,31 @@ class TrainerConfig(BuiltInKeys):
                     f"validation_prompts.{index}",
                     "`references` need task: ref2va, and in that task every prompt needs them.",
                 )
+        self._check_schedule()
+
+    def _check_schedule(self) -> None:
+        if self.validation_levels is not None:
+            if problem := problem_with_levels(self.validation_levels):
+                raise ConfigError("validation_levels", problem)
+            key, steps = "validation_num_inference_steps", self.validation_sampling_steps
+            default = next(field.default for field in fields(self) if field.name == key)
+            if self.validation_num_inference_steps not in (default, steps):
+                problem = f"does not fit the levels, which make {steps} steps with the final zero."
+                raise ConfigError(key, f"{problem} Remove it, or set it to {steps}.")
+        edits = any(isinstance(prompt, ValidationPrompt) and prompt.edit for prompt in self.validation_prompts)
+        if edits and self.validation_step_kind == "renoise":
+            problem = "a prompt with `edit` retraces the steps, and renoise steps cannot be retraced. Use euler."
+            raise ConfigError("validation_step_kind", problem)
+
+    @property
+    def validation_sampling_steps(self) -> int:
+        """The `num_inference_steps` of a validation sample, with or without levels. The final zero counts."""
+        return len(self.validation_levels) + 1 if self.validation_levels else self.validation_num_inference_steps
+
+    def validation_schedule(self) -> dict[str, Any]:
+        """Return the arguments of `Sampler.denoise` that choose the steps. Keys that are not set are left out."""
+        chosen = {key: value for key in SCHEDULE_KEYS if (value := getattr(self, f"validation_{key}")) is not None}
+        return {"num_inference_steps": self.validation_sampling_steps, **chosen}
 
     def resolve_beside(self, trainers: Sequence[TrainerConfig]) -> None:
         """Settle the keys whose defaults depend on the run's trainers. `load_config` calls it."""

@@ -145,6 +145,15 @@ def build_parser() -> argparse.ArgumentParser:
     sample.add_argument(
         "--lora", action="append", default=[], metavar="FILE", help="add a LoRA in any supported format"
     )
+    spacing = sample.add_mutually_exclusive_group()
+    spacing.add_argument("--passes", type=int, metavar="N", help="sample in N evenly spaced steps, one pass each")
+    levels = "the base noise level of each pass, from 1 down, as in 1,0.75,0.5,0.25"
+    spacing.add_argument("--levels", type=scales_argument, metavar="X,...", help=levels)
+    for stream in ("video", "audio"):
+        shift = f"the shift of the {stream}'s noise levels; default: validation's"
+        sample.add_argument(f"--{stream}-shift", type=float, metavar="X", help=shift)
+    kind = "renoise adds fresh noise to the predicted clean latents in each step; default: validation's"
+    sample.add_argument("--step-kind", choices=["euler", "renoise"], help=kind)
     sample.add_argument("--output", metavar="DIR", help="default: a new folder in the run's samples/")
 
     export = add("export", "Export an earlier step of a run, such as a checkpoint of a full fine-tune.", None)

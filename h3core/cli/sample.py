@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import json
 from typing import Any
 
 from h3core.engine.run import sample
 from h3core.errors import ConfigError
+from h3core.trainers.trainer_config import SCHEDULE_KEYS
 
 FILE_KEYS: tuple[str, ...] = ("first_frame", "last_frame", "references", "edit", "source_prompt", "strength")
 FILE_KEYS += ("guides", "extend", "extend_frames", "inpaint", "mask", "audio", "video")
@@ -29,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     print(
         *sample(
             source,
-            overrides,
+            [*schedule_overrides(args), *overrides],
             prompts=prompts,
             step=args.step,
             loras=loras,
@@ -40,6 +42,16 @@ def run(args: argparse.Namespace) -> int:
         sep="\n",
     )
     return 0
+
+
+def schedule_overrides(args: argparse.Namespace) -> list[str]:
+    """Turn the flags that choose the steps into overrides of every trainer's validation keys."""
+    keys = {key: value for key in SCHEDULE_KEYS if (value := getattr(args, key)) is not None}
+    if args.passes is not None and args.passes < 1:
+        raise ConfigError("--passes", f"must be at least 1, got {args.passes}.")
+    if passes := args.passes or len(args.levels or ()):  # either flag replaces both of the run's keys
+        keys |= {"num_inference_steps": passes + 1, "levels": args.levels}
+    return [f"trainers.*.validation_{key}={json.dumps(value)}" for key, value in keys.items()]
 
 
 def added_lora(path: str, strengths: dict[str, Any]) -> dict[str, Any]:

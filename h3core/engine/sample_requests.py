@@ -27,7 +27,7 @@ def settings_of(trainer: TrainerConfig) -> object:
         trainer.validation_num_frames or trainer.num_frames,
         trainer.validation_seeds,
         trainer.validation_guidance_scales,
-        trainer.validation_num_inference_steps,
+        trainer.validation_schedule(),
         trainer.guide_sound,
         trainer.reference_sizes,
         trainer.reference_image_short_edge,

@@ -128,7 +128,7 @@ def sample_requests(
 
 def passes_for(request: Mapping[str, Any]) -> int:
     """The transformer passes that the usual sampler makes for one validation request."""
-    steps = request.get("num_inference_steps", 2) - 1  # the count includes the final zero
+    steps = len(request.get("levels") or ()) or request.get("num_inference_steps", 2) - 1  # that counts the final zero
     passes_a_step = sum(1 if scale == 1 else 2 for scale in request.get("guidance_scales", [1]))
     edit = request.get("edit")
     if edit:
