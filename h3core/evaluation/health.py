@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+from h3core.custom_modules.lora.switching import FROZEN_PREFIX
 from h3core.custom_modules.parallel.agreement import divide
 from h3core.device import own_randomness
 from h3core.errors import CheckpointError
@@ -51,6 +52,17 @@ def counting_passes(transformer: torch.nn.Module, title: str, total: int) -> Ite
             yield
 
 
+def without_validation_adapters(trainer: BasicTrainer) -> AbstractContextManager[None]:
+    """Open a scope in which the frozen adapters that are only for validation, such as a few-step LoRA, are off."""
+    config = trainer.transformer.attn_config
+    frozen = {name for name in config.adapters or () if name.startswith(FROZEN_PREFIX)}
+    off = frozen and frozen - set(trainer.active_in["training"].adapters or ())
+    if not off:
+        return nullcontext()
+    kept = tuple(name for name in config.adapters or () if name not in off)
+    return trainer.transformer.activate(replace(config, adapters=kept))
+
+
 class Reading(NamedTuple):
     """What is measured on one sample at one noise band."""
 
@@ -77,13 +89,14 @@ class Health:
             return {}
         losses, now = defaultdict(list), Tensors()
         label = "held_out" if self.held_out else "training_data"
-        for reading in self.read_probes("Measuring health", base=False):
-            now |= reading.traces
-            for name, error in reading.errors.items():
-                losses[f"{label}_{name}"].append(error)
-                losses[f"{label}_{name}_{reading.band}"].append(error)
-        now |= self.read_leak(base=False)
-        self.baseline = self.baseline or self.find_baseline(now)
+        with without_validation_adapters(self.trainer):
+            for reading in self.read_probes("Measuring health", base=False):
+                now |= reading.traces
+                for name, error in reading.errors.items():
+                    losses[f"{label}_{name}"].append(error)
+                    losses[f"{label}_{name}_{reading.band}"].append(error)
+            now |= self.read_leak(base=False)
+            self.baseline = self.baseline or self.find_baseline(now)
         metrics = {name: fmean(errors) for name, errors in sorted(losses.items())}
         metrics |= compare(now, self.baseline) | prompt_leak(now, self.baseline)
         for warning in damage_warnings(self.trainer.log_name, self.trainer.global_step, metrics, self.protection):
