@@ -14,9 +14,11 @@ from diffusers import MiniMaxH3Transformer3DModel
 
 from h3core.errors import CheckpointError, ConfigError, suggest
 from h3core.files import atomic
-from h3core.weights import codes, native
-from h3core.weights.lora_dialects import Strength, check_fits, lora_file_in, read_lora
+from h3core.weights import codes, kinds, native
+from h3core.weights.differences import Update, is_difference
+from h3core.weights.lora_dialects import Strength, lora_file_in, read_lora, read_update
 from h3core.weights.lora_file import Lora, write_comfyui_lora, write_diffusers_lora
+from h3core.weights.projection import check_same_table, check_update
 from h3core.weights.shards import Shards, write_shards, write_tensors
 from h3core.weights.source import ROPE, TIME_TABLE, DiffusersSource, open_source
 
@@ -44,7 +46,7 @@ def convert(
     if destination.is_file() or (destination.is_dir() and any(destination.iterdir())):
         raise ConfigError("", f"{destination} exists already. Choose another destination.")
     file = lora_file_in(source)
-    is_lora = file is not None and any("lora" in name for name in Shards(file.parent, files=[file]))
+    is_lora = any("lora" in key or is_difference(key) for key in (Shards(file.parent, files=[file]) if file else ()))
     is_folder = to == "diffusers" and not is_lora
     if is_folder == (destination.suffix == ".safetensors"):
         form = "a folder" if is_folder else "a .safetensors file"
@@ -68,9 +70,7 @@ def convert(
     if odd := expected ^ model.meta_tensors.keys():
         raise CheckpointError(f"{source} is not a complete MiniMax H3 transformer: {min(odd)} is missing or unknown.")
     head_dim, strengths = stock.config.attention_head_dim, merge_strengths or [Strength()] * len(merge)
-    loras = [read_lora(path, lora_qkv, head_dim, own)[0] for path, own in zip(merge, strengths, strict=True)]
-    for path, lora in zip(merge, loras, strict=True):
-        check_fits(lora, {name.removesuffix(".weight"): form.shape for name, form in model.meta_tensors.items()}, path)
+    loras = [read_to_merge(path, model, lora_qkv, head_dim, own) for path, own in zip(merge, strengths, strict=True)]
     if not is_folder:
         write_single_file(destination, model, loras, stock)
         return
@@ -91,14 +91,24 @@ def check_names(lora: Lora, path: Path) -> None:
             raise CheckpointError(f"{path} adapts {name}, which H3 does not have. {suggest(first, layers)}")
 
 
-def merged(model: DiffusersSource, loras: Sequence[Lora], name: str) -> torch.Tensor:
-    weight, layer = model.weight(name), name.removesuffix(".weight")
-    for pair in (lora[layer] for lora in loras if layer in lora):
-        weight = torch.addmm(weight.float(), pair.up, pair.down, alpha=pair.scale)
+def read_to_merge(
+    path: Path, model: DiffusersSource, qkv: native.Qkv | None, head_dim: int, strength: Strength
+) -> Update:
+    update, about = read_update(path, qkv, head_dim, strength)
+    check_update(update, {name: form.shape for name, form in model.meta_tensors.items()}, path)
+    if model.time_table is not None:
+        check_same_table(update, about, path, kinds.partition_named(model.path.name))
+    return update
+
+
+def merged(model: DiffusersSource, loras: Sequence[Update], name: str) -> torch.Tensor:
+    weight = model.weight(name)
+    for update in loras:
+        weight = update.added_to(name, weight)
     return weight
 
 
-def write_single_file(path: Path, model: DiffusersSource, loras: Sequence[Lora], stock: Any) -> None:
+def write_single_file(path: Path, model: DiffusersSource, loras: Sequence[Update], stock: Any) -> None:
     """Write a ComfyUI file. Layers stay quantised, unless a LoRA changes them: rounding would lose most of it."""
     meta_tensors: dict[str, torch.Tensor] = {}
     loaders: dict[str, Callable[[], torch.Tensor]] = {}
@@ -112,10 +122,11 @@ def write_single_file(path: Path, model: DiffusersSource, loras: Sequence[Lora],
     def joined_codes(key: str, dtype: torch.dtype) -> torch.Tensor:
         return joined(key, lambda name: model.codes(name)[0]).view(dtype)
 
+    changed = {name for own in loras for name in (*own.differences, *(f"{layer}.weight" for layer in own.lora))}
     widened = 0
     for key, names in native.by_native_name(model.meta_tensors).items():
         form, coding = joined(key, model.meta_tensors.__getitem__), model.codings.get(names[0])
-        if coding is None or any(name.removesuffix(".weight") in lora for name in names for lora in loras):
+        if coding is None or changed.intersection(names):
             add(key, form, partial(joined, key, partial(merged, model, loras)))
             widened += coding is not None
         else:

@@ -46,7 +46,7 @@ def identify(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -
     def has(pattern: str) -> bool:
         return any(re.search(pattern, name) for name in tensors)
 
-    if has(r"lora_(A|B|up|down)\b"):
+    if has(r"lora_(A|B|up|down)\b|\.diff(_b)?$"):
         return LORA
     if has(r"video_patch_proj\.weight$") or ("proj_in.weight" in tensors and has(r"^token_refiner\.")):
         is_whole = has(r"final_layer\.|^norm_out\.")  # a single shard may lack the audio layers too

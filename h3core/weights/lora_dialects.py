@@ -19,8 +19,9 @@ from peft.utils.other import get_pattern_key
 from h3core.errors import CheckpointError, ConfigError, suggest
 from h3core.files import read_json
 from h3core.weights import native
+from h3core.weights.differences import Update, is_difference, read_differences, why_no_fit
 from h3core.weights.lora_file import LORA_FILE, PREFIX, Lora, Pair
-from h3core.weights.shards import read_tensors
+from h3core.weights.shards import open_weights, read_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -53,13 +54,36 @@ class Strength:
 def read_lora(
     path: Path, qkv: native.Qkv | None = None, head_dim: int = RELEASED_HEAD_DIM, strength: Strength | None = None
 ) -> tuple[Lora, dict[str, Any]]:
-    """Read a LoRA in float32, with its metadata. Without `qkv`, DiffSynth's files are read as interleaved."""
+    """Read a file that must be a plain LoRA, with its metadata."""
+    update, about = read_update(path, qkv, head_dim, strength)
+    if update.differences:
+        raise CheckpointError(
+            f"{path} has .diff or .diff_b keys (for {min(update.differences)}), which a plain LoRA cannot express. So "
+            "it cannot be trained further or converted. Use it under frozen_adapters, with `sample --lora`, or with "
+            "`convert --merge`."
+        )
+    return update.lora, about
+
+
+def read_update(
+    path: Path, qkv: native.Qkv | None = None, head_dim: int = RELEASED_HEAD_DIM, strength: Strength | None = None
+) -> tuple[Update, dict[str, Any]]:
+    """Read a LoRA and its whole differences in float32, with its metadata.
+
+    Without `qkv`, DiffSynth's files are read as interleaved. As in ComfyUI, no alpha applies to the differences.
+    """
     if (file := lora_file_in(path)) is None:
         raise CheckpointError(f"{path} contains neither {LORA_FILE} nor {PEFT_FILE}. Give the LoRA's file.")
     tensors, metadata = read_tensors(file)
     strength = strength or Strength()
     try:
-        layers, named_adapter = group_by_layer(tensors)
+        whole = {WRAPPER.sub("", key): tensor for key, tensor in tensors.items() if is_difference(key)}
+        if len(whole) != sum(map(is_difference, tensors)):
+            raise ValueError("it changes a layer a second time. Keep one adapter and one partition in a file.")
+        layers, named_adapter = group_by_layer({key: part for key, part in tensors.items() if not is_difference(key)})
+        if not layers and (not whole or strength.alpha):
+            problem = "it has only .diff and .diff_b keys, which take no alpha. Give a scale instead."
+            raise ValueError(problem if whole else "it is empty.")
         config, about = peft_config(file, metadata), json_object(metadata.get("h3core", "{}"), "its h3core metadata")
         in_native_names = any(map(is_native, layers))
         if about and in_native_names and strength.alpha:
@@ -67,23 +91,33 @@ def read_lora(
         has_own_alphas = any("alpha" in parts for parts in layers.values())
         shared_alpha = None if has_own_alphas else metadata.get("alpha")
         lora = {name: pair_of(name, parts, config, shared_alpha, strength) for name, parts in layers.items()}
-        # ComfyUI plays its own dialect at a scale of 1, so those who write it fold the alpha in.
-        states_alpha = has_own_alphas or shared_alpha is not None or "lora_alpha" in config
-        if not states_alpha and not in_native_names and strength == Strength():
+        if strength == Strength() and lacks_alpha(file):
             warn_of_no_alpha(file, lora)
-        if is_gate_first(config, metadata):
+        if gate_first := is_gate_first(config, metadata):
             lora = with_value_first(lora)
+        order = qkv or ("interleaved" if named_adapter else "stacked")
         if in_native_names:
             if named_adapter and qkv is None:
                 logger.info("%s is read as interleaved QKV. If it was trained on a ComfyUI file, set stacked.", file)
-            lora = from_native(lora, qkv or ("interleaved" if named_adapter else "stacked"), head_dim)
+            lora = from_native(lora, order, head_dim)
+        differences = read_differences(whole, order, head_dim, gate_first, strength.scale)
     except ValueError as error:
         raise CheckpointError(f"{file} cannot be read as an H3 LoRA: {error!s:.400}") from None
     if any(key.startswith("transformer_ref.") for key in tensors):
         about["partition"] = "transformer_ref"
     if about.get("partition", "transformer") not in ("transformer", "transformer_ref"):
         raise CheckpointError(f"{file} names an unknown partition, {about['partition']!r:.80}. Get the file again.")
-    return lora, about
+    return Update(lora, differences), about
+
+
+def lacks_alpha(file: Path) -> bool:
+    """Tell from a LoRA's header whether its alpha has to be given."""
+    shards = open_weights(file)
+    keys = [match for key in shards if (match := KEY.fullmatch(WRAPPER.sub("", key)))]
+    # ComfyUI plays its own dialect at a scale of 1, so those who write it fold the alpha in.
+    if not keys or any(is_native(key["layer"]) or not key["side"] for key in keys):
+        return False
+    return "alpha" not in shards.metadata and "lora_alpha" not in peft_config(file, shards.metadata)
 
 
 def warn_of_no_alpha(file: Path, lora: Lora) -> None:
@@ -115,7 +149,7 @@ def group_by_layer(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, dict[
     named = False
     for key, tensor in tensors.items():
         if (match := KEY.fullmatch(WRAPPER.sub("", key))) is None:
-            raise ValueError(f"{key} is not a plain LoRA key. DoRA, LoKr and full differences are not supported.")
+            raise ValueError(f"{key} is not a plain LoRA key. DoRA and LoKr are not supported.")
         tensor = tensor.float()
         if match["side"] and not tensor.isfinite().all():
             raise ValueError(f"{key} has values that are not finite. Its training diverged, so use an earlier step.")
@@ -123,8 +157,6 @@ def group_by_layer(tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, dict[
         if SIDES[match["side"]] in parts:
             raise ValueError(f"{key} adapts its layer a second time. Keep one adapter and one partition in a file.")
         parts[SIDES[match["side"]]], named = tensor, named or bool(match["adapter"])
-    if not layers:
-        raise ValueError("it is empty.")
     return layers, named
 
 
@@ -221,11 +253,5 @@ def check_fits(lora: Lora, shapes: Mapping[str, tuple[int, ...]], path: Path | s
         if name not in shapes:
             raise CheckpointError(f"{path} adapts {name}, which this model does not have. {suggest(name, shapes)}")
         if (shape := (len(pair.up), pair.down.shape[1])) != tuple(shapes[name]):
-            why = "It is for another model."
-            if is_adaln(name):
-                why = "A LoRA on AdaLN fits either pruned or unpruned bases, not both."
-            raise CheckpointError(f"{path} adapts {name} as {list(shape)}, but here it is {list(shapes[name])}. {why}")
-
-
-def is_adaln(layer: str) -> bool:
-    return "adaln_proj" in layer or layer.startswith(("time_embedder", "norm_out.linear"))
+            sizes = f"{list(shape)}, but here it is {list(shapes[name])}"
+            raise CheckpointError(f"{path} adapts {name} as {sizes}. {why_no_fit(name)}")

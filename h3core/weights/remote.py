@@ -1,4 +1,4 @@
-"""Look at weights on the hub without downloading them: their sizes, their headers and their tiny tensors."""
+"""Look at weights on the hub without downloading them: their sizes, their headers and single tensors."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from h3core.weights.hub import OutOfReach, advice, does_not_exist, fetch, hub_lo
 from h3core.weights.shards import Header, Shards, indexed_files, open_weights
 
 BLOCK_BYTES = 2**16  # a file's tiny tensors mostly lie side by side, so one request serves many
+MOST_BLOCKS = 4  # anything larger gets one request of its own
 MAX_HEADER_BYTES = 10**8  # safetensors' own limit
 
 
@@ -129,12 +130,14 @@ class RemoteShards(Shards):
         return self._headers[path]
 
     def _bytes(self, path: Path, start: int, size: int) -> np.ndarray:
-        first = start // BLOCK_BYTES
-        blocks = range(first, (start + size - 1) // BLOCK_BYTES + 1)
-        data = b"".join(self._block(path, index) for index in blocks)
-        if len(data) < start % BLOCK_BYTES + size:
+        first, offset = divmod(start, BLOCK_BYTES)
+        if size > MOST_BLOCKS * BLOCK_BYTES:
+            data, offset = read_range(self.urls[path], start, size), 0
+        else:
+            data = b"".join(self._block(path, index) for index in range(first, (start + size - 1) // BLOCK_BYTES + 1))
+        if len(data) < offset + size:
             raise CheckpointError(f"{self.urls[path]} is cut short, or is not a safetensors file.")
-        return np.frombuffer(data, np.uint8, count=size, offset=start % BLOCK_BYTES).copy()
+        return np.frombuffer(data, np.uint8, count=size, offset=offset).copy()
 
     def _block(self, path: Path, index: int) -> bytes:
         if (path, index) not in self._blocks:

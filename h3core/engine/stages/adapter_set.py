@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -15,15 +18,21 @@ from h3core.custom_modules.lora.adapters import (
     add_lora,
     fill_lora,
     lora_targets,
-    lora_weights,
 )
+from h3core.custom_modules.lora.frozen import add_frozen
 from h3core.custom_modules.lora.switching import FROZEN_PREFIX
 from h3core.engine.config import RunConfig
+from h3core.engine.stages.frozen_adapters import FrozenAdapter
 from h3core.errors import ConfigError
+from h3core.weights.differences import is_adaln
 from h3core.weights.hub import locate
-from h3core.weights.lora_dialects import Strength, check_fits, is_adaln, read_lora
+from h3core.weights.lora_dialects import Strength, check_fits, read_lora
 from h3core.weights.lora_file import Lora
 from h3core.weights.native import Qkv
+from h3core.weights.pretrained import Pretrained
+from h3core.weights.projection import check_same_table
+from h3core.weights.source import DiffusersSource
+from h3core.weights.time_embedder import NAMES, TimeEmbedder, open_time_embedder, read_time_embedder
 
 logger = logging.getLogger(__name__)
 
@@ -34,14 +43,15 @@ class Adapter:
     config: LoraConfig
     targets: list[str]
     start: Lora
-    frozen_for: str | None = None  # training, validation or both
 
 
 class AdapterSet:
     """A run's adapters, checked against a transformer that has no weights and no adapters yet."""
 
-    def __init__(self, config: RunConfig, model: ConfigurableH3Transformer) -> None:
-        self.seed, self.adapters = config.seed, []
+    def __init__(self, config: RunConfig, model: ConfigurableH3Transformer, base: Pretrained) -> None:
+        self.seed, self.base = config.seed, base
+        self.adapters: list[Adapter] = []  # that are trained
+        self.frozen: list[FrozenAdapter] = []
         for name, lora in config.adapters_in_use().items():
             with under("lora" if name == DEFAULT_ADAPTER else f"adapters.{name}"):
                 strength = Strength(lora.path_scale, lora.path_alpha)
@@ -57,29 +67,59 @@ class AdapterSet:
                     name,
                     adaln,
                 )
-        for index, frozen in enumerate(config.frozen_adapters):
+        for index, entry in enumerate(config.frozen_adapters):
             with under(f"frozen_adapters.{index}"):
-                strength = Strength(frozen.scale, frozen.alpha)
-                start = read_for(model, frozen.path, frozen.qkv, strength, config.partition)
-            lora = LoraConfig(rank=largest_rank(start))
-            self.adapters.append(Adapter(f"{FROZEN_PREFIX}{index}", lora, list(start), start, frozen.use))
+                self.frozen.append(frozen := FrozenAdapter.read(entry, model))
+            if frozen.is_for_one_pruned_file:
+                check_same_table(frozen.update, frozen.about, entry.path, config.partition)
+            warn_of_partition(entry.path, frozen.about, config.partition)
+            if frozen.full_width and model.time_table is not None:
+                try:
+                    with naming(index, frozen):
+                        open_time_embedder(base, frozen.full_width)
+                except ConfigError as error:  # `check` and `plan` can do without it
+                    logger.warning("%s The run cannot start like this.", error)
 
     @property
-    def targets(self) -> set[str]:
-        return {target for adapter in self.adapters for target in adapter.targets}
+    def prevents_folding(self) -> bool:
+        """Whether an adapter trains AdaLN or changes the time embedder. Frozen AdaLN keys can be projected."""
+        trained = [target for adapter in self.adapters for target in adapter.targets]
+        layers = [*trained, *(layer for frozen in self.frozen for layer in frozen.update.layers)]
+        return any("adaln_proj" in name for name in trained) or any("time_embedder" in name for name in layers)
 
-    def add_to(self, model: ConfigurableH3Transformer) -> None:
+    def read_time_embedder(self, source: DiffusersSource) -> TimeEmbedder | None:
+        """Read the time embedder, if a frozen adapter may need it. A pruned `source` has none, so the base gives it."""
+        tensors = None
+        for index, frozen in enumerate(self.frozen):
+            if frozen.full_width and source.time_table is None:
+                return {name: source.weight(name) for name in NAMES}
+            if frozen.full_width:
+                with naming(index, frozen):
+                    tensors = read_time_embedder(self.base, frozen.full_width)
+        return tensors
+
+    def add_to(self, model: ConfigurableH3Transformer, time_embedder: TimeEmbedder | None = None) -> None:
+        """Add all adapters. A model with weights needs what `read_time_embedder` returned."""
         for adapter in self.adapters:
             add_lora(model, adapter.name, adapter.config, adapter.targets, self.seed)
             fill_lora(model, adapter.name, adapter.start)
-            if adapter.frozen_for:
-                for weight in lora_weights(model, adapter.name).values():
-                    weight.requires_grad_(False)
+        for index, frozen in enumerate(self.frozen):
+            add_frozen(model, f"{FROZEN_PREFIX}{index}", frozen.fitted_to(model, time_embedder))
 
     def active(self, attn_config: AttnConfig, phase: str) -> AttnConfig:
         """Return a trainer's AttnConfig, with the frozen adapters for `training` or `validation`."""
-        frozen = [adapter.name for adapter in self.adapters if adapter.frozen_for in (phase, "both")]
+        uses = (frozen.config.use for frozen in self.frozen)
+        frozen = [f"{FROZEN_PREFIX}{index}" for index, use in enumerate(uses) if use in (phase, "both")]
         return replace(attn_config, adapters=(*(attn_config.adapters or ()), *frozen))
+
+
+@contextmanager
+def naming(index: int, frozen: FrozenAdapter) -> Iterator[None]:
+    """Put a frozen adapter's key and file in front of any ConfigError."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"frozen_adapters.{index}.path", f"{frozen.config.path}: {error}") from None
 
 
 def largest_rank(lora: Lora) -> int:
@@ -91,6 +131,10 @@ def read_for(model: ConfigurableH3Transformer, path: str, qkv: Qkv | None, stren
         lora, about = read_lora(locate(path), qkv, model.config.attention_head_dim, strength)
     linears = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear))
     check_fits(lora, {name: (layer.out_features, layer.in_features) for name, layer in linears}, path)
+    warn_of_partition(path, about, partition)
+    return lora
+
+
+def warn_of_partition(path: str, about: Mapping[str, Any], partition: str) -> None:
     if about.get("partition", partition) != partition:
         logger.warning("%s was trained on %s, and this run uses %s.", path, about["partition"], partition)
-    return lora

@@ -36,6 +36,7 @@ from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.context import Runner, TrainerContext
 from h3core.trainers.shared import SharedModules
 from h3core.weights.pretrained import Pretrained
+from h3core.weights.time_embedder import TimeEmbedder
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ class Blueprint:
         self.make_trainable(model)
         return model
 
-    def make_trainable(self, model: ConfigurableH3Transformer) -> None:
+    def make_trainable(self, model: ConfigurableH3Transformer, time_embedder: TimeEmbedder | None = None) -> None:
         """Give a transformer the run's processors, adapters and kernels, and unfreeze the weights that it trains."""
         for name in self.storage.trained:
             model.get_parameter(name).requires_grad_()
@@ -91,7 +92,7 @@ class Blueprint:
                 for key, attn_config in trainer.attn_configs().items():
                     with under(f"trainers.{index}.{key}"):
                         model.install(attn_config)
-            self.adapters.add_to(model)
+            self.adapters.add_to(model, time_embedder)
         if self.tuning:
             self.tuning.apply(model)
         else:
@@ -139,7 +140,7 @@ def make_blueprint(
     transformer = empty_transformer(model.transformer_config, dtype, time_table)
     if source:
         check_shapes(dict(transformer.named_parameters()), source)
-    adapters = AdapterSet(config, transformer)
+    adapters = AdapterSet(config, transformer, model)
     storage = choose_storage(config, transformer, source, adapters, dtype, trains)
     if trains:
         check_layout(config, transformer, storage)

@@ -108,8 +108,9 @@ def load_model(
     transformer.block_plans = placement.blocks
     mesh = blueprint.processes.weights_mesh
     sharded = {name for name in source.meta_tensors if mesh and is_shardable(name, storage)}
+    time_embedder = blueprint.adapters.read_time_embedder(source)  # before the long load, since it may fail
     load_weights(transformer, source, blueprint.device, storage, sharded)
-    blueprint.make_trainable(transformer)
+    blueprint.make_trainable(transformer, time_embedder)
     if mesh:
         load_sharded(transformer, source, storage, mesh, blueprint.device)
     if config.memory.compile:

@@ -32,10 +32,12 @@ def choose_storage(
     if not trains and not memory.quantize:  # any weight may be folded or streamed
         trained = []
 
-    adaln_is_frozen = not any("adaln_proj" in name or "time_embedder" in name for name in (*trained, *adapters.targets))
+    trains_adaln = any("adaln_proj" in name or "time_embedder" in name for name in trained)
+    adaln_is_frozen = not (trains_adaln or adapters.prevents_folding)
     is_pruned = model.time_table is not None
     if memory.fold_adaln is True and not (adaln_is_frozen or is_pruned):
-        raise ConfigError("memory.fold_adaln", "AdaLN or the time embedder is trained, so it cannot be folded.")
+        problem = "AdaLN is trained, or the time embedder is trained or adapted, so it cannot be folded."
+        raise ConfigError("memory.fold_adaln", f"{problem} Remove this key.")
     folds = memory.fold_adaln is True or (memory.fold_adaln == "auto" and adaln_is_frozen and dtype == torch.bfloat16)
     storage = Storage(folds or is_pruned, memory.quantize, frozenset(trained), source.codings if source else {})
 
