@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from h3core.cli.recipe_edits.few_step import use_few_step_lora
 from h3core.config.recipe import Recipe
 from h3core.config.schema import under
 from h3core.data.sources.folder import walk
@@ -17,7 +18,7 @@ from h3core.weights.pretrained import Pretrained, or_released
 
 
 def use_comfyui(recipe: Recipe, folder: str) -> list[str]:
-    """Set the `_path` key of each component that is found under `folder`."""
+    """Set the `_path` key of each component that is found under `folder`, and validate under a few-step LoRA."""
     root = Path(os.path.abspath(local_path(folder, Path.cwd())))
     if not root.is_dir():
         raise ConfigError("--comfyui", f"{folder} is not a folder. Give ComfyUI's folder, or its models folder.")
@@ -26,7 +27,8 @@ def use_comfyui(recipe: Recipe, folder: str) -> list[str]:
     model = or_released(lambda: Pretrained(os.path.expanduser(base), partition), partition, has_transformer=False)
     with under("--comfyui"):
         folders = model_folders(root)
-        findings = search(folders, model, allow_pruned=recipe.run.get("lora", {}) is not None)
+        files = weight_files(folders)
+        findings = search(files, model, allow_pruned=recipe.run.get("lora", {}) is not None)
     remarks = [*places_looked_in(folders), *(f"  Not used: {reason}" for reason in findings.passed_over)]
     if not findings.usable:
         problem = f"{root} contains no usable MiniMax H3 file. Download the files from Comfy-Org/MiniMax-H3 on the hub."
@@ -46,7 +48,7 @@ def use_comfyui(recipe: Recipe, folder: str) -> list[str]:
         if component == "transformer" and kinds.partition_named(str(best.path)) is None:
             needed = kinds.ORIGINAL_FOLDERS[partition]
             notes.append(f"    The file does not say whether it is FL2VA or Ref2VA. Make sure that it is {needed}.")
-    return notes + remarks
+    return notes + use_few_step_lora(recipe, files, model) + remarks
 
 
 def places_looked_in(folders: list[Path]) -> list[str]:
@@ -61,11 +63,15 @@ def places_looked_in(folders: list[Path]) -> list[str]:
     ]
 
 
-def search(folders: list[Path], model: Pretrained, *, allow_pruned: bool) -> Findings:
+def weight_files(folders: list[Path]) -> list[Path]:
     files: dict[str, Path] = {}  # links to one file count once, and keep their own name
     for folder in folders:
         for path in walk(folder, SUFFIXES):
             files.setdefault(os.path.realpath(path), path)
+    return list(files.values())
+
+
+def search(files: list[Path], model: Pretrained, *, allow_pruned: bool) -> Findings:
     with progress("Reading headers", len(files), transient=True) as bar:
-        bar.iterable = files.values()
+        bar.iterable = files
         return find_components(bar, model, allow_pruned=allow_pruned)

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 PATHS_FILE = "extra_model_paths.yaml"
 DESKTOP_FILE = "extra_models_config.yaml"  # the desktop app's, in the user's settings
-FOLDER_KEYS = ("diffusion_models", "unet", "checkpoints", "text_encoders", "clip", "vae")
+FOLDER_KEYS = ("diffusion_models", "unet", "checkpoints", "text_encoders", "clip", "vae", "loras")
 WSL_DRIVES = Path("/mnt")
 
 
