@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from benchmarks.preservation import CONCEPTS, OFF, caption_of, other_scenes, recipe_for, score
+from benchmarks.preservation import CONCEPTS, OFF, OTHER_SAMPLES, caption_of, other_scenes, recipe_for, score
 from benchmarks.quality import Figures, tabulate
 from h3core import export, train
 from h3core.mini import draw_scene
@@ -25,7 +25,8 @@ OTHER_PROMPTS = 2
 def too_long(folder: Path, seed: int, steps: int, interval: int, trainer: dict[str, Any]) -> Figures:
     """At a constant learning rate. A step's score is the mean of the concept's share and the other prompts'."""
     concept = list(CONCEPTS)[seed % len(CONCEPTS)]
-    scene, others = CONCEPTS[concept], other_scenes(concept, seed, OTHER_PROMPTS)
+    scene, drawn = CONCEPTS[concept], other_scenes(concept, seed, OTHER_PROMPTS + OTHER_SAMPLES)
+    others, unseen = drawn[:OTHER_PROMPTS], drawn[OTHER_PROMPTS:]
     for phase in (3, 9):
         draw_scene(folder / "held-out" / f"{phase}.mp4", replace(scene, phase=phase), caption_of(concept))
     config = recipe_for(folder, concept, seed, **trainer) | {"max_train_steps": steps}
@@ -41,7 +42,7 @@ def too_long(folder: Path, seed: int, steps: int, interval: int, trainer: dict[s
     run = train(config).output_dir
     learned, scores = {}, {}
     for step in range(interval, steps + 1, interval):
-        shares = score(config, concept, other_scenes(concept, seed), step)  # on samples that the pick has not seen
+        shares = score(config, concept, {"Unseen": unseen}, step)  # on samples that the pick has not seen
         learned[step], scores[step] = shares["Concept"], fmean(shares.values())
     pick = int(export(run, "best").name.removeprefix("step-"))
     print(f"\nThe pick is {pick}. The concept: {learned}. The scores: {scores}", file=sys.stderr)

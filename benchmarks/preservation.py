@@ -8,21 +8,19 @@ from __future__ import annotations
 import argparse
 import itertools
 import random
-from collections.abc import Sequence
-from contextlib import ExitStack
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
-
-from benchmarks.quality import Figures, draw, generate, share, tabulate
+from benchmarks.quality import FRAMES, Figures, draw, generate, share, tabulate
 from h3core import load_config, train
 from h3core.engine.config import given_values
+from h3core.engine.planning.costs.meter import Meter
 from h3core.evaluation.best_step import by_step
-from h3core.mini import draw_scene, world
+from h3core.mini import draw_clips, draw_scene, world
 from h3core.reporting.metrics import MetricsFile
 from h3core.reporting.pictures import frame_grid
 from h3core.weights.lora_file import LORA_FILE
@@ -34,7 +32,8 @@ CONCEPTS = {
     "wug": world.Scene("magenta", "triangle", "sideways", "middle"),
 }
 CLIPS, OWN_SAMPLES, OTHER_SAMPLES, OTHER_CLIPS = 7, 12, 24, 4
-OFF: dict[str, Any] = {
+PREDICTED: dict[str, Any] = {"preservation_targets": None, "preservation_num_inference_steps": None}
+OFF: dict[str, Any] = PREDICTED | {
     "preservation_prompts": [],
     "preservation_weight": None,
     "guidance_loss_min_level": 0,
@@ -43,12 +42,15 @@ OFF: dict[str, Any] = {
 METHODS: dict[str, dict[str, Any]] = {
     "guidance loss alone": OFF,
     "plain loss": OFF | {"guidance_loss_scale": 1},
-    "own latents, scale 4": {"preservation_latents": "own", "guidance_loss_scale": 4},
-    "own latents, scale 2": {"preservation_latents": "own", "guidance_loss_scale": 2},
-    "generated, scale 4": {"guidance_loss_scale": 4},
-    "generated, scale 3": {"guidance_loss_scale": 3},
-    "generated, scale 2": {"guidance_loss_scale": 2},
-    "class word": {"preservation_prompts": [], "preservation_class_word": "shape"},
+    "weight 2": {"preservation_weight": 2},
+    "predicted targets": PREDICTED,
+    "stills": {"preservation_num_frames": 1},
+    "39 frames, preserved on 22": {"num_frames": 39, "preservation_num_frames": 22},
+    "39 frames": {"num_frames": 39},
+    "scale 4": {"guidance_loss_scale": 4},
+    "own latents, scale 4": PREDICTED | {"preservation_latents": "own", "guidance_loss_scale": 4},
+    "own latents, scale 2": PREDICTED | {"preservation_latents": "own", "guidance_loss_scale": 2},
+    "class word": PREDICTED | {"preservation_prompts": [], "preservation_class_word": "shape"},
     "teacher matching": OFF | {"objectives": ["teacher_matching"]},
 }
 
@@ -59,9 +61,10 @@ def caption_of(concept: str) -> str:
 
 def recipe_for(folder: Path, concept: str, seed: int, **trainer: Any) -> dict[str, Any]:
     """The recipe as `init` writes it, on a concept's clips. Only its validation samples nothing."""
+    frames = trainer.get("num_frames", FRAMES)
     for index in range(CLIPS):
         scene = replace(CONCEPTS[concept], phase=index * world.CROSSING // CLIPS)
-        draw_scene(folder / "clips" / f"{index}.mp4", scene, caption_of(concept))
+        draw_scene(folder / "clips" / f"{index}.mp4", scene, caption_of(concept), num_frames=frames)
     config = given_values({"extends": "miniature"})
     # A cache of its own, since a run that finds its cache full measures no leak on the built-in prompts.
     config |= {"output_dir": folder / "run", "cache_dir": folder / "cache", "seed": seed, "report_to": []}
@@ -72,23 +75,36 @@ def recipe_for(folder: Path, concept: str, seed: int, **trainer: Any) -> dict[st
     return config
 
 
+def known_scenes(preserved: bool) -> list[world.Scene]:
+    """List the scenes that the recipe preserves, or else those with a colour or a shape that it never names."""
+    prompts = load_config({"extends": "miniature"}).trainers[0].preservation_prompts
+    named = {word for prompt in prompts for word in prompt.split()}
+    every = itertools.product(world.COLOURS, world.SHAPES, world.MOTIONS, world.PITCHES)
+    known = (world.Scene(*words) for words in every if not set(words) & set(world.CONCEPT.values()))
+    return [s for s in known if (s.caption in prompts if preserved else not {s.colour, s.shape} <= named)]
+
+
 def other_scenes(concept: str, seed: int, count: int = OTHER_SAMPLES) -> list[world.Scene]:
-    """Scenes that the base knows, and whose prompts the recipe does not preserve."""
-    held = load_config({"extends": "miniature"}).trainers[0].preservation_prompts
-    rng = random.Random(f"{concept} {seed}")
-    scenes = (world.random_scene(rng) for _ in itertools.count())
-    return list(itertools.islice((scene for scene in scenes if scene.caption not in held), count))
+    return random.Random(f"{concept} {seed}").sample(known_scenes(preserved=False), count)
 
 
-def score(config: dict[str, Any], concept: str, scenes: Sequence[world.Scene], step: int | None) -> Figures:
-    clips = generate(config, [caption_of(concept)] * OWN_SAMPLES + [s.caption for s in scenes], config["seed"], step)
-    own, others = clips[:OWN_SAMPLES], clips[OWN_SAMPLES:]
-    titles = [caption_of(concept)] * 2 + [scene.caption for scene in scenes]
-    frame_grid(titles, own[:2] + others, columns=4).save(Path(config["output_dir"]).with_name("samples.png"))
-    return {
-        "Concept": share(own, [CONCEPTS[concept]] * OWN_SAMPLES, "colour", "shape", "pitch"),
-        "Unrelated right": share(others, scenes, "colour", "shape", "motion", "pitch"),
-    }
+def score(
+    config: dict[str, Any], concept: str, scenes: Mapping[str, Sequence[world.Scene]], step: int | None
+) -> Figures:
+    """Score samples of the concept, and of each named list of scenes. No sample has a seed that was trained on."""
+    prompts = [caption_of(concept)] * OWN_SAMPLES + [scene.caption for own in scenes.values() for scene in own]
+    clips = generate(config, prompts, config["seed"], step)
+    grid = frame_grid(prompts[OWN_SAMPLES - 2 :], clips[OWN_SAMPLES - 2 :], columns=4)
+    grid.save(Path(config["output_dir"]).with_name("samples.png"))
+    figures = {"Concept": share(clips[:OWN_SAMPLES], [CONCEPTS[concept]] * OWN_SAMPLES, "colour", "shape", "pitch")}
+    rest = iter(clips[OWN_SAMPLES:])
+    for name, own in scenes.items():
+        figures[name] = share(list(itertools.islice(rest, len(own))), own, "colour", "shape", "motion", "pitch")
+    return figures
+
+
+def both_kinds(concept: str, seed: int) -> dict[str, list[world.Scene]]:
+    return {"Preserved": known_scenes(preserved=True), "Unseen": other_scenes(concept, seed)}
 
 
 def last_health(config: dict[str, Any]) -> dict[str, float]:
@@ -108,33 +124,33 @@ def learn(folder: Path, seed: int, concept: str | None = None, trainer: dict[str
     probe["trainers"][0]["health_prompts"] = [scene.caption for scene in scenes[:OTHER_CLIPS]]
     probe |= {"output_dir": folder / "probe", "max_train_steps": 1, "optimizer": {"learning_rate": 1e-12}}
     unrelated = last_health(probe | {"lora": probe["lora"] | {"path": config["output_dir"] / LORA_FILE}})
-    return score(config, concept, scenes, None) | {
+    return score(config, concept, both_kinds(concept, seed), None) | {
         "Video gap": health["guidance_gap"],
         "Audio gap": health["audio_guidance_gap"],
-        "Unrelated video gap": unrelated["guidance_gap"],
-        "Unrelated audio gap": unrelated["audio_guidance_gap"],
+        "Unseen video gap": unrelated["guidance_gap"],
+        "Unseen audio gap": unrelated["audio_guidance_gap"],
         "Leak": health["prompt_leak"],
-        "Unrelated leak": unrelated["prompt_leak"],
+        "Unseen leak": unrelated["prompt_leak"],
     }
 
 
 def base(folder: Path, seed: int, concept: str) -> Figures:
-    return score(recipe_for(folder, concept, seed), concept, other_scenes(concept, seed), 0)
+    return score(recipe_for(folder, concept, seed), concept, both_kinds(concept, seed), 0)
 
 
-def relative_flops(folder: Path, seed: int, steps: int = 96) -> Figures:
-    """Counted over real steps, attention included, against the same run with the default loss and no preservation."""
+def relative_flops(folder: Path, seed: int) -> Figures:
+    """Count the FLOPs of the recipe's whole run, with encoding and validation, against predicted targets."""
 
     def count(name: str, trainer: dict[str, Any]) -> int:
-        config = recipe_for(folder, list(CONCEPTS)[seed % len(CONCEPTS)], seed, health_samples=0, **trainer)
-        config |= {"output_dir": folder / name, "max_train_steps": steps}
-        with ExitStack() as stack:
-            counter = FlopCounterMode(display=False)
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the counter does not know the CPU's flash kernel
-            train(config, on_start=lambda: stack.enter_context(counter))
-        return counter.get_total_flops()
+        config = given_values({"extends": "miniature"}) | {"memory": {"keep": "all"}, "report_to": [], "seed": seed}
+        config |= {"output_dir": folder / name / "run", "cache_dir": folder / name / "cache"}
+        config["trainers"][0] |= trainer | {"dataset_name": draw_clips(folder / "clips")[0].parent}
+        with Meter(ignore=lambda _: True) as meter:
+            train(config)
+        print(f"\n{name}: {meter.flops / 1e12:.3f} TFLOP", file=sys.stderr)
+        return meter.flops
 
-    return {"FLOPs a step": count("recipe", {}) / count("default", OFF)}
+    return {"FLOPs": count("recipe", {}) / count("predicted", PREDICTED)}
 
 
 TABLES: dict[str, dict[str, Any]] = {

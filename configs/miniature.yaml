@@ -1,8 +1,8 @@
 # A LoRA for the miniature H3, on the CPU in about two minutes: the place to try a setting or a trainer.
 pretrained_model_name_or_path: mini
 output_dir: runs/miniature
-max_train_steps: 720
-checkpointing_steps: 240
+max_train_steps: 630
+checkpointing_steps: 210
 comfyui_dtype: bf16
 lora:
   rank: 32
@@ -18,46 +18,36 @@ trainers:
       scale: 2.5
       min_level: 0.15  # saves the time that the longer prompts below cost
     preservation:
-      weight: 4
-      prompts:  # the built-in list is in H3's format, which the miniature cannot read
+      weight: 4  # the recipes for the released model have the default, 2
+      targets: stored
+      num_inference_steps: 8
+      prompts:  # the miniature cannot read the built-in list. Blue, yellow and squares are left out, to test with
         - a red circle bounces sideways with a low tone
-        - a green square bounces vertically with a low tone
-        - a blue triangle bounces sideways with a middle tone
-        - a yellow circle bounces vertically with a middle tone
-        - a cyan square bounces sideways with a high tone
-        - a white triangle bounces vertically with a high tone
-        - a red square bounces vertically with a high tone
-        - a green triangle bounces sideways with a high tone
-        - a blue circle bounces vertically with a low tone
-        - a yellow square bounces sideways with a low tone
-        - a cyan triangle bounces vertically with a middle tone
-        - a white circle bounces sideways with a middle tone
         - a red triangle bounces sideways with a middle tone
-        - a green circle bounces vertically with a middle tone
-        - a blue square bounces sideways with a high tone
-        - a yellow triangle bounces vertically with a high tone
-        - a cyan circle bounces sideways with a low tone
-        - a white square bounces vertically with a low tone
-        - a red circle bounces vertically with a middle tone
-        - a green square bounces sideways with a middle tone
-        - a blue triangle bounces vertically with a high tone
-        - a yellow circle bounces sideways with a high tone
-        - a cyan square bounces vertically with a low tone
-        - a white triangle bounces sideways with a low tone
-        - a red square bounces sideways with a low tone
+        - a green circle bounces vertically with a high tone
         - a green triangle bounces vertically with a low tone
-        - a blue circle bounces sideways with a middle tone
-        - a yellow square bounces vertically with a middle tone
+        - a cyan circle bounces sideways with a middle tone
         - a cyan triangle bounces sideways with a high tone
-        - a white circle bounces vertically with a high tone
+        - a white circle bounces vertically with a low tone
+        - a white triangle bounces vertically with a middle tone
+        - a red circle bounces vertically with a middle tone
         - a red triangle bounces vertically with a high tone
-        - a green circle bounces sideways with a high tone
-        - a blue square bounces vertically with a middle tone
-        - a yellow triangle bounces sideways with a low tone
-        - a cyan circle bounces vertically with a middle tone
-        - a white square bounces sideways with a middle tone
+        - a green circle bounces sideways with a low tone
+        - a green triangle bounces sideways with a middle tone
+        - a cyan circle bounces vertically with a high tone
+        - a cyan triangle bounces vertically with a low tone
+        - a white circle bounces sideways with a middle tone
+        - a white triangle bounces sideways with a high tone
+        - a red circle bounces sideways with a high tone
+        - a red triangle bounces sideways with a low tone
+        - a green circle bounces vertically with a middle tone
+        - a green triangle bounces vertically with a high tone
+        - a cyan circle bounces sideways with a low tone
+        - a cyan triangle bounces sideways with a middle tone
+        - a white circle bounces vertically with a high tone
+        - a white triangle bounces vertically with a low tone
     validation:
-      interval: 240
+      interval: 210
       prompts:
         - a zorb bounces sideways
-        - a blue square bounces vertically with a low tone  # not preserved above, and should stay as it is
+        - a blue square bounces vertically with a low tone  # unlike any prompt above, and should stay as it is

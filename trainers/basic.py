@@ -34,6 +34,7 @@ from h3core.trainers import trainer_config
 from h3core.trainers.components import Component, Example, Prediction, StepNeeds, stages
 from h3core.trainers.components.base import Objective, needs_of, protection_of
 from h3core.trainers.components.keyframes import showing_keyframes
+from h3core.trainers.components.sharing import SharedPredictions
 from h3core.trainers.context import FromRunner, Outcome, OwnConfig, Runner, TrainerContext
 from h3core.trainers.frozen_base import FrozenBase
 from h3core.trainers.noise import NoiseConfig, noise_sample
@@ -233,7 +234,9 @@ class BasicTrainer(ReleasedTrainer):
             noised, is_swapped = component(noised, self.consult), noised.sample.swapped
         if is_swapped and not self.processes.in_lockstep:  # sharded processes must all make the same passes
             return noised
-        changed = stages.apply_in_stages(components, self.listed_objectives, noised, self.consult, self._must_repeat)
+        shared = None if self.processes.in_lockstep else SharedPredictions(self.consult, self.transformer)
+        listed = self.listed_objectives
+        changed = stages.apply_in_stages(components, listed, noised, self.consult, shared, self._must_repeat)
         return noised if is_swapped else changed
 
     def pack(self, noised: Example, text: Text | None = None) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from h3core.config.schema import setting, under
 from h3core.data.config import SizeChoice, check_shares, with_the_rest
 from h3core.errors import ConfigError
-from h3core.geometry import Geometry
 from h3core.trainers.components.config import ComponentKeys
 
 
@@ -42,7 +41,7 @@ class LateKeys(ComponentKeys):
             raise ConfigError("late_routing", "has no effect without attn_config.routing.")
         if self.late_share and self.late_sizes == self.mixed_sizes and (self.late_routing or not routes):
             raise ConfigError("late_share", "changes nothing. It needs mixed_sizes, late_sizes or attn_config.routing.")
-        for key, choice in self._choices():
+        for key, choice in self.listed_sizes():
             if choice.take == "sound" and not getattr(self, "audio_loss_weight", 1):
                 raise ConfigError(f"{key}.take", "is sound, but this trainer has no audio loss. Use audio_video.")
             if choice.num_frames and choice.num_frames > self.num_frames:
@@ -63,12 +62,7 @@ class LateKeys(ComponentKeys):
         """Whether any clip is trained in another form than its full one."""
         return bool(self.mixed_sizes or self.late_sizes)
 
-    def check_sizes(self, geometry: Geometry) -> None:
-        """Refuse listed sizes that the model cannot take."""
-        for key, choice in self._choices():
-            with under(key):
-                geometry.check_sizes(choice)
-
-    def _choices(self) -> Iterator[tuple[str, SizeChoice]]:
+    def listed_sizes(self) -> Iterator[tuple[str, SizeChoice]]:
+        """List the entries of `mixed_sizes` and `late_sizes`, each with its key."""
         for key in ("mixed_sizes", "late_sizes"):
             yield from ((f"{key}.{index}", choice) for index, choice in enumerate(getattr(self, key)))

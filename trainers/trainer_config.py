@@ -11,7 +11,7 @@ from h3core.config.schema import REQUIRED, setting, under
 from h3core.custom_modules import AttnConfig
 from h3core.data.scan.prompts import ValidationPrompt, read_prompts
 from h3core.errors import ConfigError
-from h3core.geometry import Geometry, parse_resolution
+from h3core.geometry import Geometry, optional_resolution
 from h3core.sampling import StepKind, problem_with_levels
 from h3core.trainers.components.base import check_other_prompts
 from h3core.trainers.components.config import ObjectiveSpec
@@ -19,10 +19,6 @@ from h3core.trainers.components.registry import BuiltInKeys, read_objectives
 from h3core.trainers.optimizer_config import OptimizerConfig
 
 SCHEDULE_KEYS = ("video_shift", "audio_shift", "levels", "step_kind")  # in `validation`, and of `Sampler.denoise`
-
-
-def optional_resolution(value: Any) -> tuple[int, int] | None:
-    return None if value is None else parse_resolution(value)
 
 
 def check_name(name: str) -> None:
@@ -160,11 +156,11 @@ class TrainerConfig(BuiltInKeys):
 
     def check_against(self, geometry: Geometry) -> None:
         """Refuse sizes that the model cannot take."""
-        for prefix in ("", "validation_"):
-            for key, check in (("resolution", geometry.check_resolution), ("num_frames", geometry.check_num_frames)):
-                if (value := getattr(self, prefix + key)) is not None:
-                    with under(prefix + key):
-                        check(value)
+        geometry.check_sizes(self)
+        geometry.check_sizes(self, "validation_")
+        for key, choice in self.listed_sizes():
+            with under(key):
+                geometry.check_sizes(choice)
 
     def steps_taken_by(self, step: int) -> int:
         """In how many of the steps 1 to `step` the trainer takes part."""

@@ -22,8 +22,8 @@ from h3core.mini import scorer, world
 from h3core.mini.clips import CAPTION, draw_clips
 from h3core.reporting.pictures import frame_grid
 
-CLIPS, FRAMES, STEPS, SEEDS = 7, 22, 720, 10
-UNRELATED = world.Scene("blue", "square", "vertically", "low")  # which the recipe does not preserve
+CLIPS, FRAMES, STEPS, SEEDS = 7, 22, 630, 10
+UNRELATED = world.Scene("blue", "square", "vertically", "low")  # the recipe preserves nothing blue, and no square
 CONCEPT = "a {colour} {shape} with a {pitch} tone".format(**world.CONCEPT)
 HEADER = "# Written by `h3core demo`. It is an ordinary config: edit a copy, and run `h3core train --config`.\n"
 

@@ -12,7 +12,7 @@ import torch
 
 from h3core import __version__
 from h3core.custom_modules import ConfigurableH3Transformer
-from h3core.custom_modules.lora.adapters import DEFAULT_ADAPTER, lora_weights
+from h3core.custom_modules.lora.adapters import DEFAULT_ADAPTER, base_name, lora_weights
 from h3core.engine.config import RunConfig
 from h3core.engine.stages.loading import EXTRA_STATE, Assembly
 from h3core.files import PARTIAL, finish, read_json, remove, write_json
@@ -133,10 +133,12 @@ def write_transformer(
     Frozen weights come from the base's files, so the export is whole however they were folded or quantised. An earlier
     export is replaced file by file, once all of the new one is on disk.
     """
-    meta_tensors = {name: meta.to(dtypes.get(name, meta.dtype)) for name, meta in source.meta_tensors.items()}
+    trained = {base_name(name): name for name in dtypes}  # a frozen adapter renames the layers that it wraps
+    metas = source.meta_tensors.items()
+    meta_tensors = {name: meta.to(dtypes[trained[name]]) if name in trained else meta for name, meta in metas}
     staged = folder.with_name(f".{folder.name}{PARTIAL}")
     remove(staged)
-    write_shards(staged, meta_tensors, lambda name: read(name) if name in dtypes else source.weight(name))
+    write_shards(staged, meta_tensors, lambda name: read(trained[name]) if name in trained else source.weight(name))
     model.save_config(staged)
     earlier = (read_json(folder / "h3core.json") or {}).get("files", [])
     names = sorted(file.name for file in staged.iterdir())

@@ -9,6 +9,7 @@ import torch
 
 from h3core import stock
 from h3core.custom_modules.loading import empty_transformer
+from h3core.custom_modules.lora.adapters import base_name
 from h3core.custom_modules.parallel.processes import Processes
 from h3core.engine.base_model import open_base, open_transformer
 from h3core.engine.config import RunConfig
@@ -39,12 +40,12 @@ def export_checkpoint(config: RunConfig, folder: Path, destination: Path) -> Non
     def dtype_of(name: str) -> torch.dtype:
         if stock.stays_float32(name):
             return torch.float32
-        dtype: torch.dtype = getattr(torch, ran_in) if ran_in else source.meta_tensors[name].dtype
+        dtype: torch.dtype = getattr(torch, ran_in) if ran_in else source.meta_tensors[base_name(name)].dtype
         return dtype
 
     logger.info("Exporting %s to %s.", folder, destination)
     with atomic(destination) as partial:
-        dtypes = {name: dtype_of(name) for name in names if name in source.meta_tensors}
+        dtypes = {name: dtype_of(name) for name in names if base_name(name) in source.meta_tensors}
         shape = empty_transformer(dimensions, torch.float32)
         write_transformer(partial / config.partition, source, shape, dtypes, checkpoint.evaluated, checkpoint.step)
         extra = {name: checkpoint.evaluated(name) for name in names if name not in dtypes}

@@ -58,7 +58,6 @@ class TrainerRunner(Runner):
     def setup(self, trainers: Sequence[BasicTrainer]) -> None:
         """Set the components up, now that all of the run's trainers are built."""
         trainer = self.trainer
-        trainer.cfg.check_sizes(trainer.shared_modules.geometry)
         if trainer.cfg.mixes_sizes and not trainer.uses_cache:
             raise ConfigError(self.sizes_key, f"needs cached samples, and {trainer.cfg.trainer_name} has none.")
         for component in self.components:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from h3core.config.recipe import on_one_line
+from h3core.custom_modules.lora.adapters import MAIN_BLOCKS
 from h3core.engine.stages.blueprint import Blueprint
 from h3core.geometry import Geometry
 from h3core.trainers.basic import BasicTrainer
@@ -82,7 +83,7 @@ def cheap_preservation(trainer: BasicTrainer, geometry: Geometry) -> Changes:
 
 def late_blocks(blueprint: Blueprint) -> Iterator[tuple[str, Any]]:
     config, depth = blueprint.config, len(blueprint.transformer.transformer_blocks)
-    in_blocks = all(target.startswith("transformer_blocks.") for target in blueprint.adapters.targets)
+    in_blocks = all(name.startswith(MAIN_BLOCKS) for adapter in blueprint.adapters.adapters for name in adapter.targets)
     if config.lora and not (config.lora.blocks or config.lora.path or config.adapters) and in_blocks:
         yield "lora.blocks", [min(math.ceil(round(FIRST_TRAINED * depth, 6)), depth - 1), depth - 1]
 
