@@ -66,6 +66,21 @@ def test_gradients_equal_stock_however_late_the_copies(gpu, folder, expected, ca
     assert [warning in message for message in warnings] == ([True] if warning else [])
 
 
+def test_held_blocks_give_the_same_gradients_and_leave_when_they_are_let_go(gpu, folder, expected):
+    def on_device():
+        return [index for index, block in enumerate(model.transformer_blocks) if not block.attn.to_q.weight.is_meta]
+
+    with gpu:
+        model = ours(folder, EVERYTHING, mlp=CHUNKED)
+        model.streamer.hold({1, 3})
+        with torch.no_grad():
+            model(**random_inputs(seed=2))
+        found, held = outputs_and_gradients(model, random_inputs()), on_device()
+        model.streamer.hold(())
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=2e-5)
+    assert (held, on_device()) == ([0, 1, 3], [0])
+
+
 def train(gpu, folder):
     return torch.cat([tensor.flatten() for tensor in two_steps(gpu, folder, MIXED).values()])
 

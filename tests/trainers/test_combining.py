@@ -16,10 +16,10 @@ from h3core.engine.stages.blueprint import make_blueprint
 from h3core.engine.stages.data import scan_data
 from h3core.flow import add_noise
 from h3core.packing import audio_to_rows
-from h3core.trainers import AudioVideoTrainer, StepNeeds, setting
+from h3core.trainers import AudioVideoTrainer, Component, StepNeeds, setting
 from h3core.trainers.components.varied_prompts import VARIED_PROMPTS
 from tests.support import assemble, read_metrics, record_calls
-from tests.trainers.support import moved
+from tests.trainers.support import assert_same_loss, moved, mse, outputs
 
 pytestmark = pytest.mark.usefixtures("shared_cache")
 SMALL = {"num_frames": 5, "health_samples": 0}
@@ -178,3 +178,33 @@ def test_needs_are_inherited_and_a_step_that_makes_more_passes_goes_on_safely(ma
     train(make_config(SMALL | {"trainer_name": f"{__name__}:Watched"}, max_train_steps=2, memory={"keep": "auto"}))
     assert Watched.keeps == ([{"all"}, {"inputs"}, {"inputs"}, {"inputs"}] if more else [{"all"}] * 2)
     assert [caplog.text.count(f"Raise {key}") for key in ("gradient_passes", "no_grad_passes")] == [more, more]
+
+
+class Asks(Component):
+    """Asks for the base's prediction, under these side inputs."""
+
+    needs = StepNeeds(no_grad_passes=1, base=True)
+
+    def __init__(self, carried: int = 0, shares: bool = True):
+        self.carried, self.shares_predictions = carried, shares
+
+    def setup(self, trainer, trainers):
+        self.transformer = trainer.transformer
+
+    def __call__(self, noised, consult):
+        with self.transformer.carrying(**({"control": torch.ones(2)} if self.carried else {})):
+            consult(noised, base=True)[1].zero_()
+        return noised
+
+
+@pytest.mark.parametrize(("options", "passes"), [({}, 2), ({"carried": 1}, 3), ({"shares": False}, 3)])
+def test_a_prediction_that_two_components_ask_for_is_made_once(make_config, base, options, passes):
+    objectives = [{"type": "tests.trainers.test_combining:Asks", **options}, "audio_anchor"]
+    trainer = moved(make_config({"trainer_name": "video_only", "guidance_loss_scale": 1, "objectives": objectives}))
+    sample = trainer.load_dataset()[0]
+    noised = trainer.add_noise(sample)
+    (video, audio), inputs = outputs(trainer.transformer, trainer.pack(noised)), trainer.pack(noised)
+    expected = mse(video, noised.video.target) + mse(audio, outputs(base, inputs)[1].detach())
+    calls = record_calls(trainer.transformer)
+    assert_same_loss(trainer, sample, expected)
+    assert len(calls) == passes

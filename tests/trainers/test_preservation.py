@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from diffusers import MiniMaxH3Transformer3DModel
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,23 +18,28 @@ from h3core.data.items import Item
 from h3core.data.order import Swaps
 from h3core.data.scan.review import misfits
 from h3core.data.scan.survey import Survey
+from h3core.engine.config import given_values
 from h3core.engine.stages import base_clips
 from h3core.engine.stages.blueprint import make_blueprint
 from h3core.engine.stages.data import scan_data
-from h3core.evaluation.damage import Protection
+from h3core.engine.stages.start import start_training
+from h3core.evaluation.damage import MOST_LEAK, Protection
 from h3core.evaluation.health import Health
 from h3core.evaluation.leak import leak_prompts
 from h3core.files import derive_seed
 from h3core.media.clip import Cut
+from h3core.mini import draw_clips
 from h3core.trainers import AudioVideoTrainer, Preservation
 from h3core.trainers.components import BaseClip
 from h3core.trainers.components.varied_prompts import VARIED_PROMPTS
-from tests.support import read_metrics, record_calls, stock_pipeline
+from tests.support import assemble, read_metrics, record_calls, stock_pipeline
 from tests.trainers.support import assert_same_loss, moved, mse, outputs
 
 pytestmark = pytest.mark.usefixtures("shared_cache")
 
 HELD = {"preservation_prompts": ["circle", "red bounces"], "preservation_num_inference_steps": 3, "num_frames": 5}
+
+STORED = {"preservation_targets": "stored"}
 
 
 def item(*captions):
@@ -90,6 +96,7 @@ def test_the_three_sources_of_prompts():
         ({"preservation_prompts": ["a"] * 1001}, "over the limit"),
         ({"preservation_share": 0.2, "preservation_builtin_prompts": False}, "leaves no prompt"),
         ({"preservation_latents": "own", "preservation_num_inference_steps": 4}, "has no effect"),
+        ({"preservation_latents": "own", "preservation_targets": "stored"}, "preservation_targets: has no effect"),
         ({"preservation_share": 0.2, "prior_preservation": "base"}, "has a class dataset"),
     ],
 )
@@ -127,7 +134,62 @@ def test_a_generated_clip_is_the_stock_pipelines_whatever_was_learned(make_confi
     options = {"height": 32, "width": 32, "num_frames": 124, "num_inference_steps": 3, "generator": generator}
     expected = stock_pipeline(checkpoint)(prompt="circle", **options).get("latents")[0]
     generated = base_clips.generate(trainer, BaseClip("circle", 124, 32, 32, 3))
-    torch.testing.assert_close(generated.video, expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(generated["video"], expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("task", ["t2va", "ref2va"])
+def test_stored_steps_have_the_stock_models_predictions_and_need_no_pass(make_config, checkpoint, clips, task):
+    keys = HELD | STORED | {"preservation_num_inference_steps": 4, "preservation_resolution": 32, "task": task}
+    if task == "ref2va":
+        keys |= {"reference_dirs": [clips], "reference_video_short_edge": 32}
+    assembly = assemble(make_config(keys | {"preservation_num_frames": 22}))
+    training, (trainer,) = start_training(assembly), assembly.trainers
+    (preservation,) = (part for part in trainer.keyed_components if isinstance(part, Preservation))
+    base = MiniMaxH3Transformer3DModel.from_pretrained(checkpoint / training.config.partition)
+    for weight in assembly.trained_weights().values():
+        weight.data += 0.03 * torch.randn(weight.shape)
+    own, calls, seen = trainer.load_dataset()[0], record_calls(trainer.transformer), set()
+    for number in range(12):
+        sample = replace(preservation.swap(replace(own, seed=number), number), swapped=True)
+        example = trainer.apply_objectives(trainer.add_noise(sample))
+        with torch.no_grad():
+            video, audio = example.predict(base, trainer.pack(example))
+        torch.testing.assert_close([example.video.target, example.audio.target], [video[0], audio[0]])
+        seen.add((sample.caption, round(3 * example.level)))
+    assert not calls
+    assert sample.video.shape[1:] == (7, 2, 2)
+    assert ({text for text, _ in seen}, {level for _, level in seen}) == (
+        {" ", *HELD["preservation_prompts"]},
+        {1, 2, 3},
+    )
+    plain = base_clips.generate(trainer, preservation.needs.clips[0]._replace(stores_steps=False))
+    torch.testing.assert_close([preservation.clips[0].video, preservation.clips[0].audio], list(plain.values()))
+
+
+def test_stored_targets_are_met_without_routing_and_refused_under_a_training_adapter(make_config, tmp_path):
+    routed = {"attn_config": {"routing": {"share": 0.5, "blocks": [0, 1]}}, "preservation_share": 0.5}
+    config = make_config(HELD | STORED | routed, optimizer={"learning_rate": 1e-12}, memory={"keep": "auto"})
+    result = train(config)
+    assert read_metrics(result.output_dir)[1]["audio_video/preservation_video_loss"] < 1e-9
+    frozen = [{"path": result.loras["default"], "use": "training"}]
+    with pytest.raises(ConfigError, match="targets to predicted"):
+        make_blueprint(load_config(config | {"frozen_adapters": frozen}))
+
+
+def test_the_miniatures_recipe_protects_colours_and_shapes_that_it_never_names(tmp_path):
+    """The two runs swap the same samples, and differ only in whether those count."""
+    unseen = [f"a {look} bounces vertically with a low tone" for look in ("blue square", "yellow square")]
+
+    def leak(weight):
+        run = given_values({"extends": "miniature", "memory": {"keep": "all"}, "check_base": False, "report_to": []})
+        run |= {"output_dir": tmp_path / str(weight), "max_train_steps": 70}
+        run["trainers"][0] |= {"dataset_name": draw_clips(tmp_path / "clips")[0].parent, "preservation_weight": weight}
+        run["trainers"][0] |= {"validation_prompts": [], "health_samples": 1, "health_prompts": unseen}
+        prompts = run["trainers"][0]["preservation_prompts"]
+        assert not any(word in prompt for prompt in prompts for word in ("blue", "yellow", "square"))
+        return read_metrics(train(run).output_dir / "validation")[-1]["audio_video/prompt_leak"]
+
+    assert leak(4) < MOST_LEAK < leak(1e-9)
 
 
 def test_clips_are_generated_once_planned_kept_and_resumed_exactly(make_config, tmp_path, monkeypatch, capsys):

@@ -5,10 +5,12 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+import torch
 import yaml
+from diffusers import MiniMaxH3Transformer3DModel
 from safetensors.torch import load_file, save_file
 
-from h3core import train
+from h3core import export, train
 from h3core.weights.shards import read_tensors
 from tests.weights.support import (
     FAST,
@@ -67,3 +69,13 @@ def test_metadata_the_model_card_and_the_upload(config, monkeypatch):
     (folder / "README.md").write_text("mine")
     train(run, ["push_to_hub=true"])
     assert ((folder / "README.md").read_text(), uploads[0]["repo_id"]) == ("mine", "me/run")
+
+
+def test_a_fine_tune_under_a_frozen_adapter_exports_its_trained_weights(make_config, checkpoint, tmp_path):
+    lora = train(make_config(output_dir=tmp_path / "lora", max_train_steps=1)).loras["default"]
+    options = {"lora": None, "trainable_modules": [".to_q"], "checkpointing_steps": 1}
+    result = train(make_config(frozen_adapters=[{"path": lora, "use": "validation"}], **options))
+    plain = train(make_config(output_dir=tmp_path / "plain", **options))
+    for folders in ((result.output_dir, plain.output_dir), (export(result.output_dir, 1), export(plain.output_dir, 1))):
+        ours, theirs = (MiniMaxH3Transformer3DModel.from_pretrained(f / "transformer").state_dict() for f in folders)
+        torch.testing.assert_close(ours, theirs)
