@@ -1,8 +1,8 @@
 # A LoRA for the miniature H3, on the CPU in about two minutes: the place to try a setting or a trainer.
 pretrained_model_name_or_path: mini
 output_dir: runs/miniature
-max_train_steps: 630
-checkpointing_steps: 210
+max_train_steps: 600
+checkpointing_steps: 200
 comfyui_dtype: bf16
 lora:
   rank: 32
@@ -47,7 +47,7 @@ trainers:
         - a white circle bounces vertically with a high tone
         - a white triangle bounces vertically with a low tone
     validation:
-      interval: 210
+      interval: 200
       prompts:
         - a zorb bounces sideways
         - a blue square bounces vertically with a low tone  # unlike any prompt above, and should stay as it is

@@ -70,7 +70,7 @@ def planned_json(capsys, *arguments):
 
 
 def test_fewer_steps_come_last_and_too_short_a_time_is_refused(tmp_path, monkeypatch, capsys):
-    recipe = init.recipes()["miniature"].replace("630", "100000000").replace("210", "50000000")
+    recipe = init.recipes()["miniature"].replace("600", "100000000").replace("200", "50000000")
     monkeypatch.setattr(init, "recipes", lambda: {"miniature": recipe})
     whole = plan_config(load_config(yaml.safe_load(recipe)), Machine(card_named("rtx4090"), 64)).hours
     assert main([*MINI, str(0.2 * whole)]) == 2

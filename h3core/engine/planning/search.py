@@ -235,9 +235,13 @@ def keep_more(plans: Plans, room: Room) -> Plans:
     """
     upgrades: tuple[tuple[Keep, Keep], ...] = (("inputs", "attention"), ("attention", "all"))
     for poorer, richer in upgrades:
+        refused = []  # an earlier block of the same costs keeps its activations longer, and would not fit either
         for index, plan in reversed(list(enumerate(plans))):
-            if plan.keep == poorer and not (richer == "all" and plan.offload):
+            kind = room.costs.blocks[index], index if plan.offload else None
+            if plan.keep == poorer and not (richer == "all" and plan.offload) and kind not in refused:
                 trial = [*plans[:index], replace(plan, keep=richer), *plans[index + 1 :]]
                 if room.fits(trial):
                     plans = trial
+                else:
+                    refused.append(kind)
     return plans
