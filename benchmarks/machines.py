@@ -16,7 +16,9 @@ from h3core.device import GIB, pinning_limit
 from h3core.engine.planning.budgets import Budgets
 from h3core.engine.planning.jobs import plan_from_config
 from h3core.engine.planning.plan import Plan
-from h3core.engine.planning.time.cards import card_named
+from h3core.engine.planning.saving.fitting import take_shortcuts
+from h3core.engine.planning.saving.savings import Planned
+from h3core.engine.planning.time.cards import CARDS, card_named
 from h3core.engine.planning.time.estimate import span
 from h3core.engine.stages.blueprint import make_blueprint
 from h3core.weights.pretrained import RELEASED, Released
@@ -52,11 +54,14 @@ JOBS = [
 ]
 
 
+def pruned_int8(folder: Path) -> str:
+    """Write the file, and return the override that uses it."""
+    write_pruned_int8(folder / "pruned_int8.safetensors")
+    return f"transformer_path={folder / 'pruned_int8.safetensors'}"
+
+
 def plans(job: Job, folder: Path) -> Iterator[tuple[str, Plan]]:
-    overrides = ["mixed_precision=bf16"]
-    if job.int8:
-        write_pruned_int8(folder / "pruned_int8.safetensors")
-        overrides.append(f"transformer_path={folder / 'pruned_int8.safetensors'}")
+    overrides = ["mixed_precision=bf16", *([pruned_int8(folder)] if job.int8 else [])]
     config = load_config(RECIPES / f"{job.recipe}.yaml", overrides)
     blueprint = make_blueprint(config, model=Released(), speed=card_named("rtx4090").speed())
     for system in job.systems:
@@ -79,19 +84,37 @@ def print_hours(card_name: str = "h100") -> None:
             print("", f"`{path.stem}`", *cells, "", sep=" | ", flush=True)
 
 
-def main() -> None:
+def print_evenings(folder: Path) -> None:
+    """Print the hours of a character on each card: as its recipe ships, and with the shortcuts of `init --hours`."""
+    print("| Card | Recipe | As it ships | Shortcuts without routing | With routing too |", "|---" * 5 + "|", sep="\n")
+    for card in CARDS.values():
+        recipe = "character_16gb" if card.gib < 24 else "character_24gb"
+        config = load_config(RECIPES / f"{recipe}.yaml", ["mixed_precision=bf16", pruned_int8(folder)])
+        blueprint = make_blueprint(config, model=Released(), speed=card.speed())
+        shipped = Planned.of(blueprint, Budgets.of_machine(card, ram_gb=32))
+        *_, unrouted, routed = shipped, *(planned for _, planned in take_shortcuts(shipped))
+        hours = (planned.plan.to_dict()["run_hours"] for planned in (shipped, unrouted, routed))
+        print("", card.name, f"`{recipe}`", *(span(*pair) for pair in hours), "", sep=" | ", flush=True)
+
+
+def print_plans(folder: Path) -> None:
     print(
         "| Recipe | Card's free GiB | RAM | System | Fits | Device | Host | Pinned | Plan |", "|---" * 9 + "|", sep="\n"
     )
+    for job in JOBS:
+        for system, plan in plans(job, folder):
+            device = f"{plan.device_bytes / GIB:.1f} of {plan.budgets.device / GIB:.1f}"
+            host = f"{plan.host_bytes / GIB:.1f} of {plan.budgets.host / GIB:.1f}"
+            cells = (job.recipe, job.free_on_card, job.ram, system, plan.fits, device, host)
+            print("", *cells, f"{plan.pinned_bytes / GIB:.1f}", plan.choices(), "", sep=" | ", flush=True)
+            print(*plan.advice, sep="\n", end="\n" if plan.advice else "")
+            print(plan.time)
+
+
+def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        for job in JOBS:
-            for system, plan in plans(job, Path(folder)):
-                device = f"{plan.device_bytes / GIB:.1f} of {plan.budgets.device / GIB:.1f}"
-                host = f"{plan.host_bytes / GIB:.1f} of {plan.budgets.host / GIB:.1f}"
-                cells = (job.recipe, job.free_on_card, job.ram, system, plan.fits, device, host)
-                print("", *cells, f"{plan.pinned_bytes / GIB:.1f}", plan.choices(), "", sep=" | ", flush=True)
-                print(*plan.advice, sep="\n", end="\n" if plan.advice else "")
-                print(plan.time)
+        print_evenings(Path(folder))
+        print_plans(Path(folder))
     print_hours()
 
 

@@ -1,4 +1,5 @@
 # A character and their voice, from speaking clips and photos, on a 16 GB card.
+# These cards are slower, so it trains smaller pictures and fewer blocks than character_24gb, in half of the time.
 # It needs ComfyUI's pruned int8 file as `transformer_path` and 32 GB of RAM, or more RAM without that file.
 # `h3core plan --config run.yaml` shows how long it takes, and `h3core init --hours` makes it shorter.
 #
@@ -15,7 +16,7 @@ output_dir: runs/character
 max_train_steps: 2000
 checkpointing_steps: 250
 comfyui_dtype: bf16
-lora: {rank: 16, alpha: 16}
+lora: {rank: 16, alpha: 16, blocks: [20, 49]}  # users of H3 report that the late blocks are enough for a character
 optimizer: {learning_rate: 1.0e-4, lr_warmup_steps: 50}
 memory:
   int8_products: auto  # with an int8 file, also rounds activations and gradients if that is faster on this card
@@ -25,7 +26,7 @@ trainers:
     data:
       dataset_name: clips/  # only this person speaking; sound files without a picture teach the voice alone
       trigger_word: m4ren
-      resolution: [480, 832]
+      resolution: [384, 672]
       num_frames: 73  # 3 s. A caption must contain only the words that are spoken in that time
       holdout_fraction: 0.1  # so that the health report can show overfitting
     preservation:
@@ -42,7 +43,6 @@ trainers:
     validation:
       interval: 500
       num_inference_steps: 20
-      num_frames: 124
       prompts:
         - |-
           integrated_multimodal_description: [Shot 1] Live-action, m4ren sits on a train and (S1) says: <d>[English] We are nearly there.</d>
@@ -64,7 +64,7 @@ trainers:
     data:
       dataset_name: photos/
       trigger_word: m4ren
-      resolution: 768
+      resolution: 512
       num_frames: 1
     audio_anchor_weight: 1.0  # photos are silent, and must not change the sound
     preservation:
@@ -73,7 +73,6 @@ trainers:
       builtin_prompts: true
       targets: stored
       num_inference_steps: 8
-      resolution: 512
     guidance_loss:
       scale: 3
     validation:

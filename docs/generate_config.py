@@ -12,6 +12,7 @@ from h3core.config.schema import to_plain
 from h3core.custom_modules import AttnConfig, BlockOverride
 from h3core.custom_modules.lora.adapters import FrozenAdapterConfig, LoraConfig
 from h3core.custom_modules.parallel.processes import ParallelConfig
+from h3core.data.config import SizeChoice
 from h3core.data.scan.prompts import GuideFile, ValidationPrompt
 from h3core.engine.config import TRAINERS, config_class
 from h3core.engine.config_sources import sections_of
@@ -44,6 +45,7 @@ BEFORE_TRAINERS = {
     "`wandb`": WandbConfig,
 }
 AFTER_TRAINERS = {
+    "Each of `mixed_sizes` and `late.sizes`": SizeChoice,
     "A mapping in `validation.prompts`": ValidationPrompt,
     "Each of a prompt's `guides`": GuideFile,
     "`noise` and `still_noise`": NoiseConfig,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -44,6 +45,13 @@ class LateKeys(ComponentKeys):
         for key, choice in self.listed_sizes():
             if choice.take == "sound" and not getattr(self, "audio_loss_weight", 1):
                 raise ConfigError(f"{key}.take", "is sound, but this trainer has no audio loss. Use audio_video.")
+            if (
+                choice.take == "clip"
+                and choice.resolution
+                and math.prod(choice.resolution) > math.prod(self.resolution)
+            ):
+                problem = f"is larger than resolution, {list(self.resolution)}, which is the full size. Change one."
+                raise ConfigError(f"{key}.resolution", problem)
             if choice.num_frames and choice.num_frames > self.num_frames:
                 raise ConfigError(f"{key}.num_frames", f"is more than num_frames, {self.num_frames}. Raise that.")
 

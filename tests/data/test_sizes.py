@@ -204,6 +204,7 @@ def test_a_pair_draws_one_size(make_config, tmp_path):
         ({"mixed_sizes": [{"resolution": 32}]}, r"mixed_sizes\.0\.share: is required"),
         ({"mixed_sizes": [{"share": 1, "resolution": 40}]}, r"mixed_sizes\.0\.resolution: sides must be multiples"),
         ({"mixed_sizes": [{"share": 1, "num_frames": 39}]}, "is more than num_frames"),
+        ({"mixed_sizes": [{"share": 1, "resolution": 96}]}, "is larger than resolution"),
         ({"mixed_sizes": [SMALL | {"take": "sound"}]}, "has no effect beside"),
         ({"mixed_sizes": [{"share": 1, "take": "sound"}], "trainer_name": "video_only"}, "no audio loss"),
         ({"mixed_sizes": [{"share": 1, "take": "sound"}], "frame_stride": 2}, "needs a clip with sound"),

@@ -142,7 +142,7 @@ def test_stored_steps_have_the_stock_models_predictions_and_need_no_pass(make_co
     keys = HELD | STORED | {"preservation_num_inference_steps": 4, "preservation_resolution": 32, "task": task}
     if task == "ref2va":
         keys |= {"reference_dirs": [clips], "reference_video_short_edge": 32}
-    assembly = assemble(make_config(keys | {"preservation_num_frames": 22}))
+    assembly = assemble(make_config(keys | {"num_frames": 22, "preservation_num_frames": 39}))
     training, (trainer,) = start_training(assembly), assembly.trainers
     (preservation,) = (part for part in trainer.keyed_components if isinstance(part, Preservation))
     base = MiniMaxH3Transformer3DModel.from_pretrained(checkpoint / training.config.partition)

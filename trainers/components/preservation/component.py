@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import re
 from collections import Counter
@@ -69,10 +70,10 @@ class Preservation(Component):
         "generated the clips. That saves a pass for each sample.",
     )
     resolution: Any = setting(
-        None, "The size of the generated clips. Default: that of most training clips.", parse=optional_resolution
+        None, "Generate the clips at this size, if it is smaller than most training clips.", parse=optional_resolution
     )
     num_frames: int | None = setting(
-        None, "The frames of the generated clips; 1 makes stills. Default: those of most training clips.", least=1
+        None, "Generate clips of this many frames, if most training clips are longer. 1 makes stills.", least=1
     )
 
     stage = "sample"
@@ -180,8 +181,8 @@ class Preservation(Component):
         self.preserved = list(dict.fromkeys(chosen))
         if self.latents == "generated":
             prompts, steps = map(self.prompt, range(len(self.preserved))), self.num_inference_steps or 12
-            height, width = self.resolution or shape[1:]
-            shape, stores = (self.num_frames or shape[0], height, width), self.targets == "stored"
+            height, width = min(self.resolution or shape[1:], shape[1:], key=math.prod)
+            shape, stores = (min(self.num_frames or shape[0], shape[0]), height, width), self.targets == "stored"
             self.to_generate = tuple(BaseClip(text, *shape, steps, references, stores) for text, references in prompts)
         return clashing
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from h3core.engine.planning.saving.savings import LEAST_SAVING, Planned, Saving
 from h3core.engine.planning.saving.shortcuts import SHORTCUTS, Shortcut
@@ -15,21 +16,27 @@ FEWER_STEPS = Shortcut(
     "fewer steps",
     lambda _: iter(()),
     "The concept may be learned only in part.",
-    "On the miniature, half of the steps give a concept that is often not yet right.",
+    "The miniature, which showed its concept in two of three samples after half of the steps.",
 )
 
 
-def fit_to_hours(planned: Planned, hours: float) -> tuple[list[Saving], Planned]:
-    """Return the shortcuts that are needed, each with what it saves after those before it, and the resulting plan."""
-    taken = []
+def take_shortcuts(planned: Planned, hours: float = 0) -> Iterator[tuple[Saving, Planned]]:
+    """Take shortcuts until the run ends in `hours`. Yield what each saves after those before it, and the new plan."""
     with progress("Looking for shortcuts", len(SHORTCUTS), transient=True) as bar:
         for shortcut in SHORTCUTS:
             if planned.hours > hours and (changes := planned.changes_of(shortcut)):
                 shorter = planned.changed(changes)
                 if shorter.hours < (1 - LEAST_SAVING) * planned.hours:
-                    taken.append(Saving(shortcut, changes, planned.hours - shorter.hours))
+                    yield Saving(shortcut, changes, planned.hours - shorter.hours), shorter
                     planned = shorter
             bar.update()
+
+
+def fit_to_hours(whole: Planned, hours: float) -> tuple[list[Saving], Planned]:
+    """Return the shortcuts that are needed, with fewer steps as the last resort, and the resulting plan."""
+    taken, planned = [], whole
+    for saving, shorter in take_shortcuts(whole, hours):
+        taken, planned = [*taken, saving], shorter
     if planned.hours <= hours:
         return taken, planned
     steps, shorter = most_steps(planned, hours)
