@@ -1,0 +1,1 @@
+"""Our training step beside stock diffusers' and other trainers'. Run it as `python -m benchmarks.peers`."""
