@@ -24,6 +24,7 @@ __all__ = [
     "compiling_backward_at_once",
     "empty_host_cache",
     "flash_attention",
+    "has_any_hooks",
     "has_hooks",
     "has_users_hooks",
     "int8_product",
@@ -66,6 +67,13 @@ def has_hooks(module: torch.nn.Module) -> bool:
     """Whether a hook or a patched `forward` may read the module's input or output."""
     before = module._forward_pre_hooks or torch.nn.modules.module._global_forward_pre_hooks
     return bool(before) or output_is_watched(module)
+
+
+def has_any_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module does more than its class's `forward`, in the forward or the backward pass."""
+    shared = torch.nn.modules.module
+    own_hooks = module._forward_hooks or module._backward_hooks or module._backward_pre_hooks
+    return has_hooks(module) or bool(own_hooks or shared._global_backward_hooks or shared._global_backward_pre_hooks)
 
 
 def has_users_hooks(module: torch.nn.Module) -> bool:

@@ -76,6 +76,15 @@ def test_hooks_are_seen():
         assert stock.has_users_hooks(layer)
 
 
+def test_hooks_of_the_backward_pass_are_seen():
+    layer, shared = torch.nn.Linear(1, 1), torch.nn.modules.module
+    own = (layer.register_forward_pre_hook, layer.register_full_backward_hook, layer.register_full_backward_pre_hook)
+    for register in (*own, shared.register_module_full_backward_hook, shared.register_module_full_backward_pre_hook):
+        with register(print):
+            assert stock.has_any_hooks(layer)
+    assert not stock.has_any_hooks(layer)
+
+
 def test_changes_in_place_are_counted():
     tensor = torch.zeros(2)
     tensor[:1].add_(1)

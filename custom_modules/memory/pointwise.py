@@ -1,10 +1,15 @@
-"""RMSNorm and the rotary turn with few temporaries. The stock forms add 1.4 GiB to a block at 15,100 rows."""
+"""RMSNorm, the rotary turn and SwiGLU with few temporaries.
+
+The stock forms of the first two add 1.4 GiB to a block at 15,100 rows.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+from diffusers.models.activations import SwiGLU
+from diffusers.models.attention import FeedForward
 
 from h3core import stock
 
@@ -23,6 +28,40 @@ def rotate(states: torch.Tensor, rotary_emb: Rotary) -> torch.Tensor:
         return stock.apply_rotary(states, rotary_emb)
     cos, sin = (part[:, None, : part.shape[1] // 2].to(states.dtype) for part in rotary_emb)
     return Rotation.apply(states, cos, sin)
+
+
+def feed_forward(ff: Any, inputs: torch.Tensor) -> torch.Tensor:
+    """Apply a block's MLP. The stock one runs with `LeanSwiGLU`, unless a hook would be passed over."""
+    if torch.compiler.is_compiling() or type(ff) is not FeedForward or type(ff.net[0]) is not SwiGLU:
+        return ff(inputs)
+    swiglu, *later_layers = ff.net
+    if type(swiglu.activation) is not torch.nn.SiLU or any(map(stock.has_any_hooks, (ff, swiglu, swiglu.activation))):
+        return ff(inputs)
+    rows: torch.Tensor = LeanSwiGLU.apply(swiglu.proj(inputs))
+    for layer in later_layers:
+        rows = layer(rows)
+    return rows
+
+
+class LeanSwiGLU(torch.autograd.Function):
+    """`values * silu(gate)` of a tensor's two halves. It keeps only that tensor, and writes one gradient for both."""
+
+    @staticmethod
+    def forward(ctx: Any, both: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(both)
+        values, gate = both.chunk(2, dim=-1)
+        return torch.nn.functional.silu(gate).mul_(values)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
+        (both,) = ctx.saved_tensors
+        both_grad = both.new_empty(both.shape)
+        (values, gate), (values_grad, gate_grad) = both.chunk(2, dim=-1), both_grad.chunk(2, dim=-1)
+        torch.ops.aten.silu.out(gate, out=values_grad).mul_(grad)
+        torch.mul(grad, values, out=gate_grad)
+        torch.ops.aten.silu_backward.grad_input(gate_grad, gate, grad_input=gate_grad)
+        return both_grad
 
 
 class LeanNorm(torch.autograd.Function):

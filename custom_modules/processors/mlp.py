@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from h3core import stock
 from h3core.custom_modules.memory.chunking import Chunking, map_rows
+from h3core.custom_modules.memory.pointwise import feed_forward
 from h3core.custom_modules.memory.replay import without_down_projection
 from h3core.custom_modules.modulation import Modulation
 from h3core.custom_modules.passes import Visit
@@ -54,7 +55,7 @@ class PlainMLP(MLPProcessor):
     splits = True
 
     def forward(self, ff: Any, hidden_states: torch.Tensor, layout: PackedLayout) -> torch.Tensor:
-        return ff(hidden_states)
+        return feed_forward(ff, hidden_states)
 
 
 class ChunkedMLP(PlainMLP):

@@ -22,6 +22,7 @@ from h3core.custom_modules.lora.layer import InPlaceLora
 from h3core.custom_modules.memory import recompute
 from h3core.custom_modules.memory.folding import TimeBasis
 from h3core.custom_modules.memory.host import HostTensor, piece_sizes
+from h3core.custom_modules.memory.pointwise import feed_forward
 from h3core.custom_modules.memory.quantization import QuantizedLinear, dequantize
 from h3core.custom_modules.memory.recompute import BlockPlan
 from h3core.engine.planning.costs.meter import Meter
@@ -173,6 +174,32 @@ def test_a_lora_layer_makes_one_tensor_of_its_outputs_size(folder):
     with Meter() as meter:
         output = layer(rows)
     assert meter.peak == output.nbytes + 50 * 3 * 4  # and the rows at the adapter's rank
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_lean_mlp_equals_stocks_and_keeps_one_activation_less(folder, dtype, device):
+    ff = ours(folder, device=device).transformer_blocks[0].ff.to(dtype)
+    rows = torch.randn(2, 9, 128, dtype=dtype, device=device, requires_grad=True)
+
+    def run(forward):
+        with Meter() as meter:
+            output = forward(ff, rows)
+        trained = [rows, *(weight for weight in ff.parameters() if weight.requires_grad)]
+        return meter.live, [output, *torch.autograd.grad(output.sin().sum(), trained)]
+
+    (kept, found), (stock_kept, expected) = run(feed_forward), run(torch.nn.Module.__call__)
+    torch.testing.assert_close(found, expected)
+    assert stock_kept - kept == 2 * 9 * 176 * dtype.itemsize
+
+
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_full_backward_hook"])
+@pytest.mark.parametrize("path", ["", "net.0", "net.0.activation", "net.0.proj"])
+def test_the_lean_mlp_passes_over_no_hook(folder, path, register):
+    ff, hook = ours(folder).transformer_blocks[0].ff, mock.Mock(return_value=None)
+    getattr(ff.get_submodule(path), register)(hook)
+    feed_forward(ff, torch.randn(1, 9, 128, requires_grad=True)).sum().backward()
+    assert hook.call_count == 1
 
 
 def test_offloading_frees_what_the_blocks_keep(folder):
