@@ -52,6 +52,8 @@ def load(folder: Path, storage: Storage) -> str:
 class Timed(AudioVideoTrainer):
     """Notes the time from the transformer's call to the end of the backward pass."""
 
+    called: float
+
     def init_shared_modules(self, shared_modules: SharedModules) -> None:
         super().init_shared_modules(shared_modules)
         self.transformer.register_forward_pre_hook(lambda *_: setattr(self, "called", time.perf_counter()))
@@ -73,7 +75,7 @@ def loop_share(folder: Path, steps: int = 5) -> str:
     pq.write_table(pa.Table.from_pylist([row]), folder / "latents.parquet")
     trainer = {"trainer_name": "benchmarks.overheads:Timed", "dataset_name": folder / "latents.parquet"}
     trainer |= {"guidance_loss_scale": 1, "health_samples": 0}
-    config = {
+    config: dict[str, Any] = {
         "pretrained_model_name_or_path": folder / "model",
         "output_dir": folder / "run",
         "cache_dir": folder / "cache",

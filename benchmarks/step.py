@@ -56,7 +56,8 @@ def inputs_for(
     )
     times = torch.full((shape[0], height // 32, width // 32), 0.999)
     times[:, 1:-1, width // 128 : -width // 128] = 0.1  # a tall box, which makes the most runs of rows
-    options = {"video_time": 0.1, "audio_time": 0.3, "video_row_times": times.flatten() if box else None}
+    options: dict[str, Any] = {"video_time": 0.1, "audio_time": 0.3}
+    options["video_row_times"] = times.flatten() if box else None
     return pack(text, video, audio, latent_shape=shape, patch_size=(1, 2, 2), device=device, **options)
 
 
@@ -86,7 +87,7 @@ def step_of(model: Any, inputs: dict[str, Any]) -> Callable[[], None]:
         inputs = {name: value for name, value in inputs.items() if name != "layout"}
 
     def step() -> None:
-        sum(output.square().mean() for output in model(**inputs, return_dict=False)).backward()
+        torch.stack([output.square().mean() for output in model(**inputs, return_dict=False)]).sum().backward()
         model.zero_grad()
 
     return step

@@ -40,7 +40,10 @@ def main() -> None:
     job = JOBS[args.device]
     names = list(installed(name for name in ENTRIES if name in (BASELINE, *(args.only or ENTRIES))))
     print(f"{Inputs(job).rows:,} rows, rank {job.rank}, {job.dtype} on {job.device}, {args.rounds} rounds", flush=True)
-    results = race(names, job, args.rounds)
+    try:
+        results = race(names, job, args.rounds)
+    except ModuleNotFoundError as error:
+        sys.exit(f"{error}. A peer imports it. Install it beside that peer, also with `--no-deps`.")
     print(
         f"Stock diffusers takes {results[BASELINE].counts.flops / 1e9:,.0f} GFLOP. Times are the median and the range."
     )

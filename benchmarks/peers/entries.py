@@ -16,7 +16,7 @@ BASELINE = "stock"
 
 
 class Peer(NamedTuple):
-    """Another trainer's package. Its own dependencies are left out, since they would replace h3core's."""
+    """Another trainer's package. Its own dependencies are left out, since they would replace h3core's versions."""
 
     package: str
     known_version: str  # that this benchmark was written for

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -27,11 +28,12 @@ class Counts(NamedTuple):
     peak_bytes: int
 
 
-READY: dict[str, tuple[Inputs, Contender]] = {}
+READY: dict[str, tuple[Inputs, Contender]] = {}  # what this process has built, by the entry's name
 
 
 def start_process() -> None:
     torch.set_num_threads(1)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints each start and stop
     logging.disable(logging.WARNING)  # the trainers' advice is about real runs
 
 

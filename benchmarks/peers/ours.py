@@ -47,7 +47,7 @@ def write_run(inputs: Inputs, folder: Path) -> dict[str, Any]:
         "dataset_name": folder / "latents.parquet",
         "resolution": job.clip[1:],
         "num_frames": job.clip[0],
-        "attn_config": {"mlp": "chunked"},
+        "attn_config": {"mlp": "chunked"},  # as in the recipes
         "noise": {"range": [LEVEL, LEVEL]},
         "health_samples": 0,
     }

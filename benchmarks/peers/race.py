@@ -5,7 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -25,16 +25,16 @@ def own_process() -> Executor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start_process)
 
 
-def race(names: Sequence[str], job: Job, rounds: int, start: Callable[[], Executor] = own_process) -> dict[str, Result]:
+def race(names: Sequence[str], job: Job, rounds: int) -> dict[str, Result]:
     """Measure these entries. Only one runs at a time, and every other round has them in reverse order."""
     if job.device.type == "cuda" and len(names) > 1:  # a card has room for one model, and no other load to even out
-        return {name: race([name], job, rounds, start)[name] for name in names}
+        return {name: race([name], job, rounds)[name] for name in names}
     with ExitStack() as stack:
         workers, results = {}, {}
         for name in names:
             print(f"Setting up {name}", file=sys.stderr)
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            workers[name] = stack.enter_context(start())
+            workers[name] = stack.enter_context(own_process())
             results[name] = Result(workers[name].submit(prepare, name, job, folder).result(), [])
         for number in range(rounds):
             print(f"Round {number + 1} of {rounds}", file=sys.stderr)

@@ -68,7 +68,7 @@ def share_lora(model: Any, source: RandomSource, head_dim: int) -> None:
 
 
 def lora_gradients(model: Any, head_dim: int) -> Gradients:
-    gradients = {}
+    gradients: Gradients = {}
     for name, (down, up) in adapters_of(model).items():
         parts = [
             native.take_rows(gradient_of(up), own, "interleaved", head_dim) for own in native.diffusers_names(name)
