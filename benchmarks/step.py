@@ -35,7 +35,7 @@ class Job(NamedTuple):
     text_rows: int = TEXT_ROWS
 
 
-# Attention and the MLP are as wide, beside the rows, as in the released model.
+# Attention and the MLP have the released model's proportions: 4/3 and 8/3 of the hidden size.
 CPU_MODEL = {"num_layers": 10, "hidden_size": 384, "num_attention_heads": 4, "ffn_dim": 1024}
 CPU_MODEL |= {"num_refiner_layers": 1, "text_dim": 256, "time_embed_hidden_dim": 384, "time_embed_dim": 192}
 JOBS = {

@@ -44,9 +44,8 @@ def main() -> None:
         results = race(names, job, args.rounds)
     except ModuleNotFoundError as error:
         sys.exit(f"{error}. A peer imports it. Install it beside that peer, also with `--no-deps`.")
-    print(
-        f"Stock diffusers takes {results[BASELINE].counts.flops / 1e9:,.0f} GFLOP. Times are the median and the range."
-    )
+    gigaflops = results[BASELINE].counts.flops / 1e9
+    print(f"Stock diffusers takes {gigaflops:,.0f} GFLOP. Seconds and speeds are the median and the range.")
     print("", *report.table(results), "", *report.against_peers(results), sep="\n")
     if problems := list(report.mismatches(results, job.dtype)):
         sys.exit("\n".join(problems))

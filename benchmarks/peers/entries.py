@@ -54,11 +54,7 @@ ROUTING = "trainers.0.attn_config.routing={type: random, share: 0.5, blocks: [1,
 ENTRIES = {
     BASELINE: Entry("stock diffusers", baseline.build),
     "simpletuner": Entry("SimpleTuner", with_simpletuner.build, peer=Peer("simpletuner", "4.10.1")),
-    "diffsynth": Entry(
-        "DiffSynth-Studio",
-        with_diffsynth.build,
-        peer=Peer("diffsynth", "2.1.12", "einops imageio"),
-    ),
+    "diffsynth": Entry("DiffSynth-Studio", with_diffsynth.build, peer=Peer("diffsynth", "2.1.12", "einops imageio")),
     "attention": Entry("h3core, `keep: attention`", h3core_with(KEEP_ATTENTION, PLAIN_LOSS)),
     "inputs": Entry("h3core, `keep: inputs`", h3core_with("memory.keep=inputs", PLAIN_LOSS)),
     "guidance": Entry("h3core, the default guidance loss", h3core_with(KEEP_ATTENTION), is_exact=False),
