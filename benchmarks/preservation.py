@@ -50,6 +50,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "scale 4": {"guidance_loss_scale": 4},
     "own latents, scale 4": PREDICTED | {"preservation_latents": "own", "guidance_loss_scale": 4},
     "own latents, scale 2": PREDICTED | {"preservation_latents": "own", "guidance_loss_scale": 2},
+    "guidance loss from the base": OFF | {"guidance_loss_source": "base"},
     "class word": PREDICTED | {"preservation_prompts": [], "preservation_class_word": "shape"},
     "teacher matching": OFF | {"objectives": ["teacher_matching"]},
 }
@@ -112,10 +113,22 @@ def last_health(config: dict[str, Any]) -> dict[str, float]:
     return steps[max(steps)]["audio_video"]
 
 
-def learn(folder: Path, seed: int, concept: str | None = None, trainer: dict[str, Any] | None = None) -> Figures:
+def class_trainer(folder: Path, trainer: dict[str, Any]) -> dict[str, Any]:
+    """Make a second trainer, whose class dataset shows the scenes that the recipe would preserve."""
+    for index, scene in enumerate(known_scenes(preserved=True)):
+        draw(folder / "class" / f"{index}.mp4", replace(scene, lane=world.LANES[index % 3], phase=5 * index))
+    own = {"name": "class", "dataset_name": folder / "class", "prior_preservation": "base", "trigger_word": None}
+    return trainer | own | {"health_samples": 0}
+
+
+def learn(
+    folder: Path, seed: int, concept: str | None = None, trainer: dict[str, Any] | None = None, with_class: bool = False
+) -> Figures:
     """Without a `concept`, each seed has its own."""
     concept = concept or list(CONCEPTS)[seed % len(CONCEPTS)]
     config, scenes = recipe_for(folder, concept, seed, **(trainer or {})), other_scenes(concept, seed)
+    if with_class:
+        config["trainers"].append(class_trainer(folder, config["trainers"][0]))
     health = last_health(config)
     # One more run, which starts from the LoRA and learns nothing, measures the gaps on unrelated clips.
     for index, scene in enumerate(scenes[:OTHER_CLIPS]):
@@ -156,7 +169,11 @@ def relative_flops(folder: Path, seed: int) -> Figures:
 TABLES: dict[str, dict[str, Any]] = {
     "recipe": {concept: partial(learn, concept=concept) for concept in CONCEPTS},
     "base": {concept: partial(base, concept=concept) for concept in CONCEPTS},
-    "methods": {name: partial(learn, trainer=keys) for name, keys in METHODS.items()},
+    "methods": {name: partial(learn, trainer=keys) for name, keys in METHODS.items()}
+    | {
+        f"class dataset, scale {scale}": partial(learn, trainer=OFF | {"guidance_loss_scale": scale}, with_class=True)
+        for scale in (4, 2)
+    },
     "cost": {"recipe": relative_flops},
 }
 

@@ -1,4 +1,4 @@
-"""What the losses do to the miniature, and whether keyframes, references and inversion steer it. Over three seeds.
+"""What silent clips do to the miniature, and whether keyframes, references and inversion steer it. Over three seeds.
 
 Each result is kept in --work, so it goes on after an interruption, and several processes can share it.
 """
@@ -73,34 +73,23 @@ def share(clips: Sequence[Clip], scenes: Sequence[world.Scene], *names: str) -> 
     return fmean(all(getattr(reading, name) == getattr(scene, name) for name in names) for reading, scene in pairs)
 
 
-def learn(folder: Path, seed: int, trainer: dict[str, Any] | None, sound: bool = True, prior: bool = False) -> Figures:
-    """The unprotected run with other trainer keys; None scores the base model. `prior` adds a class dataset."""
+def learn_silently(folder: Path, seed: int, anchor: float) -> Figures:
+    """The unprotected run on clips without sound. The drift is measured on unrelated clips."""
     config, scenes = unprotected(folder) | {"seed": seed, "report_to": []}, scenes_for(seed)
-    draw_clips(folder / "clips", demo.CLIPS, num_frames=FRAMES, sound=sound)
+    draw_clips(folder / "clips", demo.CLIPS, num_frames=FRAMES, sound=False)
     for index, scene in enumerate(scenes[:6]):
         draw(folder / "unrelated" / f"{index}.mp4", scene)
-    config["trainers"][0] |= {"validation_prompts": [], "health_samples": None, **(trainer or {})}
+    config["trainers"][0] |= {"validation_prompts": [], "health_samples": None, "audio_anchor_weight": anchor}
     config["trainers"][0]["holdout_dataset_name"] = folder / "unrelated"
-    if prior:
-        for index, scene in enumerate(scenes_for(seed + 100) + scenes_for(seed + 200)):
-            draw(folder / "class" / f"{index}.mp4", scene)
-        own = {"name": "class", "dataset_name": folder / "class", "prior_preservation": "base", "health_samples": 0}
-        config["trainers"].append(config["trainers"][0] | own | {"train_batch_size": 1})
-    health: dict[str, Any] = {"guidance_gap": 1.0, "audio_drift": 0.0}
-    if trainer is not None:
-        lines = MetricsFile(train(config).output_dir / "validation" / "metrics.jsonl").read()
-        last = {name.rpartition("/")[2]: value for line in lines for name, value in line.items()}
-        health = {name: last[name] for name in health}
-    clips = generate(config, [CAPTION] * PROMPTS + [s.caption for s in scenes], seed, 0 if trainer is None else None)
+    health = MetricsFile(train(config).output_dir / "validation" / "metrics.jsonl").read()[-1]
+    clips = generate(config, [CAPTION] * PROMPTS + [s.caption for s in scenes], seed, None)
     frame_grid([""] * 8, clips[:2] + clips[-6:]).save(folder / "samples.png")
-    zorbs, others = clips[:PROMPTS], clips[PROMPTS:]
-    concept = [world.Scene(motion="sideways", **world.CONCEPT)] * PROMPTS
     return {
-        "Concept": share(zorbs, concept, "colour", "shape", *["pitch"] * sound),
-        "Guidance gap": health["guidance_gap"],
-        "Unrelated: all right": share(others, scenes, "colour", "shape", "motion", "pitch"),
-        "Unrelated: pitch": share(others, scenes, "pitch"),
-        "Audio drift": health["audio_drift"],
+        "Concept": share(
+            clips[:PROMPTS], [world.Scene(motion="sideways", **world.CONCEPT)] * PROMPTS, "colour", "shape"
+        ),
+        "Unrelated: pitch": share(clips[PROMPTS:], scenes, "pitch"),
+        "Audio drift": health["audio_video/audio_drift"] or 0.0,
     }
 
 
@@ -154,19 +143,9 @@ def same_path(clips: Sequence[Clip], scenes: Sequence[world.Scene], first_frame:
 
 
 TABLES: dict[str, dict[str, Callable[[Path, int], Figures]]] = {
-    "losses": {
-        "base model": partial(learn, trainer=None),
-        "plain": partial(learn, trainer={"guidance_loss_scale": 1}),
-        "guidance loss, live": partial(learn, trainer={"guidance_loss_source": "live"}),
-        "guidance loss, base": partial(learn, trainer={"guidance_loss_source": "base"}),
-        **{
-            f"class dataset, scale {scale}": partial(learn, trainer={"guidance_loss_scale": scale}, prior=True)
-            for scale in (4, 2, 1)
-        },
-    },
     "silent": {
-        "no anchor": partial(learn, trainer={"audio_anchor_weight": 0}, sound=False),
-        "anchor 1": partial(learn, trainer={"audio_anchor_weight": 1}, sound=False),
+        "no anchor": partial(learn_silently, anchor=0),
+        "anchor 1": partial(learn_silently, anchor=1),
     },
     "conditions": {
         given: partial(steer, given=given) for given in ("nothing", "first_frame", "last_frame", "references")

@@ -21,7 +21,7 @@ SHORTHANDS = {
 }
 CASES = {
     (480, 832): [
-        *("80", "80 --keep attention", "80 --keep inputs", "24", "16", "24 memory.quantize=nf4"),
+        *("80", "80 --keep attention", "80 --keep inputs", "24", "24 memory.quantize=nf4", "16", "16 guided"),
         *("22 routed", "22 routed late", "22 routed late guided", "22 routed late int8 memory.int8_products=all"),
     ],
     (768, 1344): [
