@@ -105,7 +105,7 @@ def score(
 
 
 def both_kinds(concept: str, seed: int) -> dict[str, list[world.Scene]]:
-    return {"Preserved": known_scenes(preserved=True), "Unseen": other_scenes(concept, seed)}
+    return {"Preserved": 2 * known_scenes(preserved=True), "Unseen": other_scenes(concept, seed)}
 
 
 def last_health(config: dict[str, Any]) -> dict[str, float]:
@@ -182,7 +182,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("build/preservation"))
     parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=list(TABLES))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[12, 13, 14], help="The recipe was tuned on 0 to 11.")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[15, 16, 17], help="The recipe was tuned on 0 to 14.")
     args = parser.parse_args()
     tabulate({table: TABLES[table] for table in args.tables}, args.seeds, args.work)
 

@@ -34,7 +34,6 @@ trainers:
       class_word: a person  # replaces the trigger word in preserved captions. "a woman" or "a dog" is better
       builtin_prompts: true
       targets: stored  # trains on the steps of the base's own sampling, which saves a pass
-      num_inference_steps: 8
       resolution: [256, 448]  # these clips teach nothing new, so they are small and short
       num_frames: 22
     guidance_loss:
@@ -72,7 +71,6 @@ trainers:
       class_word: a person
       builtin_prompts: true
       targets: stored
-      num_inference_steps: 8
     guidance_loss:
       scale: 3
     validation:

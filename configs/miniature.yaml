@@ -20,7 +20,7 @@ trainers:
     preservation:
       weight: 4  # the recipes for the released model have the default, 2
       targets: stored
-      num_inference_steps: 8
+      num_inference_steps: 14
       prompts:  # the miniature cannot read the built-in list. Blue, yellow and squares are left out, to test with
         - a red circle bounces sideways with a low tone
         - a red triangle bounces sideways with a middle tone
@@ -38,14 +38,6 @@ trainers:
         - a cyan triangle bounces vertically with a low tone
         - a white circle bounces sideways with a middle tone
         - a white triangle bounces sideways with a high tone
-        - a red circle bounces sideways with a high tone
-        - a red triangle bounces sideways with a low tone
-        - a green circle bounces vertically with a middle tone
-        - a green triangle bounces vertically with a high tone
-        - a cyan circle bounces sideways with a low tone
-        - a cyan triangle bounces sideways with a middle tone
-        - a white circle bounces vertically with a high tone
-        - a white triangle bounces vertically with a low tone
     validation:
       interval: 200
       prompts:
