@@ -46,11 +46,9 @@ METHODS: dict[str, dict[str, Any]] = {
     "predicted targets": PREDICTED,
     "stills": {"preservation_num_frames": 1},
     "39 frames, preserved on 22": {"num_frames": 39, "preservation_num_frames": 22},
-    "39 frames": {"num_frames": 39},
     "scale 4": {"guidance_loss_scale": 4},
     "own latents, scale 4": PREDICTED | {"preservation_latents": "own", "guidance_loss_scale": 4},
     "own latents, scale 2": PREDICTED | {"preservation_latents": "own", "guidance_loss_scale": 2},
-    "guidance loss from the base": OFF | {"guidance_loss_source": "base"},
     "class word": PREDICTED | {"preservation_prompts": [], "preservation_class_word": "shape"},
     "teacher matching": OFF | {"objectives": ["teacher_matching"]},
 }

@@ -138,6 +138,7 @@ class ComfyUIGeometry(Geometry):
 
 
 def optional_resolution(value: Any) -> tuple[int, int] | None:
+    """Read a resolution in any of its usual forms, or None."""
     return None if value is None else parse_resolution(value)
 
 

@@ -122,7 +122,7 @@ class Preservation(Component):
     def setup(self, trainer: BasicTrainer, trainers: Sequence[BasicTrainer]) -> None:
         self.trainer, cfg = trainer, trainer.cfg
         if self.resolution or self.num_frames:
-            self.check_size(trainer)
+            self._check_size(trainer)
         own = set(cfg.attn_config.adapters or ())
         sharing = [other.cfg for other in trainers if not own or own & set(other.cfg.attn_config.adapters or ())]
         # A prompt with the trigger word of a trainer of the same weights would train that word back to the base.
@@ -130,7 +130,7 @@ class Preservation(Component):
         unread_captions = [f"{cfg.trigger_word} {number}" for number in range(MOST_CLASS_CAPTIONS)]
         self.choose_prompts(unread_captions, (cfg.num_frames, *cfg.resolution))
 
-    def check_size(self, trainer: BasicTrainer) -> None:
+    def _check_size(self, trainer: BasicTrainer) -> None:
         try:
             trainer.shared_modules.geometry.check_sizes(self)
         except ConfigError as error:
