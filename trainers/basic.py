@@ -234,7 +234,7 @@ class BasicTrainer(ReleasedTrainer):
             noised, is_swapped = component(noised, self.consult), noised.sample.swapped
         if is_swapped and not self.processes.in_lockstep:  # sharded processes must all make the same passes
             return noised
-        shared = None if self.processes.in_lockstep else SharedPredictions(self.consult, self.transformer)
+        shared = None if self.processes.in_lockstep else SharedPredictions(self.consult, self.transformer, self.base)
         listed = self.listed_objectives
         changed = stages.apply_in_stages(components, listed, noised, self.consult, shared, self._must_repeat)
         return noised if is_swapped else changed

@@ -19,6 +19,7 @@ class FrozenBase:
     def __init__(self, transformer: ConfigurableH3Transformer, adapters: Iterable[str]) -> None:
         self.transformer, self.adapters = transformer, set(adapters)
         self.copies = [(weight, local(weight).clone()) for weight in needing_copies(transformer)]
+        self.open_scopes = 0
 
     def equals_model(self) -> bool:
         """Tell whether the model has learned nothing yet."""
@@ -35,7 +36,11 @@ class FrozenBase:
             swapped([(local(w), copy) for w, copy in self.copies]),
             self.transformer.activate(replace(config, adapters=frozen)),
         ):
-            yield
+            self.open_scopes += 1
+            try:
+                yield
+            finally:
+                self.open_scopes -= 1
 
 
 def has_learned(transformer: ConfigurableH3Transformer, adapter: str) -> bool:

@@ -16,7 +16,7 @@ from h3core.trainers.components.config import ComponentKeys
 class LateKeys(ComponentKeys):
     late_share: float = setting(
         0.0,
-        "The share of the run's steps, at its end, that are trained at full size and without routing.",
+        "The share of the trainer's steps, at their end, that are trained at full size and without routing.",
         least=0,
         most=1,
     )

@@ -34,6 +34,9 @@ class OverfitTrainer(AudioVideoTrainer):
         for key in ("caption_dropout", "holdout_fraction"):
             if getattr(self.cfg, key):
                 raise ConfigError(key, "overfit trains one sample as it is. Set it to 0.")
+        for key in ("mixed_sizes", "late_sizes"):
+            if getattr(self.cfg, key):
+                raise ConfigError(key, "overfit trains one sample as it is. Remove it.")
         if self.cfg.manifest_path and not Path(self.cfg.manifest_path).is_file():
             raise ConfigError("manifest_path", f"{self.cfg.manifest_path} does not exist.")
 

@@ -14,6 +14,7 @@ from h3core.data.cache.keys import Keys
 from h3core.data.cache.store import Cache
 from h3core.data.items import GuideItem, Item, forms_by_clip, repeats_in_order
 from h3core.data.scan.captions import BLANK
+from h3core.files import derive_seed
 from h3core.packing import AnyCondition, Condition, Guide, Kind, Text, in_row_order
 from h3core.sequence import Conditioning, Sample
 
@@ -97,7 +98,8 @@ class LatentDataset(torch.utils.data.Dataset[Sample]):
             for first, places in forms_by_clip(items).items()
             if items[first].form
         }
-        self.late_clips = [first for first, own in self.forms.items() if any(form.late_share for _, form in own)]
+        late = (first for first, own in self.forms.items() if any(form.late_share for _, form in own))
+        self.late_clips = {first: items[first].repeats for first in late}
 
     def __len__(self) -> int:
         return len(self.table)
@@ -106,7 +108,8 @@ class LatentDataset(torch.utils.data.Dataset[Sample]):
         """Find the place of the form that a draw picks."""
         place, reached = draw.item, 0.0
         if draw.is_late and 0 < len(self.late_clips) < len(self.forms):
-            place = self.late_clips[draw.seed % len(self.late_clips)]
+            rng = random.Random(derive_seed(draw.seed, "late clip"))
+            (place,) = rng.choices(list(self.late_clips), list(self.late_clips.values()))
         for own_place, form in self.forms.get(place, ()):
             if (share := form.late_share if draw.is_late else form.share) and reached <= draw.form:
                 place = own_place

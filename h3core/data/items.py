@@ -32,7 +32,7 @@ class Span(NamedTuple):
 class Form(NamedTuple):
     """Marks an item as one of the forms of a clip. The clip has its place in the order, and a draw picks the form."""
 
-    clip: str  # equal for all of its forms
+    clip: int  # its number, which all of its forms have
     share: float  # of the clip's draws
     late_share: float  # of its draws in the late steps
 
@@ -146,9 +146,9 @@ class Item:
 
 def forms_by_clip(items: Sequence[Item]) -> dict[int, list[int]]:
     """List the places of each clip's forms, under the first of them. An item without forms is its own clip."""
-    clips: dict[object, list[int]] = defaultdict(list)
+    clips: dict[int, list[int]] = defaultdict(list)
     for place, item in enumerate(items):
-        clips[item.form.clip if item.form else place].append(place)
+        clips[item.form.clip if item.form else -1 - place].append(place)
     return {places[0]: places for places in clips.values()}
 
 

@@ -56,20 +56,21 @@ class Former:
             raise ConfigError("", f"needs footage, and {bare.file} is a prompt or a row of latents. Remove this key.")
         late = set(spread(range(len(items)), self.late_clips or len(items)))
         with ThreadPoolExecutor(2) as pool, progress("Choosing sizes", len(items), transient=True) as bar:
-            bar.iterable = pool.map(self.forms_of, items, (place in late for place in range(len(items))))
+            bar.iterable = pool.map(
+                self.forms_of, items, range(len(items)), (place in late for place in range(len(items)))
+            )
             forms = [form for own in bar for form in own]
         for choice in dict.fromkeys([*self.choices, *self.late_choices]):
             self.report_on(choice, items)
         return forms
 
-    def forms_of(self, item: Item, is_trained_late: bool) -> list[Item]:
+    def forms_of(self, item: Item, place: int, is_trained_late: bool) -> list[Item]:
         shares: dict[Item, list[float]] = defaultdict(lambda: [0.0, 0.0])
         for phase, listed in enumerate((self.choices, self.late_choices if is_trained_late else ())):
             possible = [choice for choice in listed if can_give(item, choice)] or [SizeChoice(share=1)] * bool(listed)
             for choice in possible:
                 shares[self.form(item, choice)][phase] += choice.share / sum(other.share for other in possible)
-        clip = digest(item.file, item.group, item.video_id, item.audio_id)
-        return [replace(form, form=Form(clip, *own)) for form, own in shares.items()]
+        return [replace(form, form=Form(place, *own)) for form, own in shares.items()]
 
     def form(self, item: Item, choice: SizeChoice) -> Item:
         if item.picture is None:

@@ -21,7 +21,7 @@ from h3core.engine.output.commits import check_same_commits, using_recorded_comm
 from h3core.engine.output.export import lora_path
 from h3core.engine.output.model_card import push
 from h3core.engine.output.resuming import checkpoint_to_resume
-from h3core.engine.pace import Pace, last_step_of
+from h3core.engine.pace import Pace, check_time_is_left, last_step_of
 from h3core.engine.preflight import final_plan, name_device, preflight
 from h3core.engine.sample import sample
 from h3core.engine.stages.base_check import check_encoder_files, check_transformer
@@ -32,6 +32,7 @@ from h3core.engine.stages.measuring import load_embedders
 from h3core.engine.stages.start import start_training
 from h3core.engine.stages.tuning import tuned
 from h3core.engine.training import Training
+from h3core.errors import ConfigError
 from h3core.evaluation.report import State
 from h3core.reporting.trackers import check_installed, log_in
 
@@ -80,6 +81,8 @@ def train(
         embedders = load_embedders(blueprint)
         run_on_all_ranks(lambda: stack.enter_context(output.owning(run)) if accelerator.is_main_process else None)
         checkpoint = checkpoint_to_resume(run, blueprint.processes)
+        if checkpoint and not checkpoint.folder.is_relative_to(folder):
+            check_time_is_left(run, checkpoint.state)
         stack.enter_context(holding_memory(blueprint))
         blueprint = tuned(blueprint, "scanned")
         encoded = encode_data(replace(scanned, blueprint=blueprint))
@@ -143,6 +146,8 @@ def preprocess(
         blueprint = make_blueprint(run)
         if fastvideo_dir is not None:
             fastvideo.check_export_folder(Path(fastvideo_dir))
+            if any(trainer.mixes_sizes for trainer in run.trainers):
+                raise ConfigError("--fastvideo", "has one size for each clip. Remove mixed_sizes and late.sizes.")
         blueprint.accelerator.wait_for_everyone()
         with own_randomness(blueprint.device):
             encode_data(scan_data(blueprint))

@@ -31,6 +31,7 @@ pytestmark = pytest.mark.usefixtures("shared_cache")
 
 SMALL = {"share": 1, "resolution": 32}
 ROUTED = {"routing": {"share": 0.5, "blocks": [0, 1]}}
+OTHER = {"trainer_name": "audio_video", "max_train_steps": -1}
 SPEECH = "a man (S1) says: <d>[English] Hello.</d>"
 
 
@@ -186,9 +187,24 @@ def test_the_plan_has_each_size_with_its_share_and_only_drawn_sizes_are_encoded(
     assert [item["height"] for item in json.loads(capsys.readouterr().out)["items"]] == [32] * 3
 
 
-def test_a_pair_draws_one_size(make_config, tmp_path):
-    for index in range(4):
-        draw_clip(tmp_path / "data" / f"{index}.mp4", phase=index)
+def test_a_rare_form_that_all_clips_share_is_not_the_size_to_preserve(make_config, tmp_path):
+    for index, frames in enumerate((22, 22, 39)):
+        draw_clip(tmp_path / "data" / f"{index}.mp4", num_frames=frames)
+    keys = {"dataset_name": tmp_path / "data", "num_frames": 39, "preservation_prompts": ["red"]}
+    trainer = scanned(make_config(keys | {"mixed_sizes": [{"share": 0.6, "take": "sharpest_frame"}]}))
+    assert [clip.shape for clip in trainer.total_step_needs().clips] == [(22, 64, 64)]
+
+
+def test_a_trainer_that_ends_early_has_late_steps_of_its_own(noted):
+    config = noted({"mixed_sizes": [SMALL], "late_share": 0.5, "max_train_steps": 2}, max_train_steps=3)
+    train(config | {"trainers": [*config["trainers"], config["trainers"][0] | OTHER]})
+    assert [shape for _, _, shape, _ in Notes.seen] == [(7, 2, 2), (7, 4, 4)]
+
+
+def test_a_pair_draws_one_size_even_if_it_is_one_file_twice(make_config, tmp_path):
+    draw_clip(tmp_path / "data" / "a.mp4", None)
+    rows = (json.dumps({"video": "a.mp4", "caption": caption}) for caption in ("good", "bad"))
+    (tmp_path / "data" / "metadata.jsonl").write_text("\n".join(rows))
     keys = {"dataset_name": tmp_path / "data", "pair_sampler_group_size": 2, "mixed_sizes": [SMALL | {"share": 0.5}]}
     trainer = assemble(make_config(keys)).trainers[0]
     trainer.takes_groups = True
@@ -208,6 +224,7 @@ def test_a_pair_draws_one_size(make_config, tmp_path):
         ({"mixed_sizes": [SMALL | {"take": "sound"}]}, "has no effect beside"),
         ({"mixed_sizes": [{"share": 1, "take": "sound"}], "trainer_name": "video_only"}, "no audio loss"),
         ({"mixed_sizes": [{"share": 1, "take": "sound"}], "frame_stride": 2}, "needs a clip with sound"),
+        ({"mixed_sizes": [SMALL], "trainer_name": "overfit"}, "one sample as it is"),
         ({"late": {"share": 0.1}}, "late.share: changes nothing"),
         ({"late": {"sizes": [SMALL]}}, "late.sizes: has no effect without"),
         ({"late": {"share": 0.1, "clips": 2}, "attn_config": ROUTED}, "saves nothing"),

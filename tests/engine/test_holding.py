@@ -30,6 +30,8 @@ def test_only_a_sample_that_waits_for_the_bus_holds_blocks_and_only_in_the_room_
     streamed = sum(plan.stream for plan in choice[0])
     assert [sum(plan.hold for plan in plans) for plans in choice] == [0, (950 - 17 - 1200 + 100 * streamed) // 100]
     assert demand.fits(choice, budgets)
+    decoding = Demand([costs(25), costs(1)._replace(may_hold=False)], resident=1000, movable=[100] * 10)
+    assert not any(plan.hold for plan in Search(decoding, MemoryConfig(), budgets, rates).choose()[1])
     unheld = Search(demand, MemoryConfig(offload_activations=False, stream_blocks=True), budgets, rates).choose()
     assert not any(plan.hold for plans in unheld for plan in plans)
     assert demand.seconds(choice, rates, GIB) < demand.seconds(unheld, rates, GIB)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from h3core import ConfigError, train
+from h3core import ConfigError, load_config, train
 from h3core.engine import pace, validation
 from h3core.engine.optim.optimization import Optimization
 from tests.data.test_sizes import SMALL
@@ -55,6 +55,9 @@ def test_a_slow_run_ends_in_time_with_its_schedule_completed_and_stays_finished(
 
     assert train(config | {"max_train_hours": 1.5}).step == result.step
     assert result.loras["default"].read_bytes() == weights
+    branch = {"output_dir": result.output_dir.with_name("branch"), "resume_from_checkpoint": result.checkpoint}
+    with pytest.raises(ConfigError, match="has used that up"):
+        train(config | branch | {"max_train_hours": 1.5})
     spent, longer = time.now, train(config | {"max_train_hours": 2})
     assert (longer.status, longer.step > result.step) == ("completed", True)
     assert time.now - spent <= 2 * 60 * MINUTE - late[-1]
@@ -72,6 +75,15 @@ def test_a_run_that_has_time_enough_is_unchanged(config, time, tmp_path):
     config["max_train_steps"] = 4
     plain, timed = train(config), train(config | {"max_train_hours": 5, "output_dir": tmp_path / "timed"})
     torch.testing.assert_close(load_file(timed.loras["default"]), load_file(plain.loras["default"]), atol=0, rtol=0)
+
+
+def test_a_slow_first_step_does_not_move_the_schedule(config, time):
+    own, positions = pace.Pace(load_config(config | {"max_train_steps": 2000, "max_train_hours": 4})), []
+    for step in range(1, 2001):
+        with own.timing("step"):
+            positions.append(own.advance(step))
+            time.now += 240 if step == 1 else 3
+    assert positions == list(range(1, 2001))
 
 
 def test_a_limit_that_the_preparations_use_up_is_named(config, time):

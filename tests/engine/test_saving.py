@@ -7,11 +7,12 @@ import pytest
 import yaml
 
 from benchmarks.hollow_files import write_pruned_int8
-from h3core import load_config
+from h3core import load_config, preprocess
 from h3core.cli import init, main
 from h3core.cli.plan import Machine, plan_config
 from h3core.config.recipe import Recipe
 from h3core.engine.planning import budgets
+from h3core.engine.planning.saving import shortcuts
 from h3core.engine.planning.saving.savings import Planned
 from h3core.engine.planning.saving.shortcuts import SHORTCUTS
 from h3core.engine.planning.sizes import sample_sizes
@@ -119,3 +120,15 @@ def test_a_value_can_be_put_into_every_recipe(name):
             owner.put([section, "new"], value, "a comment")
             values.setdefault(section, {})["new"] = value
     assert yaml.safe_load(str(recipe)) == expected
+
+
+def test_no_shortcut_resizes_latents_or_the_one_sample_of_overfit(make_config, tmp_path, monkeypatch):
+    monkeypatch.setattr(shortcuts, "SMALL_CLIP", (32, 32))
+    preprocess(make_config(), fastvideo_dir=tmp_path / "latents")
+
+    def is_offered(keys):
+        planned = plan_config(load_config(make_config(keys, max_train_steps=10**8)), Machine(card_named("h100"), 64))
+        return planned.offered(SHORTCUTS[3], roughly=True) is not None
+
+    others = {"dataset_name": tmp_path / "latents"}, {"trainer_name": "overfit"}
+    assert [is_offered(keys) for keys in ({}, *others)] == [True, False, False]

@@ -17,6 +17,7 @@ from h3core.engine.stages.data import scan_data
 from h3core.flow import add_noise
 from h3core.packing import audio_to_rows
 from h3core.trainers import AudioVideoTrainer, Component, StepNeeds, setting
+from h3core.trainers.components.sharing import SharedPredictions
 from h3core.trainers.components.varied_prompts import VARIED_PROMPTS
 from tests.support import assemble, read_metrics, record_calls
 from tests.trainers.support import assert_same_loss, moved, mse, outputs
@@ -195,6 +196,17 @@ class Asks(Component):
         with self.transformer.carrying(**({"control": torch.ones(2)} if self.carried else {})):
             consult(noised, base=True)[1].zero_()
         return noised
+
+
+def test_a_prediction_within_frozen_base_is_not_taken_for_the_trained_models(make_config):
+    trainer = moved(make_config({"audio_anchor_weight": 1}, lora=None, trainable_modules=[".to_q"]))
+    shared = SharedPredictions(trainer.consult, trainer.transformer, trainer.base)
+    noised = trainer.add_noise(trainer.load_dataset()[0])
+    with trainer.transformer.activate(replace(trainer.transformer.attn_config, adapters=())):
+        shared.for_component(Asks())(noised)
+        with trainer.frozen_base():
+            found = shared.for_component(Asks())(noised)
+    torch.testing.assert_close(found, trainer.consult(noised, base=True))
 
 
 @pytest.mark.parametrize(("options", "passes"), [({}, 2), ({"carried": 1}, 3), ({"shares": False}, 3)])

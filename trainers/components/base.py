@@ -91,7 +91,7 @@ class Component:
     #: False if it only prepares data, and so also works in a trainer that does not call `apply_objectives`.
     changes_examples = True
     #: Whether a prediction may serve it and another component that asks for the same one. Set it to False if it
-    #: changes the model for its passes other than by `activate` and `carrying`, as with a hook or other weights.
+    #: changes the model for its passes other than by `activate`, `carrying` and `frozen_base`, as with a hook.
     shares_predictions = True
 
     @property

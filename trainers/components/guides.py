@@ -62,9 +62,10 @@ class Guides(Component):
         if not (self.shares or config.guide_dropout):
             return survey
         for name in self.shares:
-            if bare := list(dict.fromkeys(item.file for item in survey.train if not self.made_from(item, name))):
+            able = {item.file for item in survey.train if self.made_from(item, name)}
+            if bare := list(dict.fromkeys(item.file for item in survey.train if item.file not in able)):
                 problem = "A `start` needs a longer clip, a `frame` needs a clip, and a `sound` a clip with sound."
-                if not any(self.made_from(item, name) for item in survey.train):
+                if not able:
                     raise ConfigError(f"guide_from.{name}", f"no clip can give this guide. {problem}")
                 self.logger.warning("No guide `%s` can be made of %s. %s", name, some_of(bare), problem)
         train, held_out = (list(map(self.with_draws, items)) for items in (survey.train, survey.held_out))

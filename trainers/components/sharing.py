@@ -8,6 +8,7 @@ from h3core.custom_modules import ConfigurableH3Transformer
 from h3core.custom_modules.lora.switching import AdapterState, adapter_layers
 from h3core.sequence import Example, Prediction
 from h3core.trainers.components.base import Component, Consult, Objective, needs_of
+from h3core.trainers.frozen_base import FrozenBase
 
 
 class Answer(NamedTuple):
@@ -20,8 +21,8 @@ class Answer(NamedTuple):
 class SharedPredictions:
     """Remembers the predictions that one sample's components have asked for."""
 
-    def __init__(self, consult: Consult, transformer: ConfigurableH3Transformer) -> None:
-        self.consult, self.transformer = consult, transformer
+    def __init__(self, consult: Consult, transformer: ConfigurableH3Transformer, base: FrozenBase | None) -> None:
+        self.consult, self.transformer, self.base = consult, transformer, base
         self.answers: list[Answer] = []
 
     def for_component(self, asker: Objective) -> Consult:
@@ -44,10 +45,11 @@ class SharedPredictions:
         return consult
 
     def model_state(self) -> object:
-        """Describe all that `activate` and `carrying` change."""
+        """Describe all that `activate`, `carrying` and `frozen_base` change."""
         model = self.transformer
         carried = [(name, Same(value)) for name, value in model.side_inputs.items()]
-        return model.attn_config, model.route_seed, carried, AdapterState(adapter_layers(model)).states
+        adapters, is_base = AdapterState(adapter_layers(model)).states, self.base and self.base.open_scopes
+        return model.attn_config, model.route_seed, carried, adapters, is_base
 
 
 class Same:

@@ -73,7 +73,8 @@ def plan_for(problem: Problem) -> Plan:
     steps, between_steps = [], 0
     for workload in problem.workloads:
         traced = problem.tracer.trace(workload)
-        steps.append(StepDemand(traced.costs, workload.calls, workload.turns))
+        may_hold = workload.declared and not workload.needs.decodes
+        steps.append(StepDemand(traced.costs, workload.calls, workload.turns, may_hold))
         between_steps = max(between_steps, traced.sampling_peak)
         if workload.needs.decodes and problem.vae:
             between_steps = max(between_steps, vaes.decoding_bytes(problem.vae, workload.size))

@@ -31,6 +31,7 @@ class StepDemand(NamedTuple):
     costs: StepCosts
     calls: float  # in a step that the trainer takes part in
     turns: float = 1.0  # the share of the steps that it takes part in
+    may_hold: bool = True  # not if the step needs the free memory for more than its passes
 
 
 @dataclass(frozen=True)
@@ -151,11 +152,11 @@ class Search:
         return self.demand.device([leanest] * len(self.demand.steps)) <= self.budgets.device
 
     def choice_with(self, streamed: int) -> list[Plans]:
-        return [self.plans_for(step.costs, streamed) for step in self.demand.steps]
+        return [self.plans_for(step, streamed) for step in self.demand.steps]
 
-    def plans_for(self, costs: StepCosts, streamed: int) -> Plans:
+    def plans_for(self, step: StepDemand, streamed: int) -> Plans:
         """The fastest plans for one size of sample that fit beside the weights, or else the leanest."""
-        demand, is_free = self.demand, self.config.keep == "auto"
+        costs, demand, is_free = step.costs, self.demand, self.config.keep == "auto"
         keeps: tuple[Keep, ...] = ("inputs", "attention") if self.config.keep == "auto" else (self.config.keep,)
         starts = [self.uniform(keep, streamed, self.config.offload_activations is True) for keep in keeps]
         on_host = sum(demand.streamed(starts[0]))
@@ -167,7 +168,7 @@ class Search:
         if self.config.offload_activations == "auto":
             starts = [offload_as_needed(plans, room) for plans in starts]
         fitting = [keep_more(plans, room) if is_free else plans for plans in starts if room.fits(plans)]
-        if streamed and (self.config.stream_blocks == "auto" or self.config.budget_gib):
+        if streamed and step.may_hold and (self.config.stream_blocks == "auto" or self.config.budget_gib):
             fitting += [held for plans in starts if room.fits(plans) and (held := self.holding(plans, room))]
 
         def seconds(plans: Plans) -> float:

@@ -124,7 +124,7 @@ def sizes_of_items(trainer: BasicTrainer, known: Known) -> Iterator[tuple[Sample
         for item in items:
             guides = sizes_of(item.largest_guides(geometry))
             size = SampleSize(item.cut.shape, text_rows, next(iter(item.variants())), guides)
-            _, early, late = item.form or ("", 1, 1)
+            _, early, late = item.form or (0, 1, 1)
             for is_late, share in ((False, early * (late_share < 1)), (True, late * (late_share > 0))):
                 if share:
                     yield size, is_late, share * item.repeats * is_trained

@@ -140,8 +140,10 @@ class TrainerRunner(Runner):
         return batches.make_dataloader(self.trainer, dataset)
 
     def reach(self, position: int, end: int) -> None:
-        """Begin the late steps, once the run's schedule has come so far."""
-        if not self.is_late and position > end - math.ceil(round(self.trainer.cfg.late_share * end, 6)):
+        """Begin the late steps, once the run's schedule has come so far. They are the last of the trainer's own."""
+        cfg = self.trainer.cfg
+        taken, own_end = cfg.steps_taken_by(position), cfg.steps_taken_by(end)
+        if not self.is_late and taken > own_end - math.ceil(round(cfg.late_share * own_end, 6)):
             self.is_late, self.batches = True, None  # the loader may have read ahead
 
     def train_step(self, step: int) -> list[Outcome]:

@@ -54,7 +54,7 @@ def clip_entries(blueprint: Blueprint, trainer: BasicTrainer, clips: Sequence[Ba
     def entry(clip: BaseClip) -> str:
         described = [model, (clip.shape, clip.num_inference_steps), keys.text(clip.prompt, clip.references)]
         if clip.stores_steps:
-            described.append(("steps", blueprint.config.memory.int8_products, str(blueprint.dtype)))
+            described.append(("steps", blueprint.config.memory.int8_products))
         return f"generated/{digest(*described)}"
 
     return list(map(entry, clips))

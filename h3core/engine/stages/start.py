@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from h3core.config.schema import to_plain, under
 from h3core.custom_modules.parallel.collectives import gather
+from h3core.data.items import forms_by_clip
 from h3core.engine import validation
 from h3core.engine.live_report import LiveReport
 from h3core.engine.optim.optimization import Optimization
@@ -131,7 +132,8 @@ def summary(training: Training) -> str:
         if items:
             rows = [item.rows(blueprint.shared.geometry) for item in items]
             span = f"{min(rows):,} to {max(rows):,}" if max(rows) > min(rows) else f"{min(rows):,}"
-            line += f", {len(items):,} samples ({sum(item.has_audio for item in items):,} with sound)"
+            sounding = [any(items[place].has_audio for place in own) for own in forms_by_clip(items).values()]
+            line += f", {len(sounding):,} samples ({sum(sounding):,} with sound)"
             line += f", {span} rows per sample plus its text"
         if trainer.survey.held_out:
             line += f", {len(trainer.survey.held_out):,} held out"

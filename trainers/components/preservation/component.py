@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -40,6 +40,14 @@ MOST_REFERENCES = 8  # sets of them; each needs its own blank prompt
 # The guidance gap is a prediction's distance from the blank prompt's, so every third sample preserves that prompt.
 BLANK_INTERVAL = 3
 STORED_STEP = "stored step"  # the column in which a swapped sample carries it
+
+
+def largest_forms(items: Sequence[Any]) -> list[Any]:
+    """Keep one item for each clip: under mixed sizes, the largest that is drawn before the late steps."""
+    clips: dict[int, list[Any]] = defaultdict(list)
+    for place, item in enumerate(items):
+        clips[item.form.clip if item.form else -1 - place].append(item)
+    return [max(own, key=lambda i: (not i.form or i.form.share > 0, *i.cut.shape)) for own in clips.values()]
 
 
 @dataclass
@@ -140,8 +148,8 @@ class Preservation(Component):
     def select_data(self, survey: Survey) -> Survey:
         if not self.share:
             return survey
-        pictures = [item for item in survey.train if item.has_video] or survey.train
-        ((usual_shape, _),) = Counter((i.cut.num_frames, i.cut.height, i.cut.width) for i in pictures).most_common(1)
+        pictures = largest_forms([item for item in survey.train if item.has_video] or survey.train)
+        ((usual_shape, _),) = Counter(item.cut.shape for item in pictures).most_common(1)
         self.references = self.choose_references(survey, usual_shape)
         clashing = self.choose_prompts([caption for item in survey.train for caption in item.captions], usual_shape)
         if clashing:

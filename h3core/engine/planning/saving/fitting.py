@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from h3core.engine.planning.saving.savings import LEAST_SAVING, Planned, Saving
+from h3core.engine.planning.saving.savings import Planned, Saving
 from h3core.engine.planning.saving.shortcuts import SHORTCUTS, Shortcut
 from h3core.errors import ConfigError
 from h3core.reporting.console import progress
@@ -24,11 +24,9 @@ def take_shortcuts(planned: Planned, hours: float = 0) -> Iterator[tuple[Saving,
     """Take shortcuts until the run ends in `hours`. Yield what each saves after those before it, and the new plan."""
     with progress("Looking for shortcuts", len(SHORTCUTS), transient=True) as bar:
         for shortcut in SHORTCUTS:
-            if planned.hours > hours and (changes := planned.changes_of(shortcut)):
-                shorter = planned.changed(changes)
-                if shorter.hours < (1 - LEAST_SAVING) * planned.hours:
-                    yield Saving(shortcut, changes, planned.hours - shorter.hours), shorter
-                    planned = shorter
+            if planned.hours > hours and (offer := planned.offered(shortcut)):
+                _, planned = offer
+                yield offer
             bar.update()
 
 

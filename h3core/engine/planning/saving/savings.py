@@ -13,6 +13,7 @@ from h3core.engine.planning.planner import Problem
 from h3core.engine.planning.saving.shortcuts import SHORTCUTS, Changes, Shortcut, overrides_of
 from h3core.engine.planning.tracer import RoughTracer, Tracer
 from h3core.engine.stages.blueprint import Blueprint, build_runners, make_blueprint
+from h3core.errors import ConfigError
 
 MOST_LISTED = 3
 LEAST_SAVING = 0.01  # of the run's time
@@ -43,9 +44,6 @@ class Planned:
         """The slow end of the whole run's estimate. Infinite if the run does not fit."""
         return sum(self.plan.time.hours[1]) if self.plan.time and self.plan.time.hours else float("inf")
 
-    def changes_of(self, shortcut: Shortcut) -> Changes:
-        return dict(shortcut.changes(self.problem.blueprint))
-
     def changed(self, changes: Changes, roughly: bool = False) -> Planned:
         """Plan with the changes. `roughly` scales the passes that were traced already, instead of tracing any."""
         old, config = self.problem.blueprint, load_config(self.problem.blueprint.config, overrides_of(changes))
@@ -62,11 +60,17 @@ class Planned:
         problem = pose(blueprint, "config", self.text_rows, self.gpu, tracer, self.problem.vae)
         return replace(self, problem=problem, plan=plan_problem(problem, "config", advice=False))
 
+    def offered(self, shortcut: Shortcut, roughly: bool = False) -> tuple[Saving, Planned] | None:
+        """Try a shortcut. None if it does not apply, if a trainer refuses it, or if it saves next to nothing."""
+        changes = dict(shortcut.changes(self.problem.blueprint))
+        try:
+            shorter = self.changed(changes, roughly) if changes else self
+        except ConfigError:
+            return None
+        saved = self.hours - shorter.hours
+        return (Saving(shortcut, changes, saved), shorter) if saved > LEAST_SAVING * self.hours else None
+
     def best_savings(self) -> list[Saving]:
         """Estimate what each shortcut saves by itself, and list the best."""
-        offered = ((shortcut, self.changes_of(shortcut)) for shortcut in SHORTCUTS)
-        savings = [
-            Saving(each, own, self.hours - self.changed(own, roughly=True).hours) for each, own in offered if own
-        ]
-        worth = [saving for saving in savings if saving.hours > LEAST_SAVING * self.hours]
-        return sorted(worth, key=lambda saving: -saving.hours)[:MOST_LISTED]
+        offers = filter(None, (self.offered(shortcut, roughly=True) for shortcut in SHORTCUTS))
+        return sorted((saving for saving, _ in offers), key=lambda saving: -saving.hours)[:MOST_LISTED]

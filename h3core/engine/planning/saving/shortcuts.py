@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from h3core.config.recipe import on_one_line
 from h3core.custom_modules.lora.adapters import MAIN_BLOCKS
+from h3core.data.items import Item
+from h3core.engine.planning.time.run import listed_parts
 from h3core.engine.stages.blueprint import Blueprint
 from h3core.geometry import Geometry
 from h3core.trainers.basic import BasicTrainer
@@ -97,6 +99,8 @@ def smaller_sizes(trainer: BasicTrainer, geometry: Geometry) -> Changes:
     cfg = trainer.cfg
     smaller = shrunk(cfg.resolution, SMALL_CLIP if has_clips(trainer) else SMALL_STILL, geometry)
     if smaller is None or cfg.mixes_sizes or cfg.media == "prompts":
+        return {}
+    if any(isinstance(part, Item) for part in listed_parts(trainer)):  # latents cannot be resized
         return {}
     changes = {"data.mixed_sizes": [{"share": 1, "resolution": smaller}], **late_steps(trainer)}
     is_costly = has_clips(trainer) and cfg.pair_sampler_group_size == 1  # to encode at a second size

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from h3core.custom_modules.memory.recompute import BlockPlan
-from h3core.data.items import forms_by_clip
+from h3core.data.items import Item, forms_by_clip
+from h3core.data.sources.entries import Entry
 from h3core.data.sources.listing import list_contents
 from h3core.engine.planning.costs import vaes
 from h3core.engine.planning.plan import Plan
@@ -70,15 +72,20 @@ def to_encode(trainer: BasicTrainer, count: int) -> list[tuple[Shape, float]]:
 
 def count_samples(trainer: BasicTrainer) -> int | None:
     """Count the scanned items, or else the files that a local dataset lists. Nothing is decoded."""
-    cfg, shared = trainer.cfg, trainer.shared_modules
     if trainer.survey.train:
         return len(forms_by_clip(trainer.survey.train)) + len(trainer.survey.held_out)
+    return len(listed_parts(trainer)) or None
+
+
+def listed_parts(trainer: BasicTrainer) -> Sequence[Entry | Item]:
+    """List a local dataset's files and rows of latents. There are none if it is elsewhere, or cannot be read."""
+    cfg, shared = trainer.cfg, trainer.shared_modules
     if not (trainer.uses_cache and os.path.exists(cfg.dataset_name)):
-        return None
+        return []
     try:
-        return len(list_contents(cfg.dataset_name, cfg, shared.geometry, shared.cache).parts)
+        return list_contents(cfg.dataset_name, cfg, shared.geometry, shared.cache).parts
     except DataError:  # the scan will name it
-        return None
+        return []
 
 
 def forward_seconds(problem: Problem, plan: Plan, workload: Workload, size: SampleSize, rates: Rates) -> float:
