@@ -25,7 +25,7 @@ OTHER_PROMPTS = 2
 def too_long(folder: Path, seed: int, steps: int, interval: int, trainer: dict[str, Any]) -> Figures:
     """At a constant learning rate. A step's score is the mean of the concept's share and the other prompts'."""
     concept = list(CONCEPTS)[seed % len(CONCEPTS)]
-    scene, drawn = CONCEPTS[concept], other_scenes(concept, seed, OTHER_PROMPTS + OTHER_SAMPLES)
+    scene, drawn = CONCEPTS[concept], other_scenes(seed, OTHER_PROMPTS + OTHER_SAMPLES)
     others, unseen = drawn[:OTHER_PROMPTS], drawn[OTHER_PROMPTS:]
     for phase in (3, 9):
         draw_scene(folder / "held-out" / f"{phase}.mp4", replace(scene, phase=phase), caption_of(concept))

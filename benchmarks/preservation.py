@@ -83,8 +83,8 @@ def known_scenes(preserved: bool) -> list[world.Scene]:
     return [s for s in known if (s.caption in prompts if preserved else not {s.colour, s.shape} <= named)]
 
 
-def other_scenes(concept: str, seed: int, count: int = OTHER_SAMPLES) -> list[world.Scene]:
-    return random.Random(f"{concept} {seed}").sample(known_scenes(preserved=False), count)
+def other_scenes(seed: int, count: int = OTHER_SAMPLES) -> list[world.Scene]:
+    return random.Random(seed).sample(known_scenes(preserved=False), count)
 
 
 def score(
@@ -102,8 +102,8 @@ def score(
     return figures
 
 
-def both_kinds(concept: str, seed: int) -> dict[str, list[world.Scene]]:
-    return {"Preserved": 2 * known_scenes(preserved=True), "Unseen": other_scenes(concept, seed)}
+def both_kinds(seed: int) -> dict[str, list[world.Scene]]:
+    return {"Preserved": known_scenes(preserved=True), "Unseen": other_scenes(seed)}
 
 
 def last_health(config: dict[str, Any]) -> dict[str, float]:
@@ -124,7 +124,7 @@ def learn(
 ) -> Figures:
     """Without a `concept`, each seed has its own."""
     concept = concept or list(CONCEPTS)[seed % len(CONCEPTS)]
-    config, scenes = recipe_for(folder, concept, seed, **(trainer or {})), other_scenes(concept, seed)
+    config, scenes = recipe_for(folder, concept, seed, **(trainer or {})), other_scenes(seed)
     if with_class:
         config["trainers"].append(class_trainer(folder, config["trainers"][0]))
     health = last_health(config)
@@ -135,7 +135,7 @@ def learn(
     probe["trainers"][0]["health_prompts"] = [scene.caption for scene in scenes[:OTHER_CLIPS]]
     probe |= {"output_dir": folder / "probe", "max_train_steps": 1, "optimizer": {"learning_rate": 1e-12}}
     unrelated = last_health(probe | {"lora": probe["lora"] | {"path": config["output_dir"] / LORA_FILE}})
-    return score(config, concept, both_kinds(concept, seed), None) | {
+    return score(config, concept, both_kinds(seed), None) | {
         "Video gap": health["guidance_gap"],
         "Audio gap": health["audio_guidance_gap"],
         "Unseen video gap": unrelated["guidance_gap"],
@@ -145,8 +145,9 @@ def learn(
     }
 
 
-def base(folder: Path, seed: int, concept: str) -> Figures:
-    return score(recipe_for(folder, concept, seed), concept, both_kinds(concept, seed), 0)
+def base(folder: Path, seed: int) -> Figures:
+    concept = list(CONCEPTS)[seed % len(CONCEPTS)]
+    return score(recipe_for(folder, concept, seed), concept, both_kinds(seed), 0)
 
 
 def relative_flops(folder: Path, seed: int) -> Figures:
@@ -166,7 +167,7 @@ def relative_flops(folder: Path, seed: int) -> Figures:
 
 TABLES: dict[str, dict[str, Any]] = {
     "recipe": {concept: partial(learn, concept=concept) for concept in CONCEPTS},
-    "base": {concept: partial(base, concept=concept) for concept in CONCEPTS},
+    "base": {"untrained": base},
     "methods": {name: partial(learn, trainer=keys) for name, keys in METHODS.items()}
     | {
         f"class dataset, scale {scale}": partial(learn, trainer=OFF | {"guidance_loss_scale": scale}, with_class=True)
@@ -180,7 +181,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("build/preservation"))
     parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=list(TABLES))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[15, 16, 17], help="The recipe was tuned on 0 to 14.")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[18, 19, 20], help="The recipe was tuned on 0 to 17.")
     args = parser.parse_args()
     tabulate({table: TABLES[table] for table in args.tables}, args.seeds, args.work)
 

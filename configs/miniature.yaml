@@ -20,26 +20,34 @@ trainers:
     preservation:
       weight: 4  # the recipes for the released model have the default, 2
       targets: stored
-      num_inference_steps: 14
-      prompts:  # the miniature cannot read the built-in list. Blue, yellow and squares are left out, to test with
+      num_inference_steps: 10
+      prompts:  # the miniature cannot read the built-in list. Blue, yellow and triangles are left out, for tests
         - a red circle bounces sideways with a low tone
-        - a red triangle bounces sideways with a middle tone
+        - a red square bounces sideways with a middle tone
         - a green circle bounces vertically with a high tone
-        - a green triangle bounces vertically with a low tone
+        - a green square bounces vertically with a low tone
         - a cyan circle bounces sideways with a middle tone
-        - a cyan triangle bounces sideways with a high tone
+        - a cyan square bounces sideways with a high tone
         - a white circle bounces vertically with a low tone
-        - a white triangle bounces vertically with a middle tone
+        - a white square bounces vertically with a middle tone
         - a red circle bounces vertically with a middle tone
-        - a red triangle bounces vertically with a high tone
+        - a red square bounces vertically with a high tone
         - a green circle bounces sideways with a low tone
-        - a green triangle bounces sideways with a middle tone
+        - a green square bounces sideways with a middle tone
         - a cyan circle bounces vertically with a high tone
-        - a cyan triangle bounces vertically with a low tone
+        - a cyan square bounces vertically with a low tone
         - a white circle bounces sideways with a middle tone
-        - a white triangle bounces sideways with a high tone
+        - a white square bounces sideways with a high tone
+        - a red circle bounces sideways with a high tone
+        - a red square bounces sideways with a low tone
+        - a green circle bounces vertically with a middle tone
+        - a green square bounces vertically with a high tone
+        - a cyan circle bounces sideways with a low tone
+        - a cyan square bounces sideways with a middle tone
+        - a white circle bounces vertically with a high tone
+        - a white square bounces vertically with a low tone
     validation:
       interval: 200
       prompts:
         - a zorb bounces sideways
-        - a blue square bounces vertically with a low tone  # unlike any prompt above, and should stay as it is
+        - a blue triangle bounces vertically with a low tone  # unlike any prompt above, and should stay as it is

@@ -23,7 +23,7 @@ from h3core.mini.clips import CAPTION, draw_clips
 from h3core.reporting.pictures import frame_grid
 
 CLIPS, FRAMES, STEPS, SEEDS = 7, 22, 600, 10
-UNRELATED = world.Scene("blue", "square", "vertically", "low")  # the recipe preserves nothing blue, and no square
+UNRELATED = world.Scene("blue", "triangle", "vertically", "low")  # the recipe preserves nothing blue, and no triangle
 CONCEPT = "a {colour} {shape} with a {pitch} tone".format(**world.CONCEPT)
 HEADER = "# Written by `h3core demo`. It is an ordinary config: edit a copy, and run `h3core train --config`.\n"
 

@@ -178,7 +178,7 @@ def test_stored_targets_are_met_without_routing_and_refused_under_a_training_ada
 
 def test_the_miniatures_recipe_protects_colours_and_shapes_that_it_never_names(tmp_path):
     """The two runs swap the same samples, and differ only in whether those count."""
-    unseen = [f"a {look} bounces vertically with a low tone" for look in ("blue square", "yellow square")]
+    unseen = [f"a {look} bounces vertically with a low tone" for look in ("blue triangle", "yellow triangle")]
 
     def leak(weight):
         run = given_values({"extends": "miniature", "memory": {"keep": "all"}, "check_base": False, "report_to": []})
@@ -186,7 +186,7 @@ def test_the_miniatures_recipe_protects_colours_and_shapes_that_it_never_names(t
         run["trainers"][0] |= {"dataset_name": draw_clips(tmp_path / "clips")[0].parent, "preservation_weight": weight}
         run["trainers"][0] |= {"validation_prompts": [], "health_samples": 1, "health_prompts": unseen}
         prompts = run["trainers"][0]["preservation_prompts"]
-        assert not any(word in prompt for prompt in prompts for word in ("blue", "yellow", "square"))
+        assert not any(word in prompt for prompt in prompts for word in ("blue", "yellow", "triangle"))
         return read_metrics(train(run).output_dir / "validation")[-1]["audio_video/prompt_leak"]
 
     assert leak(4) < MOST_LEAK < leak(1e-9)
