@@ -1,5 +1,5 @@
 # A character and their voice, from speaking clips and photos, on a 16 GB card.
-# These cards are slower, so it trains smaller pictures and fewer blocks than character_24gb, in half of the time.
+# These cards are slower, so it trains smaller pictures and fewer blocks than character_24gb.
 # It needs ComfyUI's pruned int8 file as `transformer_path` and 32 GB of RAM, or more RAM without that file.
 # `h3core plan --config run.yaml` shows how long it takes, and `h3core init --hours` makes it shorter.
 #
