@@ -12,7 +12,7 @@ from h3core.custom_modules import AttnConfig
 from h3core.data.scan.prompts import ValidationPrompt, read_prompts
 from h3core.errors import ConfigError
 from h3core.geometry import Geometry, optional_resolution
-from h3core.sampling import StepKind, problem_with_levels
+from h3core.schedule import StepKind, problem_with_levels
 from h3core.trainers.components.base import check_other_prompts
 from h3core.trainers.components.config import ObjectiveSpec
 from h3core.trainers.components.registry import BuiltInKeys, read_objectives
