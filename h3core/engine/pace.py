@@ -106,7 +106,7 @@ class Pace:
             self.last_step = step
         if step == 1 and clock() - self.began > LONG_PREPARATION * hours * HOUR:
             logger.warning(
-                "Downloading and preparing took %.1f of the %g hours of max_train_hours. They are kept, so to have all "
+                "Downloading and preparing took %.2g of the %g hours of max_train_hours. They are kept, so to have all "
                 "of the time for training, stop this run and start it with a new output_dir.",
                 (clock() - self.began) / HOUR,
                 hours,
