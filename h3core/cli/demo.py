@@ -81,6 +81,6 @@ def settings(folder: Path) -> dict[str, Any]:
         "prompts": [CAPTION, UNRELATED.caption],
         "seeds": list(range(SEEDS)),
         "interval": STEPS,
-        "num_inference_steps": 12,
+        "num_inference_steps": 20,
     }
     return config

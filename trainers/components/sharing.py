@@ -38,7 +38,7 @@ class SharedPredictions:
                 is_same = answer.asker is not asker and answer.question == question
                 if is_same and noised.sample is answer.example.sample and noised.has_inputs_of(answer.example):
                     return copy_of(answer.prediction)
-            prediction = self.consult(noised, **options)  # type: ignore[call-overload]
+            prediction = self.consult(noised, **options)
             self.answers.append(Answer(asker, noised, question, copy_of(prediction)))
             return prediction
 

@@ -32,7 +32,7 @@ def take_shortcuts(planned: Planned, hours: float = 0) -> Iterator[tuple[Saving,
 
 def fit_to_hours(whole: Planned, hours: float) -> tuple[list[Saving], Planned]:
     """Return the shortcuts that are needed, with fewer steps as the last resort, and the resulting plan."""
-    taken, planned = [], whole
+    taken, planned = list[Saving](), whole
     for saving, shorter in take_shortcuts(whole, hours):
         taken, planned = [*taken, saving], shorter
     if planned.hours <= hours:
