@@ -17,10 +17,15 @@ from h3core.engine.planning.time.estimate import ASSUMED_FILES, span
 from h3core.errors import ConfigError
 
 
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        raise ConfigError("--hours", "this machine has no GPU to measure. Name the card, as in --gpu rtx4090.")
+
+
 def use_hours(recipe: Recipe, args: argparse.Namespace) -> list[str]:
     machine = Machine.of(args)
-    if machine is None and not torch.cuda.is_available():
-        raise ConfigError("--hours", "this machine has no GPU to measure. Name the card, as in --gpu rtx4090.")
+    if machine is None:
+        require_gpu()
     whole = plan_config(load_config(yaml.safe_load(str(recipe))), machine)
     if not whole.plan.fits:
         fix = "Give ComfyUI's folder with --comfyui to use its int8 file, or name a larger machine with --ram-gb."
