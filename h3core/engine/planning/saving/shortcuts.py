@@ -130,7 +130,7 @@ SHORTCUTS = (
         "small preserved clips",
         cheap_preservation,
         "Other prompts are protected only at a small size, and may change more at a large one.",
-        "The miniature only.",
+        "On the miniature, shorter preserved clips protect nearly as well. Smaller ones have not been measured.",
     ),
     Shortcut(
         "late blocks only",

@@ -1,0 +1,50 @@
+"""The arguments of the commands that set up and start a run."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from h3core.cli.arguments.common import add_command
+
+
+def add_ram(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--ram-gb", type=float, metavar="GB", help="the RAM of the machine that --gpu describes")
+
+
+def add_init(commands: Any) -> None:
+    init = add_command(commands, "init", "Write a starting config from a recipe.", None)
+    init.add_argument("dataset", nargs="?", metavar="CLIPS", help="a folder of clips and stills, or a manifest")
+    init.add_argument("--recipe", default="audio_video_lora", help="the recipe to start from; default: %(default)s")
+    init.add_argument("--model", help="a hub id or a folder to use instead of the recipe's model")
+    init.add_argument("--comfyui", metavar="DIR", help="ComfyUI's folder: use its H3 files instead of downloading")
+    init.add_argument("--trigger", metavar="WORD", help="the word that you will put in prompts to get what is trained")
+    init.add_argument("--hours", type=float, help="take shortcuts, the safest first, until the run ends in this time")
+    init.add_argument("--gpu", metavar="CARD", help="the card for --hours: rtx4090, h100, ...; default: the one here")
+    init.add_argument("--output", metavar="FILE", default="run.yaml", help="the config to write; default: %(default)s")
+    init.add_argument("--list", action="store_true", help="list the recipes, and stop")
+    add_ram(init)
+
+
+def add_train(commands: Any) -> None:
+    add_command(commands, "train", "Train, or resume the run in output_dir.")
+
+
+def add_plan(commands: Any) -> None:
+    plan = add_command(
+        commands, "plan", "Show the settings and memory of a run, or of a rank-32 LoRA. Needs no weights or GPU.", False
+    )
+    plan.add_argument("--resolution", metavar="HxW", help="the height and width to plan for")
+    plan.add_argument("--frames", type=int, help="the number of frames to plan for")
+    plan.add_argument("--text-rows", type=int, default=256, help="tokens in the caption; default: %(default)s")
+    plan.add_argument("--gpu", metavar="CARD", help="plan for this card's memory and speed: rtx4090, h100, ...")
+    add_ram(plan)
+    plan.add_argument("--budget-gib", type=float, help="GPU memory for tensors; the card needs about 8%% more")
+    plan.add_argument("--host-budget-gib", type=float, help="the host memory (RAM) that the run may use")
+    plan.add_argument("--keep", choices=["auto", "inputs", "attention", "all"], help="sets memory.keep")
+    plan.add_argument("--json", action="store_true", help="print JSON and nothing else")
+
+
+def add_demo(commands: Any) -> None:
+    demo = add_command(commands, "demo", "Teach the miniature H3 a new concept, on the CPU and offline.", None)
+    demo.add_argument("--output", metavar="DIR", default="h3core-demo", help="the new folder; default: %(default)s")
