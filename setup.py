@@ -14,7 +14,7 @@ setup(
     package_data={
         "h3core": ["py.typed"],
         "h3core.configs": ["*.yaml"],
-        "h3core.evaluation": ["report.html"],
+        "h3core.evaluation": ["templates/*"],
         "h3core.mini": ["checkpoint/*.json", "checkpoint/*/*"],
     },
     include_package_data=False,

@@ -19,7 +19,7 @@ from benchmarks.quality import FRAMES, Figures, draw, generate, share, tabulate
 from h3core import load_config, train
 from h3core.engine.config import given_values
 from h3core.engine.planning.costs.meter import Meter
-from h3core.evaluation.best_step import by_step
+from h3core.evaluation.history import by_step
 from h3core.mini import draw_clips, draw_scene, world
 from h3core.reporting.metrics import MetricsFile
 from h3core.reporting.pictures import frame_grid

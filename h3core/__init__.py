@@ -10,11 +10,14 @@ from h3core.compat import moved
 
 if TYPE_CHECKING:
     from h3core.data.dataset import Sample
+    from h3core.engine.bundling.bundle import bundle
+    from h3core.engine.compare import compare
     from h3core.engine.config import RunConfig, load_config
     from h3core.engine.loop import Progress
     from h3core.engine.results import export
     from h3core.engine.run import TrainResult, preprocess, train
-    from h3core.engine.sample import sample
+    from h3core.engine.sample import evaluate, sample
+    from h3core.engine.sweep import SweepResult, sweep
     from h3core.errors import CheckpointError, ConfigError, DataError, H3Error, ProcessorError, TrainingError
     from h3core.media.clip import Clip
 
@@ -29,13 +32,18 @@ __all__ = [
     "Progress",
     "RunConfig",
     "Sample",
+    "SweepResult",
     "TrainResult",
     "TrainingError",
     "__version__",
+    "bundle",
+    "compare",
+    "evaluate",
     "export",
     "load_config",
     "preprocess",
     "sample",
+    "sweep",
     "train",
 ]
 
@@ -53,7 +61,10 @@ _MODULES = {
     "engine.config": ("RunConfig", "load_config"),
     "engine.loop": ("Progress",),
     "engine.results": ("export",),
-    "engine.sample": ("sample",),
+    "engine.sample": ("evaluate", "sample"),
+    "engine.compare": ("compare",),
+    "engine.sweep": ("SweepResult", "sweep"),
+    "engine.bundling.bundle": ("bundle",),
     "engine.run": ("TrainResult", "preprocess", "train"),
 }
 

@@ -43,6 +43,11 @@ class TrainingError(H3Error):
     """A training step failed. `__cause__` is the original error."""
 
 
+def causes_of(error: BaseException | None) -> list[BaseException]:
+    """List an error, and those that it was raised from."""
+    return [] if error is None else [error, *causes_of(error.__cause__)]
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """Return a sentence that suggests the nearest valid name."""
     names = sorted(valid)

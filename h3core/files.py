@@ -13,7 +13,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, TypeVar
 
 import chardet
@@ -34,7 +34,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
     """Yield a temporary path for a file or a folder. It becomes `target` only once it is complete and on disk."""
-    if any(folder.name.endswith(PARTIAL) for folder in target.parents):  # that folder's own rename does it for all
+    if any(
+        folder.name.endswith(PARTIAL) for folder in (target, *target.parents)
+    ):  # that folder's own rename does it for all
         target.parent.mkdir(parents=True, exist_ok=True)
         yield target
         return
@@ -158,6 +160,16 @@ def once_per_file(most: int = 4096) -> Callable[[Function], Function]:
         return remembered
 
     return decorate
+
+
+def is_absolute(path: str) -> bool:
+    """Whether a path is absolute on any system. A config may have been written on another one."""
+    return PurePosixPath(path).is_absolute() or PureWindowsPath(path).is_absolute()
+
+
+def copy_file(source: Path, target: Path) -> None:
+    with atomic(target) as partial:
+        shutil.copyfile(source, partial)
 
 
 def in_number_order(name: str) -> list[str | int]:

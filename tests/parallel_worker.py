@@ -4,6 +4,7 @@ Run it under torchrun, or give the number of processes to start.
 """
 
 import gc
+import itertools
 import json
 import multiprocessing
 import os
@@ -79,6 +80,14 @@ class Mortal(AudioVideoTrainer):
         if self.accelerator.process_index == 1:
             os._exit(9)
         return super().forward_step(batch, shared_modules)
+
+
+class Starved(AudioVideoTrainer):
+    """One process cannot read its data for step 2."""
+
+    def make_dataloader(self, dataset):
+        yield from itertools.islice(super().make_dataloader(dataset), 1 if self.accelerator.process_index else None)
+        raise OSError("the share is gone")
 
 
 def step_without_objects(training, step, train_step=loop.train_step):

@@ -11,6 +11,11 @@ import torch
 from h3core.custom_modules import ConfigurableH3Transformer
 from h3core.custom_modules.lora.adapters import lora_weights
 from h3core.custom_modules.parallel.sharding import local
+from h3core.errors import TrainingError
+
+
+class TornWeights(TrainingError):
+    """The model's weights are a mix of two versions, so they must not be saved."""
 
 
 class FrozenBase:
@@ -58,10 +63,13 @@ def swapped(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> Iterator[None]:
 
     @torch.no_grad()
     def swap() -> None:
-        for first, second in pairs:
-            spare = first.clone()
-            first.copy_(second)
-            second.copy_(spare)
+        try:
+            for first, second in pairs:
+                spare = first.clone()
+                first.copy_(second)
+                second.copy_(spare)
+        except BaseException as error:  # Ctrl-C too
+            raise TornWeights(f"The weights were left half exchanged with their copies: {error!r}") from error
 
     swap()
     try:

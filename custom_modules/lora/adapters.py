@@ -7,6 +7,7 @@ import math
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import peft
@@ -19,7 +20,7 @@ from h3core.custom_modules.lora.layer import InPlaceLora
 from h3core.custom_modules.transformer import ConfigurableH3Transformer
 from h3core.errors import ConfigError, suggest
 from h3core.files import derive_seed
-from h3core.weights.lora_file import Lora
+from h3core.weights.lora_file import LORA_FILE, Lora
 from h3core.weights.native import Qkv
 
 DEFAULT_ADAPTER = "default"
@@ -54,6 +55,11 @@ class FrozenAdapterConfig:
     scale: float = setting(1.0, "The strength of the adapter.")
     qkv: Qkv | None = setting(None, "The file's QKV order, if it is not the usual one for its format.")
     alpha: float | None = setting(None, "The file's alpha, if it has none or a wrong one.", above=0)
+
+
+def lora_path(folder: Path, adapter: str) -> Path:
+    """Find an adapter's file in the folder of a result."""
+    return (folder if adapter == DEFAULT_ADAPTER else folder / "adapters" / adapter) / LORA_FILE
 
 
 def matches(pattern: str, name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Let the processes share a validation, and agree on its failure.
+"""Let the processes share a validation, and agree on a failure.
 
 They meet at checks: those that share weights or rows before each transformer pass, and all of them wherever results
 are put together. A process that fails goes straight to the next check, where the others learn of it.
@@ -18,6 +18,7 @@ from h3core.errors import H3Error, TrainingError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+KNOWN_TO_ALL = "h3core_known_to_all"  # an attribute, since the error keeps its own class
 
 
 class FailedElsewhere(H3Error):
@@ -30,6 +31,25 @@ class FailedInGroup(H3Error):
 
 class OutOfStep(TrainingError):
     """A process failed where the others cannot reach a check, so the run cannot go on."""
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """Open a scope for work that needs no other process. If it fails on one, all raise, and can still save together."""
+    try:
+        yield
+    except Exception as error:
+        largest([True])
+        vars(error)[KNOWN_TO_ALL] = True
+        raise
+    if any(largest([False])):
+        failure = FailedElsewhere("Another process of this run has failed; see its output.")
+        vars(failure)[KNOWN_TO_ALL] = True
+        raise failure
+
+
+def is_known_to_all(error: BaseException) -> bool:
+    return KNOWN_TO_ALL in vars(error)
 
 
 def check_group(processes: Processes, failed: bool = False) -> None:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 
 from h3core.data.cache import inventory
 from h3core.data.cache.inventory import LATENT_KINDS, File
+from h3core.data.cache.leases import live_leases
 from h3core.data.cache.store import Cache
-from h3core.data.conditions import Prompt
-from h3core.data.scan.captions import BLANK
-from h3core.engine.config import RunConfig, load_config
-from h3core.engine.stages.base_clips import known_entries
+from h3core.engine.config import load_config
 from h3core.engine.stages.blueprint import make_blueprint
+from h3core.engine.stages.cache_use import entries_used_by
 from h3core.engine.stages.data import scan_data
 from h3core.errors import ConfigError
 
@@ -35,39 +35,24 @@ def run(args: argparse.Namespace) -> int:
     print(f"{caches[0].root}: {amount(files)}", *by_kind(files), *by_dataset(files), sep="\n", flush=True)
     if not configs:
         return 0
-    used = {entry for config in configs for entry in entries_used_by(config)}
+    used = {entry for config in configs for entry in entries_used_by(scan_data(make_blueprint(config)))}
     spare = [file for file in files if file.kind in REMOVABLE and file.entry not in used]
     print(f"Not used by {', '.join(args.keep)}: {amount(spare)}.")
-    if spare and not args.delete:
-        print("Add --delete to remove them. Entries whose footage or encoders are gone cannot be made again.")
-    elif spare:
-        for file in spare:
-            file.path.unlink(missing_ok=True)
-        print("Removed them.")
+    with caches[0].lock("leases") if args.delete and spare else nullcontext():
+        for lease in live_leases(caches[0]):
+            if leased := {file for file in spare if lease.covers(file.entry)}:
+                print(f"The run in {lease.user} is using {amount(leased)} of those right now, so these stay.")
+                spare = [file for file in spare if file not in leased]
+        if spare and not args.delete:
+            print("Add --delete to remove them. Entries whose footage or encoders are gone cannot be made again.")
+        elif spare:
+            for file in spare:
+                file.path.unlink(missing_ok=True)
+            print(f"Removed {amount(spare)}.")
     return 0
 
 
-def entries_used_by(config: RunConfig) -> set[str]:
-    scanned = scan_data(make_blueprint(config))
-    keys = scanned.blueprint.shared.cache_keys
-    used = {entry for item in scanned.items for entry in inventory.entries_of(item, keys)}
-    blanks = [Prompt(BLANK, sources) for item in scanned.items for sources in item.variants()]
-    used.update(
-        entry
-        for prompt in {*scanned.prompts, *scanned.optional_prompts, *blanks}
-        for entry in inventory.entries_of_prompt(prompt, keys)
-    )
-    used.update(entry for trainer in scanned.blueprint.trainers for entry in known_entries(scanned.blueprint, trainer))
-    used.update(entry for guide in scanned.guides for entry in keys.guide(guide) if entry)
-    for item in scanned.items:  # files that a hub table embeds
-        paths = [item.path, item.audio_path, item.mask and item.mask.path, item.inpaint_mask and item.inpaint_mask.path]
-        paths += [part.path for guide in item.guides for part in (guide.video, guide.audio) if part]
-        paths += [path for source in item.conditions for path in (source.path, source.audio_path)]
-        used.update(f"media/{os.path.splitext(os.path.basename(path))[0]}" for path in paths if path)
-    return used
-
-
-def amount(files: Sequence[File]) -> str:
+def amount(files: Collection[File]) -> str:
     size = sum(file.size for file in files)
     in_units = f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
     return f"{in_units} in {len(files):,} files"

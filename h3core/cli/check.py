@@ -9,20 +9,13 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from h3core.config.schema import under
-from h3core.data.cache.store import Cache
 from h3core.data.items import Item
 from h3core.data.scan import review
 from h3core.data.scan.preview import write_previews
-from h3core.data.scan.prompts import inspect_prompts
-from h3core.data.scan.survey import Survey, survey
-from h3core.engine.base_model import open_base, peek_transformer
-from h3core.engine.config import load_config, trainer_class
-from h3core.engine.stages.blueprint import Blueprint, check_trainers_processors, make_blueprint
-from h3core.engine.stages.measuring import check_likeness
-from h3core.errors import ConfigError
+from h3core.data.scan.survey import Survey
+from h3core.engine.checking import check_run
+from h3core.engine.config import load_config
 from h3core.geometry import Geometry
-from h3core.weights import side_models
 
 logger = logging.getLogger(__name__)
 
@@ -30,27 +23,8 @@ KEYS = ("file", "status", "reason", "caption", "num_frames", "height", "width", 
 
 
 def run(args: argparse.Namespace) -> int:
-    config = load_config(args.config, args.overrides)
-    model = open_base(config, dimensions_only=True)
-    peek_transformer(config, model, required=False)
-    geometry, cache, surveys = model.geometry, Cache(config.cache_dir), []
-    blueprint, problem = None, None  # the data is listed even if the run cannot be built
-    try:
-        blueprint = make_blueprint(config, model=model)
-    except ConfigError as error:
-        problem = error
-    for index, trainer in enumerate(config.trainers):
-        cls = trainer_class(trainer.trainer_name)
-        if cls.uses_cache:
-            with under(f"trainers.{index}"):
-                trainer.check_against(geometry)
-                found = survey(trainer, geometry, cache, cls.uses_columns, most_names=3 if args.summary else None)
-                found = cls.usable_data(trainer, found)
-            try:
-                found = blueprint.runners[index].selected(found) if blueprint and found.train else found
-            except ConfigError as error:
-                problem = problem or error.under(f"trainers.{index}")
-            surveys.append((trainer, found))
+    checked = check_run(load_config(args.config, args.overrides), most_names=3 if args.summary else None)
+    geometry, surveys = checked.geometry, checked.surveys
     if args.json:
         print(json.dumps({"items": [row for _, found in surveys for row in json_rows(found)]}))
     else:
@@ -60,30 +34,8 @@ def run(args: argparse.Namespace) -> int:
     if args.preview:
         items = [item for _, found in surveys for item in (*found.train, *found.held_out)]
         logger.info("Wrote %d previews to %s.", len(write_previews(items, geometry, Path(args.preview))), args.preview)
-    for trainer, found in surveys:
-        found.require_usable(trainer)
-    if problem and not problem.key.endswith("path"):  # of weights, which may yet be fetched
-        raise problem
-    if blueprint:
-        check_config(blueprint, cache)
-    else:
-        logger.warning("%s\nThe adapters, processors and trainers cannot be checked without that file.", problem)
+    checked.require_trainable()
     return 0
-
-
-def check_config(blueprint: Blueprint, cache: Cache) -> None:
-    """Give the remaining errors and warnings about the config that `train` gives."""
-    check_trainers_processors(blueprint)
-    for trainer in blueprint.trainers:
-        check_likeness(trainer)
-        geometry = trainer.cfg.reference_geometry(blueprint.model.geometry)
-        try:
-            with under(f"trainers.{trainer.index}"):
-                inspect_prompts(trainer.cfg.validation_prompts, trainer.validation_shape(), geometry, cache)
-                if trainer.cfg.likeness_model:
-                    side_models.look_up(trainer.cfg.likeness_model, "likeness_model")
-        except ConfigError as error:
-            logger.warning("%s `h3core train` will stop with this error.", error)
 
 
 def json_rows(found: Survey) -> list[dict[str, Any]]:

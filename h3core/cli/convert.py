@@ -7,12 +7,14 @@ from pathlib import Path
 
 from h3core.weights.convert import convert
 from h3core.weights.hub import locate
-from h3core.weights.lora_dialects import Strength
+from h3core.weights.lora_file import FILE_DTYPES
+from h3core.weights.stored_lora import Strength
 
 
 def run(args: argparse.Namespace) -> int:
     merge = [locate(name) for name in args.merge]
     own, *of_merged = (Strength(**args.strengths.get(count, {})) for count in range(len(merge) + 1))
-    convert(locate(args.source), Path(args.destination), args.to, args.qkv, merge, args.lora_qkv, own, of_merged)
+    source, dtype = locate(args.source), FILE_DTYPES.get(args.dtype)
+    convert(source, Path(args.destination), args.to, args.qkv, merge, args.lora_qkv, own, of_merged, dtype)
     print(f"Wrote {args.destination}.")
     return 0

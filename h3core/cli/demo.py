@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import os
 import shlex
-import shutil
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -17,7 +16,7 @@ from h3core.cli.init import recipes
 from h3core.config.text import to_yaml
 from h3core.engine.run import train
 from h3core.errors import ConfigError
-from h3core.files import write_text
+from h3core.files import atomic, copy_file, write_text
 from h3core.mini import scorer, world
 from h3core.mini.clips import CAPTION, draw_clips
 from h3core.reporting.pictures import frame_grid
@@ -54,11 +53,12 @@ def run(args: argparse.Namespace) -> int:
         sync = fmean(reading.in_sync for reading in readings)
         right = fmean(scorer.read_file(file).shows(**UNRELATED.attributes) for file in others)
         print(f"{name:8}{colour:8.0%}{shape:8.0%}{pitch:8.0%}{concept:11.0%}{sync:9.0%}{right:18.0%}")
-        shutil.copyfile(own[0], folder / f"{name}.mp4")
+        copy_file(own[0], folder / f"{name}.mp4")
         verdict = f"{concept:.0%} of {len(own)} samples are {world.CONCEPT_NAME}s"
         rows[f'{name.upper()} the LoRA: "{CAPTION}". {verdict}.'] = scorer.load_clip(own[0])
     rows[f'AFTER, unrelated: "{UNRELATED.caption}". {right:.0%} are right.'] = scorer.load_clip(others[0])
-    frame_grid(list(rows), list(rows.values())).save(folder / "comparison.png")
+    with atomic(folder / "comparison.png") as partial:
+        frame_grid(list(rows), list(rows.values())).save(partial, "PNG")
 
     released = ["pretrained_model_name_or_path=MiniMaxAI/MiniMax-H3", f"output_dir={folder / 'released'}"]
     released += ["optimizer.learning_rate=1e-4", "trainers.0.resolution=512", "trainers.0.validation_seeds=[0]"]

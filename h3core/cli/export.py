@@ -8,6 +8,6 @@ from h3core.engine.results import export
 
 
 def run(args: argparse.Namespace) -> int:
-    folder = export(args.run, args.step, output_dir=args.output)
+    folder = export(args.run, args.step, output_dir=args.output, partition=args.partition)
     print(f"The best step is in {folder}." if args.step == "best" else f"Step {args.step} is in {folder}.")
     return 0

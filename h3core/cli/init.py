@@ -11,6 +11,7 @@ from pathlib import Path
 from h3core.cli.recipe_edits.trigger import use_trigger
 from h3core.config.recipe import Recipe, recipe_files
 from h3core.errors import ConfigError, suggest
+from h3core.files import write_text
 
 
 def recipes() -> dict[str, str]:
@@ -29,8 +30,7 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("--output", f"{output} already exists. Choose another name.")
     recipe = Recipe(known[args.recipe])
     notes = fit_recipe(recipe, args)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(str(recipe), encoding="utf-8")
+    write_text(output, str(recipe))
     for note in notes:
         print(note)
     print(f"Wrote {output}. Read it through and write your own validation prompts; then:")
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
 
 def fit_recipe(recipe: Recipe, args: argparse.Namespace) -> list[str]:
     """Apply the arguments, and return what the user should know. The late imports keep torch out of a plain copy."""
-    notes = []
+    notes, unchanged = [], str(recipe)
     if args.dataset is not None and not Path(args.dataset).exists():
         raise ConfigError("", f"{args.dataset} does not exist. Give a folder of clips, or a manifest.")
     for flag, value in (("--gpu", args.gpu), ("--ram-gb", args.ram_gb)):
@@ -71,8 +71,13 @@ def fit_recipe(recipe: Recipe, args: argparse.Namespace) -> list[str]:
         from h3core.cli.recipe_edits.hours import use_hours
 
         notes += use_hours(recipe, args)
+    if str(recipe) != unchanged or args.dataset is not None:
+        from h3core.cli.recipe_edits.checking import check_recipe
+
+        notes += check_recipe(recipe, has_dataset=args.dataset is not None)
     if missing := [name for name in files_named(recipe) if not os.path.exists(name)]:
-        notes.append(f"These paths in the config do not exist yet: {', '.join(missing)}. Create or change them.")
+        fix = "Create or change them, or `h3core check` will refuse the config."
+        notes.append(f"These paths in the config do not exist yet: {', '.join(missing)}. {fix}")
     return notes
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import importlib
 import io
 import logging
@@ -31,7 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2 if bad_input else 1
     except OSError as error:
-        print(f"error: {error}", file=sys.stderr)
+        is_full = error.errno in (errno.ENOSPC, errno.EFBIG)
+        print(f"error: {error}{'. Free some space, and run the command again.' * is_full}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

@@ -121,10 +121,16 @@ def parse_yaml(text: str) -> Any:
 def read_yaml(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise ConfigError("", f"The config file {path} does not exist.")
+    if not isinstance(values := read_any_yaml(path), dict):
+        raise ConfigError("", f"{path} must contain `key: value` lines.")
+    return values
+
+
+def read_any_yaml(path: Path) -> Any:
     text = ""
     try:
         text = read_text(path, MAX_CONFIG_BYTES)
-        values = parse_yaml(text)
+        return parse_yaml(text)
     except (yaml.YAMLError, DataError, ValueError) as error:
         problem = str(error).replace('"<unicode string>"', path.name)
         fix = "\nPut a Windows path in single quotes." if "escape" in problem else ""
@@ -132,9 +138,6 @@ def read_yaml(path: Path) -> dict[str, Any]:
             line = text.count("\n", 0, misplaced.end()) + 1
             fix += f"\nLine {line} has a no-break space. Replace it with a normal space."
         raise ConfigError("", f"{path} is not valid YAML: {problem}{fix}") from None
-    if not isinstance(values, dict):
-        raise ConfigError("", f"{path} must contain `key: value` lines.")
-    return values
 
 
 def to_yaml(config: Any) -> str:

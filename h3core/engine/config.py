@@ -8,6 +8,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PureWindowsPath
 from typing import Any, Literal
 
 import torch
@@ -237,7 +238,9 @@ def off_defaults(config: Any) -> dict[str, Any]:
 
 
 def absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))
+    """Make a path absolute. One from Windows stays as it is, since a bundle's cache knows its data by that name."""
+    is_foreign = os.name != "nt" and PureWindowsPath(path).is_absolute() and not path.startswith("/")
+    return path if is_foreign else os.path.abspath(os.path.expanduser(path))
 
 
 def make_absolute(owner: object, *keys: str) -> None:

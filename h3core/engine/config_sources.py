@@ -16,6 +16,7 @@ from h3core.config.layers import Layer, Layers
 from h3core.config.recipe import recipe_files
 from h3core.config.schema import convert, to_plain
 from h3core.config.text import read_yaml
+from h3core.data.cache.bundled import in_its_bundle
 from h3core.data.config import DataConfig
 from h3core.engine.output.marker import in_its_place
 
@@ -36,6 +37,7 @@ def read_sources(
         values = read_yaml(path)
         if path in recipes.values():  # its sections are ours, even if a later file names a class with a key `data`
             return compose([Layer(values, str(path))], (), sections_for).values
+        values = in_its_bundle(values, path)
         return in_its_place(values, path) if moved else values
 
     layers = Layers(read, recipes)

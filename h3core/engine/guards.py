@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 
+from h3core.custom_modules.parallel.agreement import failing_together
 from h3core.engine.training import Training
 from h3core.errors import TrainingError
 from h3core.trainers.frozen_base import has_learned
@@ -19,7 +20,8 @@ def drop_step(training: Training, step: int, fault: str) -> None:
     message = f"Step {step} gave {fault}. The weights were not changed."
     if training.dropped >= min(training.config.max_dropped_steps, training.config.max_train_steps):
         fix = "Check those samples, or lower optimizer.learning_rate."
-        raise TrainingError(f"{message} This has happened {training.dropped} time(s) in a row. {fix}")
+        with failing_together():
+            raise TrainingError(f"{message} This has happened {training.dropped} time(s) in a row. {fix}")
     logger.warning("%s Training goes on.", message)
 
 

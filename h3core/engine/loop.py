@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from h3core.custom_modules.parallel.agreement import failing_together
 from h3core.custom_modules.parallel.collectives import largest
 from h3core.engine.guards import check_adapters_move, drop_step
 from h3core.engine.training import Training
@@ -50,10 +51,12 @@ def run_loop(training: Training, callback: Callback | None) -> None:
             training.step, report = step, Progress(step, metrics)
             if metrics:
                 training.log(metrics)
-                check_adapters_move(training)
+                check_adapters_move(training)  # a run that this stops has nothing worth saving
+                training.note_finished_step()
                 bar.set_postfix(loss=f"{metrics['loss']:.4f}", refresh=False)
-                if callback:
-                    callback(report)
+                with failing_together():
+                    if callback:
+                        callback(report)
             overdue = time.monotonic() - saved_at > 60 * (config.checkpointing_minutes or math.inf)
             stop, overdue = map(bool, largest([report.stop_requested, overdue]))
             # Where processes share passes, a failure within one ends the run, so validation comes after a checkpoint.
@@ -92,6 +95,7 @@ def train_step(training: Training, step: int) -> dict[str, float]:
     if fault:
         drop_step(training, step, fault)
     else:
+        training.finished_step = None  # from here on, the weights are no longer that step's
         optimization.step(step, position)
         training.dropped = 0
     optimization.drop_gradients()

@@ -14,7 +14,6 @@ from h3core.data.sources.listing import is_hub_dataset
 from h3core.device import GIB, describe_device, require_fused_attention, why_no_gpu
 from h3core.engine.base_model import Downloads, list_downloads
 from h3core.engine.config import RunConfig
-from h3core.engine.output.export import COMFYUI_DTYPES
 from h3core.engine.planning import demand
 from h3core.engine.planning.jobs import plan_from_config, plan_from_samples, plan_run
 from h3core.engine.planning.plan import Placement, Plan
@@ -23,6 +22,7 @@ from h3core.engine.stages.data import EncodedData, ScannedData, scan_data
 from h3core.errors import ConfigError
 from h3core.reporting.console import loudly
 from h3core.trainers.trainer_config import TrainerConfig
+from h3core.weights.lora_file import FILE_DTYPES
 
 logger = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ def stored_bytes(blueprint: Blueprint) -> int:
     apart = [interval for interval in intervals if not any(interval % other == 0 for other in intervals - {interval})]
     steps = min(last, sum(-(-last // interval) for interval in apart))
     # Each such step, and the end, leaves both forms in float32. ComfyUI's is half as large again, by its fused Q, K, V.
-    per_element = (steps + 1) * 2.5 * 4 + steps * 1.5 * COMFYUI_DTYPES[config.comfyui_dtype].itemsize
+    per_element = (steps + 1) * 2.5 * 4 + steps * 1.5 * FILE_DTYPES[config.comfyui_dtype].itemsize
     return round(kept * checkpoint + per_element * sum(weight.numel() for weight in trained.values()))
 
 

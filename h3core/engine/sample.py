@@ -1,4 +1,4 @@
-"""Sample from what a run has saved, and compare its steps and strengths."""
+"""Sample and evaluate what a run has saved, and compare its steps and strengths."""
 
 from __future__ import annotations
 
@@ -7,50 +7,45 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from h3core.config.schema import build, under
 from h3core.custom_modules.lora.adapters import FrozenAdapterConfig
-from h3core.device import own_randomness
-from h3core.engine.config import ConfigSource, RunConfig, load_config
-from h3core.engine.launch import leave_group_at_exit, start_accelerator
+from h3core.engine.config import ConfigSource, RunConfig, default_values, trainer_class
+from h3core.engine.evaluation_file import EVALUATION_FILE, write_evaluation
+from h3core.engine.launch import leave_group_at_exit
 from h3core.engine.output import recorded
 from h3core.engine.output.commits import using_recorded_commits
-from h3core.engine.output.export import exported_step, load_export
-from h3core.engine.preflight import final_plan, name_device, preflight
+from h3core.engine.output.export import exported_step
+from h3core.engine.partitions import Partition, check_loras_fit, folder_of, switch_partition
+from h3core.engine.playing import play
 from h3core.engine.results import Step, open_run, saved_result, step_number
 from h3core.engine.sample_requests import assign_prompts
-from h3core.engine.stages.blueprint import make_blueprint
-from h3core.engine.stages.data import encode_data
-from h3core.engine.stages.loading import assemble, holding_memory, load_model
-from h3core.engine.validation import evaluating
+from h3core.engine.sample_settings import asks_to_measure, check_overrides, overridden, own_name
 from h3core.errors import ConfigError
 from h3core.files import atomic
 from h3core.reporting.console import is_first_process
+from h3core.reporting.gallery import Shown, Variant
 from h3core.reporting.pictures import Cell, comparison_grid
-from h3core.trainers.basic import BasicTrainer
 from h3core.weights.native import Qkv
 
 COMPARISON = "comparison.png"
 
-
-class Variant(NamedTuple):
-    """One result at one strength."""
-
-    step: int
-    scale: float
+Prompts = Sequence[str | Mapping[str, Any]]
+Loras = Sequence[str | Mapping[str, Any]]
 
 
 def sample(
     config: ConfigSource,
     overrides: Sequence[str] = (),
     *,
-    prompts: Sequence[str | Mapping[str, Any]] = (),
+    prompts: Prompts = (),
     step: Step | Sequence[Step] | None = None,
-    loras: Sequence[str | Mapping[str, Any]] = (),
+    loras: Loras = (),
     lora_qkv: Qkv | None = None,
     output_dir: str | os.PathLike[str] | None = None,
     lora_scales: Sequence[float] = (),
+    partition: Partition | None = None,
 ) -> list[Path]:
     """Validate a saved result again, and return the files written.
 
@@ -59,39 +54,114 @@ def sample(
     run's LoRAs. Several steps or strengths are compared in `comparison.png`, the last file.
     `loras` are added: files of any dialect in `lora_qkv` order, or mappings with `path`, `scale` and `alpha`.
     The processors are those that the result was trained with, unless an override names `attn_config`.
+    `partition` plays a LoRA on "fl2va" or "ref2va". Prompts with references choose the second by themselves.
     """
-    run, folder = open_run(config, overrides)
+    added = added_loras(loras, lora_qkv)
+    return sample_run(config, overrides, prompts, step, added, output_dir, lora_scales, partition, evaluates=False)
+
+
+def evaluate(
+    config: ConfigSource,
+    overrides: Sequence[str] = (),
+    *,
+    prompts: Prompts = (),
+    step: Step | Sequence[Step] | None = None,
+    loras: Loras = (),
+    lora_qkv: Qkv | None = None,
+    output_dir: str | os.PathLike[str] | None = None,
+    lora_scales: Sequence[float] = (),
+) -> Path:
+    """Sample as `sample` does, measure the health of each result, and return the path of `evaluation.json`.
+
+    It needs the run's dataset or its cache. A full fine-tune is always evaluated at step 0 too, to compare it with.
+    """
+    added = added_loras(loras, lora_qkv)
+    files = sample_run(config, overrides, prompts, step, added, output_dir, lora_scales, None, evaluates=True)
+    return next(file for file in files if file.name == EVALUATION_FILE)
+
+
+def sample_run(
+    config: ConfigSource,
+    overrides: Sequence[str],
+    prompts: Prompts,
+    step: Step | Sequence[Step] | None,
+    added: list[FrozenAdapterConfig],
+    output_dir: str | os.PathLike[str] | None,
+    lora_scales: Sequence[float],
+    partition: Partition | None,
+    evaluates: bool,
+) -> list[Path]:
+    named = [override.partition("=")[0] for override in overrides]
+    # The run's own prompts would not fit another task, and they are about to be replaced.
+    no_prompts = ["trainers.*.validation_prompts=[]"] * (bool(prompts) and any(key.endswith(".task") for key in named))
+    run, folder = open_run(config, [*no_prompts, *overrides])
+    changes = overridden(run, lambda: open_run(config, ())[0]) if overrides else {}
+    measures = evaluates or asks_to_measure(changes)
+    check_overrides(run, folder, changes, prompts, measures)
+
     wanted = [step] if step is None or isinstance(step, int | str) else list(step)
-    results, best = find_results(run, folder, wanted)
+    results, best = find_results(run, folder, [0] * (measures and run.lora is None and bool(wanted)) + wanted)
     scales = checked_scales(run, results, lora_scales)
+    choose_partition(run, partition, prompts, "transformer_path" in named, measures)
+    check_loras_fit(run, filter(None, results.values()))
     saved = next(filter(None, results.values()), None)
     recorded.adopt_adapters(run, saved)
-    added = [added_lora(lora, lora_qkv) for lora in loras]
-    if not any("attn_config" in override.partition("=")[0] for override in overrides):
+    if not any("attn_config" in key for key in named):
         recorded.adopt_processors(run, saved, [adapter.path for adapter in added])
     run.frozen_adapters += added
     assign_prompts(run, prompts)
+    choose_metrics(run, measures, {own_name(key).replace("health.", "health_") for key in named})
 
-    root = Path(output_dir or folder / "samples")
-    compares = len(results) * len(scales) > 1
-    places = [
-        root / trainer.name / f"step-{number}{suffix_of(scale if number else 1)}"
-        for trainer, number, scale in itertools.product(run.trainers, results, scales)
-    ]
-    if output_dir is None or any(place.exists() for place in places) or (compares and (root / COMPARISON).exists()):
-        root = unused(root)
-    # LoRAs share one loaded model. Each step of a full fine-tune is a model of its own.
-    groups = [results] if run.lora else [{number: result} for number, result in results.items()]
-    written: list[Path] = []
-    cells: dict[Variant, list[Cell]] = {}
+    variants = [(number, scale if number else 1.0) for number in results for scale in scales]
+    root = choose_folder(
+        run, output_dir or folder / ("evaluations" if evaluates else "samples"), variants, not output_dir
+    )
     with using_recorded_commits(run, folder):
-        for group in groups:
-            files, own_cells = sample_results(load_config(run), group, scales, root)
-            written, cells = written + files, cells | own_cells
+        files, shown, protections = play(run, results, scales, root, measures)
     leave_group_at_exit()
-    if compares and is_first_process() and any(cells.values()):
-        written.append(write_comparison(root / COMPARISON, cells, list(results), scales, best))
-    return written
+    if measures:
+        files.append(root / EVALUATION_FILE)
+        if is_first_process():
+            write_evaluation(files[-1], folder, shown, protections)
+    if len(variants) > 1 and is_first_process() and any(own.cells for own in shown.values()):
+        files.append(write_comparison(root / COMPARISON, shown, list(results), scales, best))
+    return files
+
+
+def choose_partition(run: RunConfig, name: str | None, prompts: Prompts, has_new_file: bool, measures: bool) -> None:
+    """Switch to the partition that is asked for by its name, or by prompts with references."""
+    has_references = any(isinstance(prompt, Mapping) and prompt.get("references") for prompt in prompts)
+    partition = folder_of(name) if name else "transformer_ref" if has_references and run.lora else run.partition
+    if partition == run.partition:
+        return
+    if measures:
+        raise ConfigError("", f"The health is measured on the run's own task. To play it on {partition}, use `sample`.")
+    if run.transformer_path and not has_new_file:
+        fix = f"Add transformer_path=FILE with a file of {partition}, or transformer_path=null to use the base's."
+        raise ConfigError("transformer_path", f"is a file of the partition that was trained. {fix}")
+    switch_partition(run, partition)
+
+
+def choose_metrics(run: RunConfig, measures: bool, named: set[str]) -> None:
+    """Turn the health report on where the run had it off. Likeness needs samples, and is left out of a plain one."""
+    for cfg in run.trainers:
+        has_clips = trainer_class(cfg.trainer_name).uses_cache and cfg.media != "prompts"
+        if measures and has_clips and cfg.health_samples == 0 and "health_samples" not in named:
+            cfg.health_samples = default_values(type(cfg))["health_samples"]
+        if not (measures and cfg.validation_prompts):
+            cfg.likeness_model = None
+
+
+def choose_folder(
+    run: RunConfig, place: str | os.PathLike[str], variants: Sequence[tuple[int, float]], numbered: bool
+) -> Path:
+    """Take `place`, or a new numbered folder in it if anything there would be overwritten."""
+    root = Path(place)
+    names = [f"{t.name}/step-{step}{Variant(scale=scale).suffix}" for t in run.trainers for step, scale in variants]
+    names += ["metrics.jsonl", EVALUATION_FILE, *[COMPARISON] * (len(variants) > 1)]
+    if not numbered and not any((root / name).exists() for name in names):
+        return root
+    return next(path for number in itertools.count(1) if not (path := root / f"{number:03d}").exists())
 
 
 def find_results(
@@ -117,64 +187,29 @@ def checked_scales(run: RunConfig, results: Mapping[int, Path | None], scales: S
     return list(dict.fromkeys(scales)) or [1.0]
 
 
-def suffix_of(scale: float) -> str:
-    return "" if scale == 1 else f"-scale-{scale:.15g}"
-
-
-def sample_results(
-    run: RunConfig, results: Mapping[int, Path | None], scales: Sequence[float], root: Path
-) -> tuple[list[Path], dict[Variant, list[Cell]]]:
-    """Load the model once, and sample each result at each strength. Returns the files, and the comparison's cells."""
-    if run.lora is None and (saved := next(iter(results.values()))):
-        run.transformer_path, run.transformer_qkv = str(saved / run.partition), None
-    accelerator = start_accelerator()
-    name_device(run, accelerator.device)
-    blueprint = make_blueprint(run, accelerator, trains=False, gallery_folder=root)
-    trainers = [trainer for trainer in blueprint.trainers if trainer.validates]
-    if not trainers:
-        raise ConfigError("trainers.0.validation_prompts", "there is nothing to sample. Give a prompt.")
-    cells = {}
-    with own_randomness(blueprint.device, run.seed), holding_memory(blueprint):
-        encoded = encode_data(preflight(blueprint))
-        assembly = assemble(load_model(blueprint, final_plan(encoded)), encoded)
-        for step, saved in sorted(results.items()):  # the base comes first, while the adapters are still zero
-            if saved:
-                load_export(assembly, saved)
-            for scale in scales if saved else [1.0]:
-                with blueprint.gallery.variant(suffix_of(scale)) as cells[Variant(step, scale)]:
-                    for trainer in trainers:
-                        validate_at(trainer, step, scale)
-    return blueprint.gallery.written, cells
-
-
-def validate_at(trainer: BasicTrainer, step: int, scale: float) -> None:
-    in_use = (trainer.cfg.validation_attn_config or trainer.cfg.attn_config).adapters
-    with evaluating(trainer), trainer.transformer.activate(strength=scale if scale != 1 and in_use else None):
-        trainer.do_validation(step, final=True)
-
-
 def write_comparison(
-    path: Path, cells: Mapping[Variant, list[Cell]], steps: Sequence[int], scales: Sequence[float], best: int | None
+    path: Path,
+    shown: Mapping[tuple[int, float], Shown],
+    steps: Sequence[int],
+    scales: Sequence[float],
+    best: int | None,
 ) -> Path:
     """Write a picture with a column for each step, and a row for each strength."""
 
     def labelled(step: int, scale: float) -> tuple[str, list[Cell]]:
         if step == 0:
-            return "base model", cells[Variant(0, 1.0)]
+            return "base model", shown[0, 1.0].cells
         name = f"step {step}{' (best)' if step == best else ''}"
-        return name if scales == [1] else f"{name}, scale {scale:g}", cells[Variant(step, scale)]
+        return name if scales == [1] else f"{name}, scale {scale:g}", shown[step, scale].cells
 
     with atomic(path) as partial:
         comparison_grid([[labelled(step, scale) for step in steps] for scale in scales]).save(partial, "PNG")
     return path
 
 
-def added_lora(lora: str | Mapping[str, Any], qkv: Qkv | None) -> FrozenAdapterConfig:
-    keys = lora if isinstance(lora, Mapping) else {"path": lora}
+def added_loras(loras: Loras, qkv: Qkv | None) -> list[FrozenAdapterConfig]:
+    if qkv and not loras:
+        raise ConfigError("--lora-qkv", "has no effect without --lora.")
     with under("loras"):
-        return build(FrozenAdapterConfig, {"use": "validation", "qkv": qkv, **keys})
-
-
-def unused(root: Path) -> Path:
-    """Choose a new numbered folder, so that earlier samples stay."""
-    return next(path for number in itertools.count(1) if not (path := root / f"{number:03d}").exists())
+        listed = (lora if isinstance(lora, Mapping) else {"path": lora} for lora in loras)
+        return [build(FrozenAdapterConfig, {"use": "validation", "qkv": qkv, **keys}) for keys in listed]

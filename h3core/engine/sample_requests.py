@@ -52,4 +52,3 @@ def assign_prompts(run: RunConfig, prompts: Sequence[str | Mapping[str, Any]]) -
             sampled += [(model, settings, prompt) for prompt in trainer.validation_prompts]
         if prompts and hasattr(trainer, "validation_held_out"):
             trainer.validation_held_out = 0
-        trainer.likeness_model = None

@@ -5,34 +5,46 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from h3core.custom_modules.parallel.agreement import is_known_to_all
 from h3core.custom_modules.parallel.collectives import run_on_all_ranks
 from h3core.engine import validation
 from h3core.engine.live_report import LiveReport
 from h3core.engine.optim.optimization import Optimization
 from h3core.engine.output import checkpoints
 from h3core.engine.output import folder as output
-from h3core.engine.output.export import describe, export, measure_merges
+from h3core.engine.output.export import export, measure_merges
 from h3core.engine.output.extra_state import gather_extra_state
 from h3core.engine.output.marker import HUB_COMMITS, RUN_MARKER
 from h3core.engine.output.model_card import write_model_card
 from h3core.engine.stages.loading import Assembly
 from h3core.engine.step_metrics import StepReporter
-from h3core.errors import H3Error
-from h3core.evaluation.report import State
+from h3core.errors import H3Error, causes_of
+from h3core.evaluation.report import REPORT_FILE
+from h3core.evaluation.status import State
 from h3core.files import write_json
 from h3core.reporting.merges import MERGE_FILE, write_merges
 from h3core.reporting.metrics import MetricsFile
+from h3core.reporting.run_log import FILE_ONLY
 from h3core.reporting.side_files import SideFiles
 from h3core.trainers.basic import BasicTrainer
+from h3core.trainers.frozen_base import TornWeights
 from h3core.weights.commits import chosen_commits
 
 logger = logging.getLogger(__name__)
 
 VALIDATED = "validation/last_step.json"
+
+
+class FinishedStep(NamedTuple):
+    step: int
+    dropped: int
+    position: int  # in the schedule
+    last_step: int
+    places: list[tuple[int, int]]  # each trainer's steps and samples so far
 
 
 class Training:
@@ -54,6 +66,7 @@ class Training:
         self.step = 0
         self.dropped = 0  # steps in a row that were not finite
         self.validated = -1  # the last step whose validation was finished before this process began
+        self.finished_step: FinishedStep | None = None  # while the weights are those of a step that is not saved
 
     def go_on_from(self, checkpoint: checkpoints.Checkpoint, validated: int) -> None:
         self.checkpoint, self.step, self.dropped = checkpoint, checkpoint.step, checkpoint.state["dropped"]
@@ -69,6 +82,10 @@ class Training:
             with self.side_files.writing(self.metrics.path):
                 self.metrics.append(metrics)
             self.trackers.log({name: value for name, value in metrics.items() if name != "step"}, self.step)
+            shown = (
+                f"{name} {metrics[name]:.4g}" for name in ("loss", "lr", "grad_norm", "step_time_s") if name in metrics
+            )
+            logger.log(FILE_ONLY, "Step %d: %s", self.step, ", ".join(shown))
 
     def due_for_validation(self) -> list[BasicTrainer]:
         """The trainers that validate at this step, unless an earlier process has done so."""
@@ -95,7 +112,7 @@ class Training:
     def export_validated_step(self) -> None:
         """Write the LoRAs of a step that has no checkpoint. The run can do without them."""
         with self.side_files.writing(self.folder / RUN_MARKER):
-            if self.writes and self.checkpoint is None:
+            if self.writes and not checkpoints.has_regular(self.folder / "checkpoints"):
                 output.note(self.config, unsaved_loras=self.step)
         with self.side_files.writing(self.folder / "loras"):
             self.export_step()
@@ -107,14 +124,15 @@ class Training:
             with self.side_files.writing(folder.parent / MERGE_FILE):
                 write_merges(folder, measure_merges(self.assembly, folder))
 
-    def report(self, state: State = "training") -> None:
+    def report(self, state: State = "training", error: str | None = None) -> None:
         if self.writes:
-            with self.side_files.writing(self.folder / "report.html"):
-                self.live_report.write(self.step, state)
+            with self.side_files.writing(self.folder / REPORT_FILE):
+                self.live_report.write(self.step, state, error)
 
-    def save(self) -> None:
+    def save(self, rescue: bool = False) -> None:
         """Write this step's LoRAs and then its checkpoint, whose existence says that the step needs no repeating."""
-        is_first = not checkpoints.all_checkpoints(self.folder / "checkpoints")
+        self.finished_step = None  # a failure to save is not answered by saving again
+        is_first = not checkpoints.has_regular(self.folder / "checkpoints")
         if self.writes and is_first:
             output.note(self.config, first_save=self.step)
         try:
@@ -122,15 +140,37 @@ class Training:
                 self.export_step()
         except Exception as error:
             if self.processes.count == 1 or isinstance(error, H3Error):  # which all processes raise
-                self.write_checkpoint()
+                self.write_checkpoint(rescue)
             raise
-        self.write_checkpoint()
-        if self.writes:
+        self.write_checkpoint(rescue)
+        if self.writes and not rescue:
             if is_first:
                 output.note(self.config, first_save=None, unsaved_loras=None)
             checkpoints.prune(self.folder / "checkpoints", self.step, self.config.checkpoints_total_limit)
 
-    def write_checkpoint(self) -> None:
+    def note_finished_step(self) -> None:
+        """Remember how the run stands after this step, which `rescue` goes back to."""
+        places = [(runner.steps_taken, runner.samples_seen) for runner in self.assembly.blueprint.runners]
+        self.finished_step = FinishedStep(self.step, self.dropped, self.pace.position, self.pace.last_step, places)
+
+    def rescue(self, failure: BaseException) -> None:
+        """Save the last finished step, unless the weights are no longer that step's or a process cannot take part."""
+        finished, causes = self.finished_step, causes_of(failure)
+        if finished is None or any(isinstance(cause, TornWeights) for cause in causes):
+            return
+        if self.processes.count > 1 and not any(map(is_known_to_all, causes)):
+            return
+        self.step, self.dropped, self.pace.position, self.pace.last_step, places = finished
+        for runner, place in zip(self.assembly.blueprint.runners, places, strict=True):
+            runner.steps_taken, runner.samples_seen = place
+        try:
+            self.optimization.drop_gradients()
+            self.save(rescue=not self.is_at_end)
+            logger.warning("The run ends early, and has saved step %d. Run the same command to resume.", self.step)
+        except Exception as error:  # the first failure is the one to raise
+            logger.error("The run ends early, and step %d cannot be saved: %s", self.step, error)
+
+    def write_checkpoint(self, rescue: bool = False) -> None:
         extra_state, state_tensors = gather_extra_state(self.assembly.stateful_modules(), self.processes)
         state = {
             "step": self.step,
@@ -142,6 +182,7 @@ class Training:
             "extra_state": extra_state,
             HUB_COMMITS: chosen_commits(),
             **self.pace.state(self.step),
+            **({"rescue": True} if rescue else {}),
         }
         root, extra = self.folder / "checkpoints", self.assembly.extra_weights()
         self.checkpoint = checkpoints.save(root, state, self.optimization, extra, self.processes, state_tensors)
@@ -150,8 +191,7 @@ class Training:
         self.export(self.folder)
         if self.writes:
             with self.side_files.writing(self.folder / "README.md"):
-                has_guides = any(item.guides for trainer in self.trainers for item in trainer.survey.train)
-                write_model_card(self.config, self.folder, describe(self.config, self.step), has_guides)
+                write_model_card(self.config, self.folder, self.folder, self.step)
             output.note(self.config, result=self.step)
 
     def export(self, folder: Path, named: bool = False) -> None:

@@ -13,6 +13,7 @@ from h3core.device import own_randomness, release_memory
 from h3core.media.store import StoredClips
 from h3core.sampling import Latents
 from h3core.trainers.basic import BasicTrainer
+from h3core.trainers.frozen_base import TornWeights
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def evaluating(trainer: BasicTrainer) -> Iterator[None]:
 def reporting_failure(trainer: BasicTrainer, step: int) -> Iterator[None]:
     try:
         yield
-    except OutOfStep:
+    except (OutOfStep, TornWeights):
         raise
     except FailedElsewhere as error:
         logger.error(

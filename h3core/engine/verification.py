@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import torch
 
 from h3core.custom_modules.checks.comparison import compare_blocks
+from h3core.custom_modules.lora.adapters import lora_path
 from h3core.device import GIB, own_randomness, peak_of_tensors, peak_reserved_gib, release_memory
 from h3core.engine.base_model import open_base, open_transformer
 from h3core.engine.config import RunConfig, load_config
 from h3core.engine.launch import start_accelerator
 from h3core.engine.loop import train_step
-from h3core.engine.output.export import load_export, lora_path
+from h3core.engine.output.export import load_export
 from h3core.engine.planning.budgets import DEVICE_MARGIN, LEAST_MARGIN
 from h3core.engine.planning.jobs import plan_from_samples
 from h3core.engine.planning.plan import Plan

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from h3core.evaluation.damage import Protection, damage
+from h3core.evaluation.damage import CLASS_DATASET, Protection, damage, why_ruined
+from h3core.evaluation.history import CHANGES, History, Metrics
 
 LIKENESS_SLACK = 0.1  # of the largest gain over the base
 UNHARMED_SLACK = 0.25  # of that gain, which is given up for a step with no warning
 LOSS_SLACK = 0.1  # of the lowest loss
 HELD_OUT_LOSSES = ("held_out_video_loss", "held_out_audio_loss")
+COMPARED = ("held_out", "likeness")  # the kinds of metrics by which steps are compared with each other
 
-Metrics = dict[str, dict[str, float]]  # by trainer, and then by name
+Protections = Mapping[str, Protection]  # by the trainers' names in the metrics
 
 
 class BestStep(NamedTuple):
@@ -21,16 +24,42 @@ class BestStep(NamedTuple):
     rule: str  # as a sentence
 
 
-def by_step(lines: Sequence[Mapping[str, float | None]]) -> dict[int, Metrics]:
-    """Group the lines of `validation/metrics.jsonl` by step and trainer. Each name there is `<trainer>/<metric>`."""
-    steps: dict[int, Metrics] = {}
-    for line in lines:
-        trainers = steps.setdefault(int(line["step"] or 0), {})
-        for key, value in line.items():
-            trainer, _, name = key.rpartition("/")
-            if trainer and value is not None:
-                trainers.setdefault(trainer, {})[name] = value
-    return steps
+class Verdict(NamedTuple):
+    """A run's best step, or why it has none. Both are None until a saved step has been measured."""
+
+    best: BestStep | None = None
+    problem: str | None = None
+
+
+def judge(history: History, saved: Collection[int], protections: Protections) -> Verdict:
+    """Pick the best of the `saved` steps. Steps that were measured on different samples are never compared."""
+    changes = {step: CHANGES[kind] for kind in reversed(COMPARED) for step in history.changes(kind)}
+    starts = sorted({0, *changes})
+    for start, end in reversed(list(zip(starts, [*starts[1:], math.inf], strict=True))):
+        steps = {step: metrics for step, metrics in history.steps.items() if start <= step < end}
+        if best := pick_best_step(steps, saved, protections):
+            if changes:
+                compared = f"Only steps {min(steps)} to {max(steps)} are compared"
+                change = f"{changes[start or int(end)]} changed after step {(start or int(end)) - 1}"
+                best = best._replace(rule=f"{best.rule} {compared}, because {change}.")
+            return Verdict(best)
+    ruined = ruined_steps(history.steps, saved, protections)
+    if not ruined:
+        return Verdict()
+    first = min(ruined)
+    problem = f"No step is usable. Already at step {first}, the first that was saved and measured, {ruined[first]}."
+    fix = "Train again in a new output_dir, with a lower optimizer.learning_rate, such as a third of this one."
+    return Verdict(problem=f"{problem} {fix}")
+
+
+def ruined_steps(steps: Mapping[int, Metrics], saved: Collection[int], protections: Protections) -> dict[int, str]:
+    """Find the saved steps that nobody should use, with the reason for each."""
+    ruined = {}
+    for step in sorted(step for step in steps if step > 0 and step in saved):
+        for trainer, metrics in steps[step].items():
+            if reason := why_ruined(trainer, metrics, protections.get(trainer, Protection())):
+                ruined[step] = reason
+    return ruined
 
 
 def mean_by_step(steps: Mapping[int, Metrics], names: Collection[str]) -> dict[int, float]:
@@ -40,12 +69,12 @@ def mean_by_step(steps: Mapping[int, Metrics], names: Collection[str]) -> dict[i
         for metrics in steps.values()
         for trainer, own in metrics.items()
         for name in own
-        if name in names and not trainer.startswith("regularisation/")
+        if name in names and not trainer.startswith(CLASS_DATASET)
     }
     return {
         step: fmean(metrics[trainer][name] for trainer, name in keys)
         for step, metrics in steps.items()
-        if keys and all(name in metrics.get(trainer, {}) for trainer, name in keys)
+        if keys and all(math.isfinite(metrics.get(trainer, {}).get(name, math.nan)) for trainer, name in keys)
     }
 
 
@@ -56,11 +85,10 @@ def most_like(steps: Sequence[int], likeness: Mapping[int, float], slack: float)
     return [step for step in steps if likeness[step] >= highest - slack * gain]
 
 
-def pick_best_step(
-    steps: Mapping[int, Metrics], saved: Collection[int], protections: Mapping[str, Protection]
-) -> BestStep | None:
-    """Narrow the `saved` steps down by warnings, likeness and held-out loss, and take the least damaged of the rest."""
-    candidates = sorted(step for step in steps if step > 0 and step in saved)
+def pick_best_step(steps: Mapping[int, Metrics], saved: Collection[int], protections: Protections) -> BestStep | None:
+    """Narrow the usable steps down by warnings, likeness and held-out loss, and take the least damaged of the rest."""
+    ruined = ruined_steps(steps, saved, protections)
+    candidates = sorted(step for step in steps if step > 0 and step in saved and step not in ruined)
     if not candidates:
         return None
     damages = {
@@ -87,5 +115,7 @@ def pick_best_step(
     if conditions:
         rule = f"It is the least damaged of the steps {' and '.join(conditions)}."
         return BestStep(min(candidates, key=lambda step: (damages[step], -step)), rule)
-    rule = "There is no likeness_model or held-out data, so it is the last step with no warning, or else the last."
+    rule = (
+        "There is no likeness_model or held-out data, so it is the last step with no warning, or else the last usable."
+    )
     return BestStep(max(unharmed or candidates), rule)

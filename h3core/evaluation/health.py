@@ -17,7 +17,7 @@ from h3core.custom_modules.lora.switching import FROZEN_PREFIX
 from h3core.custom_modules.parallel.agreement import divide
 from h3core.device import own_randomness
 from h3core.errors import CheckpointError
-from h3core.evaluation.damage import Protection, damage_warnings
+from h3core.evaluation.damage import LOSS_RATIO, Protection, damage_warnings
 from h3core.evaluation.leak import leak_traces, prompt_leak
 from h3core.files import digest, make_output_folder
 from h3core.reporting.console import progress
@@ -83,18 +83,27 @@ class Health:
         self.picks = [index * size // count for index in range(count)]
         self.baseline: Tensors | None = None
 
+    @property
+    def label(self) -> str:
+        """How the names of the losses start."""
+        return "held_out" if self.held_out else "training_data"
+
+    def probes_digest(self) -> str:
+        """Hash all that decides the samples and the noise that are measured."""
+        rows = self.dataset.table.select_columns(["video", "audio", "variants"])[self.picks]
+        return digest(rows, *(repr(getattr(self.trainer.cfg, key, None)) for key in ("noise", "still_noise")))
+
     def measure(self) -> dict[str, float]:
         """Measure the losses by noise band, and how guidance, sound and other prompts have moved from the base's."""
         if not self.picks:
             return {}
         losses, now = defaultdict(list), Tensors()
-        label = "held_out" if self.held_out else "training_data"
         with without_validation_adapters(self.trainer):
             for reading in self.read_probes("Measuring health", base=False):
                 now |= reading.traces
                 for name, error in reading.errors.items():
-                    losses[f"{label}_{name}"].append(error)
-                    losses[f"{label}_{name}_{reading.band}"].append(error)
+                    losses[f"{self.label}_{name}"].append(error)
+                    losses[f"{self.label}_{name}_{reading.band}"].append(error)
             now |= self.read_leak(base=False)
             self.baseline = self.baseline or self.find_baseline(now)
         metrics = {name: fmean(errors) for name, errors in sorted(losses.items())}
@@ -117,7 +126,10 @@ class Health:
                     noised = component(noised, trainer.consult)
             prompted = trainer.consult(noised, base=base)
             blank = trainer.consult(noised, base=base, blank=True) if noised.sample.blank else None
-            return Reading(band, self.errors(noised, prompted, blank), traces(index, noised, prompted, blank))
+            errors = self.errors(noised, prompted, blank)
+            trained = zip(STREAMS, (noised.video, noised.audio), strict=True)
+            losses = {f"{name}_loss/{index}": torch.tensor(errors[own.name]) for name, own in trained if own.weight}
+            return Reading(band, errors, traces(index, noised, prompted, blank) | losses)
 
         passes = len(trainer.processes.share_of(probes)) * (2 if trainer.uses_blank else 1)
         with counting_passes(trainer.transformer, title, passes):
@@ -153,10 +165,8 @@ class Health:
             readings = self.read_probes("Measuring the base", base=True)
             baseline = {name: trace for reading in readings for name, trace in reading.traces.items()}
             return baseline | self.read_leak(base=True)
-        path = trainer.output_dir / "validation" / trainer.name / "baseline.safetensors"
-        rows = self.dataset.table.select_columns(["video", "audio", "variants"])[self.picks]
-        noise = [repr(getattr(trainer.cfg, key, None)) for key in ("noise", "still_noise")]
-        about = {"format_version": BASELINE_VERSION, "probes": digest(rows, *noise)}
+        path = trainer.gallery.folder / trainer.name / "baseline.safetensors"
+        about = {"format_version": BASELINE_VERSION, "probes": self.probes_digest()}
         if trainer.global_step == 0:
             if trainer.accelerator.is_main_process:
                 make_output_folder(path.parent)
@@ -193,4 +203,6 @@ def compare(now: Tensors, base: Tensors) -> dict[str, float]:
         "audio_guidance_gap": (total(now, "audio_gap"), total(base, "audio_gap")),
         "audio_drift": (total(moved, "audio"), total({name: base[name].square() for name in sounds}, "audio")),
     }
-    return {name: math.sqrt(part / whole) for name, (part, whole) in ratios.items() if whole}
+    metrics = {name: math.sqrt(part / whole) for name, (part, whole) in ratios.items() if whole}
+    losses = [total(now, kind) / total(base, kind) for kind in ("video_loss", "audio_loss") if total(base, kind)]
+    return metrics | ({LOSS_RATIO: torch.tensor(losses).max().item()} if losses else {})  # torch's max keeps a NaN

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 Curve = list[tuple[int, float]]  # (step, value)
 
-COLOURS = ("#1b1b22", "#2b7bba", "#3a9b52", "#d9822b")
+COLOURS = ("#2b7bba", "#d9822b", "#3a9b52", "#b04fc4", "#d94f6a", "#1fa6a6", "#a08a1f", "#85858f")  # on light and dark
 MOST_POINTS = 200
 TICKS = 4  # about so many intervals on an axis
 
@@ -22,7 +22,7 @@ class Box(NamedTuple):
     bottom: int
 
 
-BOX = Box(52, 340, 24, 158)
+BOX = Box(52, 340, 10, 158)
 
 
 class Tick(NamedTuple):
@@ -33,7 +33,7 @@ class Tick(NamedTuple):
 class Line(NamedTuple):
     name: str
     colour: str
-    points: list[tuple[float, float]]
+    parts: list[list[tuple[float, float]]]  # of points, which are not joined to each other
 
 
 @dataclass(frozen=True)
@@ -72,21 +72,31 @@ class Axis:
 
 
 def chart(
-    title: str, meaning: str, curves: Mapping[str, Curve], limits: Sequence[float] = (), best: int | None = None
+    title: str,
+    meaning: str,
+    curves: Mapping[str, Sequence[Curve]],
+    limits: Sequence[float] = (),
+    best: int | None = None,
 ) -> Chart:
-    thin = {name: thinned(curve) for name, curve in curves.items()}
-    steps = [step for curve in curves.values() for step, _ in curve]
-    values = [*(value for line in thin.values() for _, value in line), *limits]
+    """Lay out a line for each name in `curves`, which has the parts of its curve."""
+    thin = {name: list(map(thinned, parts)) for name, parts in curves.items()}
+    steps = [step for parts in curves.values() for part in parts for step, _ in part]
+    values = [*(value for parts in thin.values() for part in parts for _, value in part), *limits]
     low, high = min(values), max(values)
     margin = max(0.05 * (high - low), 0.005 * abs(high)) or 1.0  # a flat curve needs a range too
     x = Axis(min(steps), max(max(steps), min(steps) + 1), BOX.left, BOX.right)
     y = Axis(low - margin, high + margin, BOX.bottom, BOX.top)
     lines = [
-        Line(name, colour, [(x.place(step), y.place(value)) for step, value in line])
-        for colour, (name, line) in zip(COLOURS, thin.items(), strict=False)
+        Line(name, colour_of(index), [[(x.place(step), y.place(value)) for step, value in part] for part in parts])
+        for index, (name, parts) in enumerate(thin.items())
     ]
     best_place = x.place(best) if best is not None and x.low <= best <= x.high else None
     return Chart(title, meaning, lines, x.ticks(1), y.ticks(), [y.place(limit) for limit in limits], best_place)
+
+
+def colour_of(index: int) -> str:
+    """Choose a line's colour. After our own, each turns further round the colour wheel."""
+    return COLOURS[index] if index < len(COLOURS) else f"hsl({index * 137 % 360} 55% {40 + index % 3 * 12}%)"
 
 
 def thinned(curve: Curve) -> list[tuple[float, float]]:

@@ -13,7 +13,8 @@ logger = logging.getLogger(__name__)
 class SideFiles:
     """Turns a failure to write such a file into one warning, so that it costs no checkpoint or export."""
 
-    def __init__(self) -> None:
+    def __init__(self, outcome: str = "Training goes on.") -> None:
+        self.outcome = outcome
         self.failed: set[Path] = set()
 
     @contextmanager
@@ -22,5 +23,5 @@ class SideFiles:
             yield
         except Exception as error:  # a full disk, a lock, or what somebody typed into it
             if path not in self.failed:
-                logger.warning("%s cannot be written (%r). Training goes on.", path, error)
+                logger.warning("%s cannot be written (%r). %s", path, error, self.outcome)
             self.failed.add(path)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import html
 import importlib.util
+import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,6 +75,22 @@ class Trackers:
                     tracker = WandBTracker(project, resume="allow", dir=str(folder), **{"name": folder.name, **run})
                 tracker.start()
                 self.trackers.append(tracker)
+
+    def hyperparameters(self, settings: Mapping[str, Any], metrics: Sequence[str]) -> None:
+        """Log the settings under their dotted keys, for comparing runs. TensorBoard shows `metrics` beside them."""
+        plain = {
+            key: v if isinstance(v, int | float | str) else json.dumps(v, default=str) for key, v in settings.items()
+        }
+        for tracker in self.trackers:
+            with self._guard(tracker.name):
+                if tracker.name == "tensorboard":
+                    from torch.utils.tensorboard.summary import hparams
+
+                    # `add_hparams` would make them a run of their own, apart from the curves.
+                    for summary in hparams(plain, dict.fromkeys(metrics, 0.0))[:2]:
+                        tracker.writer.file_writer.add_summary(summary)
+                else:  # it has the nested config already, but cannot look into a list
+                    tracker.store_init_configuration({k: v for k, v in plain.items() if k.startswith("trainers.")})
 
     def finish(self) -> None:
         for tracker in self.trackers:

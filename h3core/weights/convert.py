@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -14,13 +14,15 @@ from diffusers import MiniMaxH3Transformer3DModel
 
 from h3core.errors import CheckpointError, ConfigError, suggest
 from h3core.files import atomic
+from h3core.stock import stays_float32
 from h3core.weights import codes, kinds, native
-from h3core.weights.differences import Update, is_difference
-from h3core.weights.lora_dialects import Strength, lora_file_in, read_lora, read_update
-from h3core.weights.lora_file import Lora, write_comfyui_lora, write_diffusers_lora
+from h3core.weights.differences import Update, is_adaln, is_difference
+from h3core.weights.lora_dialects import read_lora, read_update
+from h3core.weights.lora_file import write_comfyui_lora, write_diffusers_lora
 from h3core.weights.projection import check_same_table, check_update
-from h3core.weights.shards import Shards, write_shards, write_tensors
+from h3core.weights.shards import Shards, Tensors, write_shards, write_tensors
 from h3core.weights.source import ROPE, TIME_TABLE, DiffusersSource, open_source
+from h3core.weights.stored_lora import Strength, lora_file_in
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +36,12 @@ def convert(
     lora_qkv: native.Qkv | None = None,
     strength: Strength | None = None,
     merge_strengths: Sequence[Strength] = (),
+    dtype: torch.dtype | None = None,
 ) -> None:
     """Convert `source` for diffusers or ComfyUI. Nothing that exists is overwritten.
 
     `qkv` and `strength` apply to the source. `lora_qkv` and `merge_strengths` apply to the LoRAs in `merge`.
+    Without a `dtype`, a LoRA is written in float32, and a transformer in the dtypes that it has.
     """
     if (destination := destination.resolve()) == Path.cwd().resolve():
         raise ConfigError("", "The destination is the current folder. Name a new folder or file in it.")
@@ -58,7 +62,7 @@ def convert(
     if is_lora:
         lora, about = read_lora(source, qkv, strength=strength)
         check_names(lora, source)
-        (write_diffusers_lora if to == "diffusers" else write_comfyui_lora)(destination, lora, about)
+        (write_diffusers_lora if to == "diffusers" else write_comfyui_lora)(destination, lora, about, dtype)
         return
     model = open_source(source, qkv)
     with torch.device("meta"):
@@ -71,17 +75,27 @@ def convert(
         raise CheckpointError(f"{source} is not a complete MiniMax H3 transformer: {min(odd)} is missing or unknown.")
     head_dim, strengths = stock.config.attention_head_dim, merge_strengths or [Strength()] * len(merge)
     loras = [read_to_merge(path, model, lora_qkv, head_dim, own) for path, own in zip(merge, strengths, strict=True)]
+    forms = in_dtype(model, dtype)
     if not is_folder:
-        write_single_file(destination, model, loras, stock)
+        write_single_file(destination, model, forms, loras, stock)
         return
     if destination.is_dir():
         destination.rmdir()
     with atomic(destination) as folder:
-        write_shards(folder, model.meta_tensors, partial(merged, model, loras))
+        write_shards(folder, forms, partial(merged, model, loras))
         stock.save_config(folder)
 
 
-def check_names(lora: Lora, path: Path) -> None:
+def in_dtype(model: DiffusersSource, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
+    """Give the weights a dtype, except those that H3 keeps in float32, and a pruned file's small AdaLN layers."""
+
+    def stays(name: str) -> bool:
+        return dtype is None or stays_float32(name) or (model.time_table is not None and is_adaln(name))
+
+    return {name: form if stays(name) else form.to(dtype) for name, form in model.meta_tensors.items()}
+
+
+def check_names(lora: Iterable[str], path: Path) -> None:
     """Check a LoRA's layer names without a model, against the layers that H3 has at any size."""
     with torch.device("meta"):
         model = MiniMaxH3Transformer3DModel(num_layers=1, num_refiner_layers=1)
@@ -108,7 +122,7 @@ def merged(model: DiffusersSource, loras: Sequence[Update], name: str) -> torch.
     return weight
 
 
-def write_single_file(path: Path, model: DiffusersSource, loras: Sequence[Update], stock: Any) -> None:
+def write_single_file(path: Path, model: DiffusersSource, forms: Tensors, loras: Sequence[Update], stock: Any) -> None:
     """Write a ComfyUI file. Layers stay quantised, unless a LoRA changes them: rounding would lose most of it."""
     meta_tensors: dict[str, torch.Tensor] = {}
     loaders: dict[str, Callable[[], torch.Tensor]] = {}
@@ -125,7 +139,7 @@ def write_single_file(path: Path, model: DiffusersSource, loras: Sequence[Update
     changed = {name for own in loras for name in (*own.differences, *(f"{layer}.weight" for layer in own.lora))}
     widened = 0
     for key, names in native.by_native_name(model.meta_tensors).items():
-        form, coding = joined(key, model.meta_tensors.__getitem__), model.codings.get(names[0])
+        form, coding = joined(key, forms.__getitem__), model.codings.get(names[0])
         if coding is None or changed.intersection(names):
             add(key, form, partial(joined, key, partial(merged, model, loras)))
             widened += coding is not None

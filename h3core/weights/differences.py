@@ -48,6 +48,16 @@ def is_difference(key: str) -> bool:
     return key.rpartition(".")[2] in PARAMETERS
 
 
+def with_dots(layer: str) -> str:
+    """Give a layer's name in musubi-tuner's flat form its dots back."""
+    return ".".join(FLAT_PART.findall(layer.removeprefix(FLAT_PREFIX))) if layer.startswith(FLAT_PREFIX) else layer
+
+
+def diffusers_layers(layer: str) -> list[str]:
+    """Name the layers in diffusers that a layer of any dialect stands for. A fused QKV is three."""
+    return [name.removesuffix(".weight") for name in native.diffusers_names(f"{with_dots(layer)}.weight")]
+
+
 def read_differences(
     tensors: Mapping[str, torch.Tensor], qkv: native.Qkv, head_dim: int, gate_first: bool, scale: float
 ) -> Differences:
@@ -55,9 +65,7 @@ def read_differences(
     differences: Differences = {}
     for key, stored in tensors.items():
         layer, _, ending = key.rpartition(".")
-        if layer.startswith(FLAT_PREFIX):
-            layer = ".".join(FLAT_PART.findall(layer.removeprefix(FLAT_PREFIX)))
-        own_name, tensor = f"{layer}.{PARAMETERS[ending]}", stored.float()
+        own_name, tensor = f"{with_dots(layer)}.{PARAMETERS[ending]}", stored.float()
         if not tensor.ndim or not tensor.isfinite().all():
             raise ValueError(f"{key} must be a vector or a matrix of finite values. Get the file again.")
         names = native.diffusers_names(own_name)

@@ -70,7 +70,10 @@ def write_tensors(
         with atomic(path) as partial, partial.open("wb") as file:
             file.write(len(text).to_bytes(8, "little") + text)
             for name in names:
-                value = (load(name) if load else tensors[name]).detach().to("cpu", tensors[name].dtype)
+                given = load(name) if load else tensors[name]
+                value = given.detach().to("cpu", tensors[name].dtype)
+                if given.dtype != value.dtype == torch.float16 and value.isinf().any():
+                    raise CheckpointError(f"{name} has values that are too large for fp16. Use bf16 or float32.")
                 file.write(value.contiguous().view(tensors[name].numel()).view(torch.uint8).numpy().data)
     except OSError as error:
         raise CheckpointError(f"{path} cannot be written ({error}). {advice_on_writing(error)}") from error

@@ -1,5 +1,7 @@
 """`h3core init`: from a folder of footage and a ComfyUI folder to a config that works."""
 
+import contextlib
+import io
 import json
 import shutil
 
@@ -162,3 +164,42 @@ def test_a_first_run_from_comfyuis_files_gives_a_lora_that_stock_diffusers_plays
     after = play()
     assert after.isfinite().all()
     assert not torch.allclose(before, after, atol=1e-3)
+
+
+@pytest.mark.parametrize("recipe", recipes())
+def test_what_init_writes_for_a_dataset_passes_check(recipe, clips, tmp_path):
+    for folder in ("pairs/source", "pairs/target", "faces"):
+        shutil.copytree(clips, tmp_path / folder, ignore=shutil.ignore_patterns("*.txt" * (folder != "pairs/target")))
+    assert main(["init", "pairs" if recipe == "edit_lora" else str(clips), "--recipe", recipe, "--model", "mini"]) == 0
+    assert main(["check", "--config", "run.yaml", "--summary"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("empty", "no usable clip"),
+        ("stills", "it has no caption"),
+        ("stills --recipe extend_lora --trigger zed", "needs a clip"),
+        ("stills --recipe references_lora", "has no column `references`"),
+        ("--recipe miniature --trigger red", "contains the trigger word"),
+    ],
+)
+def test_init_writes_nothing_that_check_would_refuse(arguments, words, tmp_path, capsys):
+    add_stills(tmp_path / "stills")
+    (tmp_path / "empty").mkdir()
+    assert main(["init", *arguments.split(), "--model", "mini"]) == 2
+    assert words in capsys.readouterr().err
+    assert not (tmp_path / "run.yaml").exists()
+
+
+def test_a_full_disk_leaves_no_part_of_a_config(tmp_path):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1024, limits[1]))
+    try:
+        with contextlib.redirect_stderr(said := io.StringIO()):
+            code = main(["init", "--recipe", "character_16gb"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (code, list(tmp_path.iterdir())) == (1, [])
+    assert "Free some space" in said.getvalue()

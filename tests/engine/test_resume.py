@@ -144,7 +144,8 @@ def test_a_folder_with_someone_elses_results_or_a_live_run_is_refused(make_confi
 
 
 def test_running_a_finished_run_again_loses_nothing(make_config):
-    folder = train(make_config({"trigger_word": "x", "attn_config": {"attention": "frames"}}, ema_decay=0.5)).output_dir
+    config = make_config({"trigger_word": "x", "attn_config": {"attention": "frames"}}, ema_decay=0.5)
+    folder = train(config).output_dir
     files = [*folder.glob("[!.]*.*"), *folder.glob("attn_configs/*")]
 
     def contents():  # the report is written again, and says when
@@ -152,7 +153,7 @@ def test_running_a_finished_run_again_loses_nothing(make_config):
 
     before = contents()
     (folder / "lora_comfyui.safetensors").unlink()  # moved to ComfyUI
-    assert train(make_config(), ["optimizer.learning_rate=0.5"]).status == "completed"
+    assert train(config).status == "completed"
     shutil.rmtree(folder / "checkpoints")
     with pytest.raises(ConfigError, match="no checkpoint to resume"):
         train(make_config(seed=1))

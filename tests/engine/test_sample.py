@@ -9,7 +9,7 @@ from PIL import Image
 
 from h3core import CheckpointError, ConfigError, export, load_config, sample, train
 from h3core.cli import main
-from h3core.engine import sample as sample_module
+from h3core.engine import playing
 from h3core.engine.sample_requests import assign_prompts
 from h3core.weights.shards import read_tensors, write_tensors
 from tests.footage import beep, write_sound
@@ -70,8 +70,8 @@ def test_steps_and_strengths_are_compared_on_one_loaded_model(make_config, monke
     trainer = PROMPTED | {"validation_interval": 1, "health_samples": 1, "health_prompts": ["circle"], "num_frames": 5}
     result = train(make_config(trainer, optimizer=FAST))
     folder, best = result.output_dir, int(export(result.output_dir, "best").name[5:])
-    loads, load_model = [], sample_module.load_model
-    monkeypatch.setattr(sample_module, "load_model", lambda *given: loads.append(1) or load_model(*given))
+    loads, load_model = [], playing.load_model
+    monkeypatch.setattr(playing, "load_model", lambda *given: loads.append(1) or load_model(*given))
     capsys.readouterr()
     assert main(["sample", str(folder), "--step", "2,1,best,0", "--lora-scale", "0.5,1"]) == 0
     files = [Path(line) for line in capsys.readouterr().out.splitlines()]

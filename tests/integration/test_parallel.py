@@ -168,6 +168,14 @@ def test_when_one_process_dies_the_other_exits(config_for, tmp_path):
     assert "Another process of this run has died" in output
 
 
+def test_when_one_process_cannot_read_its_data_all_save_the_last_finished_step(make_config, tmp_path):
+    trainer = {"trainer_name": "tests.parallel_worker:Starved", "num_frames": 5}
+    codes, output = launch(tmp_path, 2, [make_config(trainer, max_train_steps=3, parallel={"shard": 2})])
+    assert codes == [1, 1]
+    assert "the share is gone" in output
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-1"]
+
+
 def test_a_validation_that_fails_within_a_shared_pass_stops_the_run_with_its_cause_and_a_checkpoint(
     config_for, tmp_path
 ):

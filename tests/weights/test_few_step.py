@@ -15,9 +15,10 @@ from h3core.cli.main import main
 from h3core.config.text import to_yaml
 from h3core.weights.commits import using_commits
 from h3core.weights.convert import convert
-from h3core.weights.lora_dialects import Strength, read_update
+from h3core.weights.lora_dialects import read_update
 from h3core.weights.pretrained import MINI_FOLDER, Pretrained
 from h3core.weights.shards import write_shards
+from h3core.weights.stored_lora import Strength
 from h3core.weights.time_embedder import NAMES, read_time_embedder
 from tests.support import assemble, random_inputs, read_metrics, stock_only
 from tests.weights.few_step import adaln_layers, native, write_adaln_lora, write_pruned

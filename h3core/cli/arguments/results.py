@@ -7,6 +7,8 @@ from typing import Any
 
 from h3core.cli.arguments.common import add_command, add_strengths, numbers_argument
 
+PARTITIONS = ["fl2va", "ref2va", "transformer", "transformer_ref"]
+
 
 class GuideFrame(argparse.Action):
     """Gives its value to the `--guide` before it."""
@@ -30,11 +32,34 @@ def steps_argument(text: str) -> list[int | str]:
     return [step_argument(part) for part in text.split(",")]
 
 
+def seeds_argument(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected whole numbers such as 1,2,3, got {text!r}") from None
+
+
 def add_sample(commands: Any) -> None:
-    sample = add_command(
-        commands, "sample", "Sample from a run's result: `h3core sample runs/my-lora`, or give its --config.", False
-    )
+    about = "Sample from a run's result: `h3core sample runs/my-lora`, or give its --config."
+    sample = add_command(commands, "sample", about, False)
+    add_sampling(sample, "samples")
+    partition = "play a LoRA on this one of H3's transformers; --reference chooses ref2va by itself"
+    sample.add_argument("--partition", choices=PARTITIONS, help=partition)
+
+
+def add_evaluate(commands: Any) -> None:
+    about = "Sample from a run's result, and write its health metrics as JSON: `h3core evaluate runs/my-lora`."
+    evaluate = add_command(commands, "evaluate", about, False)
+    add_sampling(evaluate, "evaluations")
+    evaluate.add_argument("--json", action="store_true", help="print the JSON instead of its path")
+
+
+def add_sampling(sample: argparse.ArgumentParser, usual_folder: str) -> None:
     sample.add_argument("--prompt", action="append", default=[], help="replaces the validation prompts; repeatable")
+    listed = "a YAML list in the form of validation_prompts, or a .txt file with a prompt on each line"
+    sample.add_argument("--prompts", action="append", default=[], metavar="FILE", help=listed)
+    seeds = "sample each prompt with this seed, or with each of 1,2,3; default: validation's"
+    sample.add_argument("--seed", type=seeds_argument, action="extend", dest="seeds", metavar="N", help=seeds)
     sample.add_argument("--first-frame", metavar="IMAGE", help="start each sample from this image")
     sample.add_argument("--last-frame", metavar="IMAGE", help="end each sample on this image")
     ordered = "a reference image, video or sound; repeat it for several, in order"
@@ -59,6 +84,8 @@ def add_sample(commands: Any) -> None:
     )
     spacing = sample.add_mutually_exclusive_group()
     spacing.add_argument("--passes", type=int, metavar="N", help="sample in N evenly spaced steps, one pass each")
+    steps = "the number of steps as diffusers counts them, with the final zero; default: validation's"
+    spacing.add_argument("--inference-steps", type=int, metavar="N", help=steps)
     levels = "the base noise level of each pass, from 1 down, as in 1,0.75,0.5,0.25"
     spacing.add_argument("--levels", type=numbers_argument, metavar="X,...", help=levels)
     for stream in ("video", "audio"):
@@ -66,15 +93,20 @@ def add_sample(commands: Any) -> None:
         sample.add_argument(f"--{stream}-shift", type=float, metavar="X", help=shift)
     kind = "renoise adds fresh noise to the predicted clean latents in each step; default: validation's"
     sample.add_argument("--step-kind", choices=["euler", "renoise"], help=kind)
-    sample.add_argument("--output", metavar="DIR", help="default: a new folder in the run's samples/")
+    sample.add_argument("--output", metavar="DIR", help=f"default: a new folder in the run's {usual_folder}/")
     scales = "the strength of the --lora before it, or else of the run's LoRA; for that one, 0.5,1 compares two"
     add_strengths(sample, numbers_argument, scales)
 
 
 def add_export(commands: Any) -> None:
-    export = add_command(
-        commands, "export", "Export an earlier step of a run, such as a checkpoint of a full fine-tune.", None
-    )
+    export = add_command(commands, "export", "Export a step of a run, such as the best one, with its model card.", None)
     export.add_argument("run", metavar="RUN", help="the folder of a run, or its config")
     export.add_argument("--step", type=step_argument, required=True, metavar="N", help="a step, or best")
-    export.add_argument("--output", metavar="DIR", help="default: exports/step-N in the run")
+    export.add_argument("--output", metavar="DIR", help="default: a folder in the run")
+    export.add_argument("--partition", choices=PARTITIONS, help="write a LoRA for this one of H3's transformers")
+
+
+def add_compare(commands: Any) -> None:
+    compare = add_command(commands, "compare", "Write one page with the settings, curves and samples of runs.", None)
+    compare.add_argument("runs", nargs="+", metavar="RUN", help="the folder of a run, or a folder of runs")
+    compare.add_argument("--output", metavar="FILE", default="compare.html", help="the page; default: %(default)s")

@@ -27,7 +27,14 @@ def add_init(commands: Any) -> None:
 
 
 def add_train(commands: Any) -> None:
-    add_command(commands, "train", "Train, or resume the run in output_dir.")
+    train = add_command(commands, "train", "Train, or resume the run in output_dir.")
+    sweep = "train each value in a folder of its own under output_dir, and compare them; repeat it for a grid"
+    train.add_argument("--sweep", action="append", default=[], metavar="KEY=A,B,C", help=sweep)
+
+
+def add_bundle(commands: Any) -> None:
+    bundle = add_command(commands, "bundle", "Write one folder from which another machine can train a run.")
+    bundle.add_argument("destination", metavar="DEST", help="the new folder")
 
 
 def add_plan(commands: Any) -> None:

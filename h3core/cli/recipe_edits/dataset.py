@@ -21,6 +21,8 @@ def use_dataset(recipe: Recipe, dataset: str) -> list[str]:
     dataset, notes = use_pairs(first, dataset) if first.data.get("guide_dir") else (dataset, [])
     first.data.set("dataset_name", dataset)
     entries = list_entries(dataset)
+    if first.data.get("reference_dirs"):
+        notes += use_references(first, dataset, entries)
     shares = [(first, entries)]
     for trainer in recipe.trainers[1:]:  # a recipe's second trainer is one of stills
         own = trainer.data.get("dataset_name")
@@ -48,11 +50,29 @@ def use_pairs(trainer: Trainer, dataset: str) -> tuple[str, list[str]]:
     return dataset, []
 
 
-def list_entries(dataset: str) -> list[Entry]:
-    """List the dataset's files. Tables of latents or of media give none, since they would take long to list."""
+def use_references(trainer: Trainer, dataset: str, entries: list[Entry]) -> list[str]:
+    """Keep those of the recipe's folders of references that exist. A dataset that lists its own needs none."""
+    named = trainer.data.get("reference_dirs")
+    if any(entry.references for entry in entries) or is_table(dataset):
+        trainer.data.remove("reference_dirs")
+        return []
+    if not (found := [folder for folder in named if Path(folder).is_dir()]):
+        fix = f"Put each clip's reference, named like the clip, into {' or '.join(named)}, or list it in a manifest."
+        raise ConfigError("", f"{dataset} has no column `references`, and this recipe needs some. {fix}")
+    if found != named:
+        trainer.data.put(["reference_dirs"], found, "each file is named like its clip")
+    return [f"The references are read from {' and '.join(found)}."]
+
+
+def is_table(dataset: str) -> bool:
     path = Path(dataset)
     only_tables = path.is_dir() and any(walk(path, ARCHIVE_SUFFIXES)) and not any(walk(path, MEDIA_SUFFIXES))
-    if path.suffix == ".parquet" or only_tables:
+    return path.suffix == ".parquet" or only_tables
+
+
+def list_entries(dataset: str) -> list[Entry]:
+    """List the dataset's files. Tables of latents or of media give none, since they would take long to list."""
+    if is_table(dataset):
         return []
     contents = list_contents(dataset, DataConfig(dataset_name=dataset), Geometry(), Cache(None))
     return [part for part in contents.parts if isinstance(part, Entry) and not part.problem]

@@ -15,10 +15,10 @@ from h3core.errors import CheckpointError, ConfigError
 from h3core.weights import kinds
 from h3core.weights.comfyui.few_step import FewStepLora, FoundLora, find_known, find_unknown
 from h3core.weights.damage import describe_unfinished, describe_zeros
-from h3core.weights.lora_dialects import lacks_alpha
 from h3core.weights.pretrained import Pretrained, Released
 from h3core.weights.shards import open_weights
 from h3core.weights.source import open_source
+from h3core.weights.stored_lora import StoredLora
 from h3core.weights.time_embedder import open_time_embedder
 
 
@@ -77,7 +77,7 @@ def checked_entry(found: FoundLora, transformer_path: str | None, base: Pretrain
     source = open_source(Path(transformer_path)) if transformer_path else None
     table = source.time_table if source else None
     try:
-        alpha = found.lora.alpha if lacks_alpha(path) else None
+        alpha = found.lora.alpha if StoredLora(path).lacks_alpha else None
         entry = FrozenAdapterConfig(path=str(path), use="validation", alpha=alpha)
         model = empty_transformer(source.config if source else base.transformer_config, torch.float32, table)
         adapter = FrozenAdapter.read(entry, model)

@@ -19,7 +19,7 @@ from h3core.weights.remote import cached_snapshot, list_location
 class Keys:
     def __init__(self, model: Pretrained, cache: Cache) -> None:
         self.model, self.cache = model, cache
-        self._fingerprints: dict[str, str] = {}
+        self._fingerprints: dict[str, str] = dict(cache.bundle.encoders) if cache.bundle else {}
 
     def video(self, item: Item) -> str:
         return "video/" + (item.video_id if item.row is not None else digest(self.fingerprint("vae"), item.video_id))
@@ -65,9 +65,13 @@ class Keys:
             self._fingerprints[component] = known
         return self._fingerprints[component]
 
+    def fingerprints(self) -> dict[str, str]:
+        """Return the fingerprints that have been used so far, by component."""
+        return dict(self._fingerprints)
+
     def last_fingerprint(self, component: str) -> str | None:
         """The fingerprint that the component had when this cache last saw its files."""
-        return self.cache.recall("encoders", self._origin(component))
+        return self._fingerprints.get(component) or self.cache.recall("encoders", self._origin(component))
 
     def _origin(self, component: str) -> list[str]:
         model = self.model

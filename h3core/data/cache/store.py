@@ -8,6 +8,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ import torch
 from filelock import FileLock
 from platformdirs import user_cache_dir
 
+from h3core.data.cache.bundled import BUNDLE_CACHE, Bundle, read_bundle
 from h3core.data.cache.columns import from_cells, tensor_fields, to_cells
 from h3core.errors import DataError
 from h3core.files import atomic, digest, file_digest, file_stamp, read_json
@@ -31,6 +33,11 @@ class Cache:
 
     def __init__(self, folder: str | None) -> None:
         self.root = Path(folder or os.environ.get("H3CORE_CACHE") or user_cache_dir("h3core")) / f"v{CACHE_VERSION}"
+
+    @cached_property
+    def bundle(self) -> Bundle | None:
+        """The record of the bundle that this cache is part of. Such a cache goes before any footage or encoder."""
+        return read_bundle(self.root.parent.parent) if self.root.parent.name == BUNDLE_CACHE else None
 
     def path(self, entry: str, suffix: str = ".parquet") -> Path:
         kind, key = entry.split("/")
@@ -67,16 +74,19 @@ class Cache:
             raise DataError(f"{problem} {mend}") from None
 
     def lock(self, entry: str) -> FileLock:
-        """Return the lock that a process takes while it encodes the entry. The system frees it if that process dies."""
+        """Return a lock by this name, as for encoding an entry. The system frees it if its process dies."""
         path = self.root / "locks" / entry.replace("/", "-")
         path.parent.mkdir(parents=True, exist_ok=True)
         return FileLock(path)
 
+    def record_path(self, kind: str, key: Any) -> Path:
+        return self.path(f"{kind}/{digest(key)}", ".json")
+
     def recall(self, kind: str, key: Any) -> Any:
-        return read_json(self.path(f"{kind}/{digest(key)}", ".json"))
+        return read_json(self.record_path(kind, key))
 
     def remember(self, kind: str, key: Any, value: Any) -> None:
-        self.keep_record(self.path(f"{kind}/{digest(key)}", ".json"), (json.dumps(value, indent=1) + "\n").encode())
+        self.keep_record(self.record_path(kind, key), (json.dumps(value, indent=1) + "\n").encode())
 
     def keep_record(self, path: Path, content: bytes) -> None:
         """Write a file that the run does not depend on. In a read-only cache, skip it."""

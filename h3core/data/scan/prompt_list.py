@@ -16,8 +16,14 @@ from h3core.media.clip import Cut
 MOST_BYTES = 64 * 2**20
 
 
+def prompt_lines(path: Path) -> list[tuple[int, str]]:
+    """Read each line that is not empty, with its number. `\\n` stands for a line break."""
+    lines = enumerate(read_text(path, MOST_BYTES).split("\n"), 1)
+    return [(number, line.strip().replace("\\n", "\n")) for number, line in lines if line.strip()]
+
+
 def prompt_items(name: str, key: str, config: DataConfig, skipped: list[Skipped]) -> list[Item]:
-    """Make an item of each line, in which `\\n` stands for a line break. Its latents are black and silence."""
+    """Make an item of each line. Its latents are black and silence."""
     path, cut, items = Path(name), Cut(0.0, config.num_frames, *config.resolution), list[Item]()
     if path.suffix.lower() != ".txt" or not path.is_file():
         raise ConfigError(
@@ -26,12 +32,10 @@ def prompt_items(name: str, key: str, config: DataConfig, skipped: list[Skipped]
     if config.task != "t2va" or config.companion_dirs() or config.guide_from:
         raise ConfigError("media", "is `prompts`, so there are no clips for keyframes, references, guides or masks.")
     black = digest("black", cut.num_frames, config.resolution)
-    for number, line in enumerate(read_text(path, MOST_BYTES).split("\n"), 1):
-        if not line.strip():
-            continue
+    for number, text in prompt_lines(path):
         file, group = f"{path.name}, line {number}", len(items) // config.pair_sampler_group_size
         try:
-            captions = captions_of(Entry(file, captions=(line.strip().replace("\\n", "\n"),)), config)
+            captions = captions_of(Entry(file, captions=(text,)), config)
             items.append(Item(file, "", cut, black, None, captions=captions, group=group, repeats=config.repeats))
         except DataError as error:
             skipped.append(Skipped(file, str(error)))

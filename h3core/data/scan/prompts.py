@@ -145,7 +145,7 @@ def inspect_prompt(
     keys = asdict(replace(prompt, prompt="", strength=1, inversion_passes=1))
     keys = {name: value for name, value in keys.items() if value or name not in LATER_KEYS}
     key = (keys | ({} if guide_sound else {"guide_sound": False}), frames, size, asdict(geometry))
-    found = None if all(map(os.path.isfile, prompt.files())) else cache.recall("prompts", key)
+    found = None if all(map(os.path.isfile, prompt.files())) and not cache.bundle else cache.recall("prompts", key)
     if found is None:
         try:
             found = read_files(prompt, frames, size, geometry) | read_editing(prompt, shape, geometry, guide_sound)

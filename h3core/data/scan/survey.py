@@ -100,9 +100,16 @@ class Scan:
     def items_of(self, key: str) -> list[Item]:
         """The items of the dataset that the config names under `key`."""
         config, cache, name = self.config, self.cache, getattr(self.config, key)
-        if config.media == "prompts":
-            return prompt_items(name, key, config, self.skipped)
         listing = listings.listing_entry(name, config, self.geometry, self.columns)
+        if cache.bundle and (stored := listings.read_listing(cache, listing)):
+            return stored.items if config.media == "prompts" else in_dataset(stored.items, name)
+        if cache.bundle and not os.path.exists(name) and not is_hub_dataset(name):
+            problem = f"the bundle has no data of {name} for these settings, such as this size or trigger word."
+            raise ConfigError(key, f"{problem} Change them back, or bundle the run again where the footage is.")
+        if config.media == "prompts":
+            if items := prompt_items(name, key, config, self.skipped):
+                listings.write_listing(cache, listing, "", items)
+            return items
         contents = self.list_or_nothing(name, listing)
         parts, orphans = self.without_orphans(contents, name, listing)
         parts = [part.leaving_columns(self.columns) if isinstance(part, Entry) else part for part in parts]

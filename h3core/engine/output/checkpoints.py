@@ -9,7 +9,7 @@ import functools
 import itertools
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -85,6 +85,15 @@ def step_of(folder: Path) -> int:
     return step if isinstance(step, int) else 0
 
 
+def is_rescue(folder: Path) -> bool:
+    """Whether this checkpoint was written only because the run failed."""
+    return bool(read_record(folder / STATE).get("rescue"))
+
+
+def has_regular(root: Path) -> bool:
+    return not all(map(is_rescue, all_checkpoints(root)))
+
+
 def all_checkpoints(root: Path) -> list[Path]:
     """List our checkpoint folders, oldest first, including those that could not be renamed."""
     return sorted([*filter(is_unnamed, root.glob(f".*{PARTIAL}")), *numbered(root)], key=step_of)
@@ -129,16 +138,17 @@ def open_whole(folder: Path, processes: Processes) -> Checkpoint | None:
     return Checkpoint(folder, state) if all(gather(whole) if processes.count > 1 else [whole]) else None
 
 
-def newest_whole(root: Path, processes: Processes) -> Checkpoint | None:
+def whole_ones(root: Path, processes: Processes) -> Iterator[Checkpoint]:
+    """Open the checkpoints that are not damaged, the newest first."""
     for folder in reversed(gather(all_checkpoints(root))[0]):
         checkpoint = open_whole(folder, processes)
         if checkpoint and is_unnamed(folder):
             place = run_on_all_ranks(Path if processes.rank else functools.partial(give_name, folder))[0]
-            return Checkpoint(place, checkpoint.state)
-        if checkpoint:
-            return checkpoint
-        logger.warning("Skipping the damaged checkpoint %s.", folder)
-    return None
+            yield Checkpoint(place, checkpoint.state)
+        elif checkpoint:
+            yield checkpoint
+        else:
+            logger.warning("Skipping the damaged checkpoint %s.", folder)
 
 
 def save(
@@ -185,13 +195,15 @@ def save(
 
 
 def prune(root: Path, step: int, limit: int | None) -> None:
-    """Remove all but the last `limit` checkpoints up to `step`, and of each only the files that we wrote.
+    """Remove all but the last `limit` regular checkpoints up to `step`, and of each only the files that we wrote.
 
     A checkpoint that is a link has been put somewhere to be kept.
     """
     own = (path for path in all_checkpoints(root) if path.resolve().parent == root.resolve())
     earlier = [path for path in own if step_of(path) <= step]
-    for folder in earlier[:-limit] if limit else []:
+    rescues = [path for path in earlier if step_of(path) < step and is_rescue(path)]
+    regular = [path for path in earlier if path not in rescues]
+    for folder in [*rescues, *regular[:-limit]] if limit else []:
         try:
             for file in folder.iterdir():
                 if OUR_FILES.fullmatch(file.name):

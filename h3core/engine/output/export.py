@@ -3,41 +3,33 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from h3core import __version__
 from h3core.custom_modules import ConfigurableH3Transformer
-from h3core.custom_modules.lora.adapters import DEFAULT_ADAPTER, base_name, lora_weights
+from h3core.custom_modules.lora.adapters import DEFAULT_ADAPTER, base_name, lora_path, lora_weights
 from h3core.engine.config import RunConfig
+from h3core.engine.output.about import describe
 from h3core.engine.stages.loading import EXTRA_STATE, Assembly
 from h3core.files import PARTIAL, finish, read_json, remove, write_json
 from h3core.reporting.merges import Merge
 from h3core.weights.lora_dialects import read_lora
 from h3core.weights.lora_file import (
     COMFYUI_FILE,
-    EXPORT_VERSION,
     EXTRA_FILE,
-    LORA_FILE,
+    FILE_DTYPES,
     Pair,
-    own_metadata,
     write_comfyui_lora,
     write_diffusers_lora,
 )
+from h3core.weights.lora_metadata import EXPORT_VERSION, own_metadata
 from h3core.weights.merging import measure_survival
-from h3core.weights.shards import Shards, check_fit, read_metadata, write_shards, write_tensors
+from h3core.weights.shards import Shards, check_fit, open_weights, read_metadata, write_shards, write_tensors
 from h3core.weights.source import DiffusersSource
 
 MOST_NAME_BYTES = 100  # of the run's name in a file's
-COMFYUI_DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def lora_path(folder: Path, adapter: str) -> Path:
-    return (folder if adapter == DEFAULT_ADAPTER else folder / "adapters" / adapter) / LORA_FILE
 
 
 def comfyui_name(run_folder: Path, adapter: str, step: int) -> str:
@@ -45,27 +37,6 @@ def comfyui_name(run_folder: Path, adapter: str, step: int) -> str:
     run = run_folder.name.encode(errors="replace")[:MOST_NAME_BYTES].decode(errors="ignore").lstrip(".")
     name = run if adapter == DEFAULT_ADAPTER else f"{run}-{adapter}"
     return f"{name}-step-{step:06d}.safetensors"
-
-
-def describe(config: RunConfig, step: int) -> dict[str, Any]:
-    """Build an export's metadata. Exports get shared, so a local base is named without its folders."""
-    base, single = (
-        name and (Path(name).name if os.path.isabs(name) else name)
-        for name in (config.pretrained_model_name_or_path, config.transformer_path)
-    )
-    return {
-        "version": __version__,
-        "base": base,
-        "transformer": single,
-        "partition": config.partition,
-        "step": step,
-        "trigger_words": sorted({trainer.trigger_word for trainer in config.trainers if trainer.trigger_word}),
-        "attn_configs": {
-            trainer.name: trainer.attn_config.to_dict()
-            for trainer in config.trainers
-            if not config.trains_helper(trainer)
-        },
-    }
 
 
 def export(
@@ -76,7 +47,7 @@ def export(
     `read` gives a trained weight whole, in float32. LoRAs stay so; the transformer has the dtypes it ran in.
     `named` adds the ComfyUI files that are named by run and step.
     """
-    config, about = assembly.config, describe(assembly.config, step)
+    config, about = assembly.config, describe(assembly.config, step, assembly.trainers)
     for adapter in assembly.blueprint.adapters.adapters:
         if adapter.name in config.exported_adapters():
             scale = (adapter.config.alpha or adapter.config.rank) / adapter.config.rank
@@ -88,7 +59,7 @@ def export(
             write_comfyui_lora(path.with_name(COMFYUI_FILE), lora, about)
             if named:
                 name = comfyui_name(Path(config.output_dir), adapter.name, step)
-                write_comfyui_lora(path.with_name(name), lora, about, COMFYUI_DTYPES[config.comfyui_dtype])
+                write_comfyui_lora(path.with_name(name), lora, about, FILE_DTYPES[config.comfyui_dtype])
     extra = exported_weights(assembly)
     extra |= {name: read(name) for name in extra.keys() & assembly.trained_weights().keys()}
     states = {key: module.get_extra_state() for key, module in assembly.stateful_modules().items()}
@@ -164,8 +135,9 @@ def load_export(assembly: Assembly, folder: Path) -> None:
     config, stateful = assembly.config, assembly.stateful_modules()
     files: dict[Path, Mapping[str, torch.Tensor]] = {}
     for name in config.exported_adapters():
-        weights = lora_weights(assembly.transformer, name)
-        files[lora_path(folder, name)] = {f"{config.partition}.{key}": weight for key, weight in weights.items()}
+        weights, path = lora_weights(assembly.transformer, name), lora_path(folder, name)
+        partition = next(iter(open_weights(path)), "").partition(".")[0]  # the other one's LoRAs may be played too
+        files[path] = {f"{partition}.{key}": weight for key, weight in weights.items()}
     extra = exported_weights(assembly)
     if extra or (stateful and (folder / EXTRA_FILE).exists()):
         files[folder / EXTRA_FILE] = extra

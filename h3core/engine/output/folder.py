@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import os
-import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,12 +14,14 @@ from filelock import FileLock, Timeout
 
 from h3core.config.schema import to_plain
 from h3core.config.text import to_yaml
+from h3core.custom_modules.lora.adapters import lora_path
 from h3core.engine.config import RunConfig
 from h3core.engine.output.checkpoints import CONFIGURED, Checkpoint, is_unnamed, numbered, step_of
-from h3core.engine.output.export import lora_path
+from h3core.engine.output.home import TRANSFORMER_KEYS
 from h3core.engine.output.marker import HUB_COMMITS, RUN_MARKER, is_run_folder, read_record
+from h3core.engine.output.settings import is_same_setting
 from h3core.errors import ConfigError
-from h3core.files import PARTIAL, atomic, remove, rename, write_json, write_text
+from h3core.files import PARTIAL, copy_file, remove, write_json, write_text
 from h3core.reporting.side_files import SideFiles
 from h3core.trainers.optimizer_config import OptimizerConfig
 from h3core.weights.commits import chosen_commits
@@ -67,17 +67,19 @@ def owning(config: RunConfig) -> Iterator[None]:
         lock.release()
 
 
-def begin(config: RunConfig, finished: bool) -> str:
+def begin(config: RunConfig, step: int, finished: bool) -> str:
     """Mark the folder, clear what a killed run left half written, and write the config. Returns the run's id."""
     folder = Path(config.output_dir)
     marker = {"format_version": RUN_VERSION, "id": uuid.uuid4().hex[:12]} | read_record(folder / RUN_MARKER)
+    if step == 0:  # or wandb would go on showing the curves of an earlier attempt
+        marker["id"] = uuid.uuid4().hex[:12]
     marker |= {"output_dir": config.output_dir, HUB_COMMITS: chosen_commits()}
     write_json(folder / RUN_MARKER, marker if finished else marker | {"result": None})
     for leftover in [*folder.glob(f".*{PARTIAL}"), *(p for n in OUR_NAMES for p in (folder / n).rglob(f".*{PARTIAL}"))]:
         if not is_unnamed(leftover):
             remove(leftover)
     if finished and (folder / "config.yaml").exists():  # it goes on describing what was trained
-        limit = "max_train_steps and max_train_hours" if config.max_train_hours else "max_train_steps"
+        limit = "max_train_hours" if step < config.max_train_steps else "max_train_steps"
         logger.info("This run has already finished. Raise %s to continue, or choose another output_dir.", limit)
     else:
         with SideFiles().writing(folder / "config.yaml"):
@@ -95,7 +97,8 @@ def config_text(config: RunConfig) -> str:
 
 def note(config: RunConfig, **steps: int | None) -> None:
     """Record steps in the marker: `result` (its export is complete), `first_save` (its checkpoint is being written),
-    or `unsaved_loras` (the last one that wrote LoRAs before the first checkpoint).
+    or `unsaved_loras` (the last one that wrote LoRAs before the first regular checkpoint). `guides` says whether
+    any are trained with.
     """
     marker = Path(config.output_dir, RUN_MARKER)
     write_json(marker, read_record(marker) | steps)
@@ -110,8 +113,7 @@ def recover_result(config: RunConfig, step: int) -> bool:
     places += [place.with_name(COMFYUI_FILE) for place in places]
     for place in places:
         if not (folder / place).exists() and (copy := folder / "loras" / f"step-{step}" / place).is_file():
-            with atomic(folder / place) as partial:
-                shutil.copyfile(copy, partial)
+            copy_file(copy, folder / place)
     return any((folder / place).exists() for place in places or [Path(config.partition)])
 
 
@@ -149,46 +151,17 @@ def optimizer_identity(section: str, config: OptimizerConfig) -> dict[str, Any]:
     return {f"{section}.name": config.name, f"{section}.options": sorted(options)}
 
 
-def check_nothing_is_lost(config: RunConfig) -> Path | None:
-    """Refuse to start from step 0 in a folder that has results, unless the same run stopped before a checkpoint.
-
-    Another run that stopped so early may have left the LoRAs of its validations. Then their folder is returned.
-    """
+def check_nothing_is_lost(config: RunConfig) -> None:
+    """Refuse to start from step 0 in a folder that has results, unless they are from before any regular checkpoint."""
     folder = Path(config.output_dir)
-    results = [name for name in (LORA_FILE, "adapters", *PARTITIONS, "loras") if (folder / name).exists()]
-    earlier = folder / "config.yaml"
-    same_run = earlier.exists() and earlier.read_text(encoding="utf-8", errors="replace") == config_text(config)
+    results = [name for name in (LORA_FILE, "adapters", *PARTITIONS) if (folder / name).exists()]
     marker = read_record(folder / RUN_MARKER)
     last_unsaved = max(marker.get(key) or 0 for key in ("first_save", "unsaved_loras"))
-    are_unsaved = results == ["loras"] and all(step_of(path) <= last_unsaved for path in numbered(folder / "loras"))
-    if are_unsaved and not same_run and marker.get("unsaved_loras"):
-        return folder / "loras"
-    if results and not (same_run and are_unsaved):
+    if any(step_of(path) > last_unsaved for path in numbered(folder / "loras")):
+        results.append("loras")
+    if results:
         fix = "Choose another folder. To continue training a LoRA, set lora.path to it."
         raise ConfigError("output_dir", f"{folder} has a result ({results[0]}) but no checkpoint to resume. {fix}")
-    return None
-
-
-def set_aside(loras: Path) -> None:
-    """Keep an earlier attempt's LoRAs apart from those of the run that starts now."""
-    places = (loras.with_name(f"earlier-loras-{number}") for number in itertools.count(1))
-    place = next(path for path in places if not path.exists())
-    rename(loras, place)
-    logger.warning("An earlier run here ended before its first checkpoint. Its LoRAs are now in %s.", place)
-
-
-def seen_from(folder: str, value: Any) -> Any:
-    """Make a path relative to `folder`. Other values stay as they are."""
-    if isinstance(value, str) and os.path.isabs(value) and Path(value).drive == Path(folder).drive:
-        return Path(os.path.relpath(value, folder))
-    return value
-
-
-def is_same_setting(saved: Any, saved_in: str, value: Any, output_dir: str) -> bool:
-    """Whether a value is the one saved by the run in `saved_in`. A path is, if it has moved along with the run."""
-    if isinstance(saved, list) and isinstance(value, list) and len(saved) == len(value):
-        return all(is_same_setting(old, saved_in, new, output_dir) for old, new in zip(saved, value, strict=True))
-    return bool(saved == value or seen_from(saved_in, saved) == seen_from(output_dir, value))
 
 
 def check_continues(config: RunConfig, checkpoint: Checkpoint) -> None:
@@ -196,8 +169,8 @@ def check_continues(config: RunConfig, checkpoint: Checkpoint) -> None:
     in_version_1 = {f"trainers.{index}.optimizer": "the run's" for index in range(len(config.trainers))}
     saved = in_version_1 | checkpoint.state["identity"]
     for key, value in identity(config).items():
-        if key == "output_dir" or key not in saved:
-            continue
+        if key == "output_dir" or key not in saved or (key in TRANSFORMER_KEYS and "provenance" in checkpoint.state):
+            continue  # the base is known by its fingerprint, so it may be at another path
         if not is_same_setting(saved[key], saved["output_dir"], value, config.output_dir):
             raise ConfigError(key, f"is {value!r}, but {checkpoint.folder} was trained with {saved[key]!r}. {fix}")
     if checkpoint.step > config.max_train_steps:

@@ -14,12 +14,14 @@ from h3core.custom_modules.parallel.processes import Processes
 from h3core.engine.base_model import open_base, open_transformer
 from h3core.engine.config import RunConfig
 from h3core.engine.output import checkpoints
+from h3core.engine.output.about import describe
 from h3core.engine.output.commits import using_recorded_commits
-from h3core.engine.output.export import describe, write_transformer
-from h3core.engine.output.provenance import check_same_base, fingerprint
+from h3core.engine.output.export import write_transformer
+from h3core.engine.output.provenance import DTYPE, check_same_base, fingerprint
 from h3core.errors import CheckpointError
 from h3core.files import atomic, write_json
-from h3core.weights.lora_file import EXTRA_FILE, own_metadata
+from h3core.weights.lora_file import EXTRA_FILE
+from h3core.weights.lora_metadata import own_metadata
 from h3core.weights.shards import write_tensors
 
 logger = logging.getLogger(__name__)
@@ -35,7 +37,7 @@ def export_checkpoint(config: RunConfig, folder: Path, destination: Path) -> Non
         source, dimensions = open_transformer(config, model), model.transformer_config
     check_same_base(config, fingerprint(source), checkpoint)
     names = [key.removeprefix("weights/") for key in checkpoint.parts[0] if key.startswith("weights/")]
-    ran_in = checkpoint.state.get("provenance", {}).get("settings", {}).get("the dtype")  # version 1 does not say
+    ran_in = checkpoint.state.get("provenance", {}).get("settings", {}).get(DTYPE)  # version 1 does not say
 
     def dtype_of(name: str) -> torch.dtype:
         if stock.stays_float32(name):

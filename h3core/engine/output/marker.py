@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from h3core.engine.output.home import read_home
 from h3core.files import read_json
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ def in_its_place(values: dict[str, Any], path: Path) -> dict[str, Any]:
         return values
     logger.info("This run has moved from %s, and continues in %s.", written, folder)
     moved: dict[str, Any] = follow(values, written, folder)
-    return moved | {"output_dir": str(folder)}
+    return read_home(folder).restore(moved) | {"output_dir": str(folder)}
 
 
 def follow(value: Any, old: str, new: Path) -> Any:

@@ -2,39 +2,34 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import logging
-import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from h3core.config.schema import to_plain
+from h3core.data.cache.bundled import BUNDLE_FILE
 from h3core.data.items import Item
-from h3core.engine.config import RunConfig, default_values
+from h3core.engine.config import RunConfig, load_config
 from h3core.engine.output.checkpoints import Checkpoint
-from h3core.engine.output.folder import is_same_setting
+from h3core.engine.output.home import WEIGHT_KEYS, read_home
+from h3core.engine.output.settings import changed_settings, training_settings
+from h3core.engine.pace import last_step_of
+from h3core.engine.stages.blueprint import Blueprint
 from h3core.engine.stages.loading import Assembly
 from h3core.errors import ConfigError
 from h3core.files import digest
-from h3core.trainers.trainer_config import TrainerConfig
 from h3core.weights.source import DiffusersSource
 
 logger = logging.getLogger(__name__)
 
 STRETCH = 2**16  # bytes
 MOST_NAMED = 3
-# Our keys that leave the trained weights as they are, by how their names start. All keys of a subclass count.
-NEUTRAL_KEYS = (
-    *("output_dir", "cache_dir", "checkpoint", "resume_from", "report_to", "tracker_", "wandb", "push_to_hub", "hub_"),
-    *("gradient_checkpointing", "parallel", "max_dropped_steps", "budget_gib", "host_budget", "pinned_budget", "keep"),
-    *("offload_", "stream_blocks", "compile", "validation_", "health_", "dataloader_", "debug", "strict"),
-    *("likeness_", "comfyui_", "check_base"),
-)
-TRAINER_KEYS = {field.name for field in dataclasses.fields(TrainerConfig)}
+LENGTH_KEYS = ("max_train_steps", "max_train_hours")
+PROCESSES, DTYPE = "the number of samples that the processes take at once", "the dtype"
 
 
 def fingerprint(source: DiffusersSource) -> str:
@@ -72,68 +67,80 @@ def describe_items(items: list[Item]) -> dict[str, dict[str, str]]:
     return described
 
 
-def is_neutral(prefix: str, key: str) -> bool:
-    is_ours = key in TRAINER_KEYS if re.fullmatch(r"trainers\.\d+\.", prefix) else prefix in ("", "memory.")
-    return is_ours and key.startswith(NEUTRAL_KEYS)
-
-
-def flat_settings(values: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if is_neutral(prefix, str(key)):
-            continue
-        if key == "trainers":
-            value = dict(enumerate(value))
-        if isinstance(value, Mapping) and value:
-            yield from flat_settings(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+def describe_training(blueprint: Blueprint) -> dict[str, Any]:
+    """Describe the run's settings and its scanned items, as a checkpoint records them."""
+    machine = {PROCESSES: blueprint.processes.data_size, DTYPE: str(blueprint.dtype).removeprefix("torch.")}
+    return {
+        "settings": training_settings(blueprint.config) | machine,
+        "items": {trainer.name: describe_items(trainer.survey.train) for trainer in blueprint.trainers},
+    }
 
 
 def provenance_of(assembly: Assembly) -> dict[str, Any]:
-    """Describe the run's base, settings and items, as a checkpoint records them."""
-    blueprint = assembly.blueprint
-    settings = dict(flat_settings(to_plain(assembly.config)))
-    settings["the number of samples that the processes take at once"] = blueprint.processes.data_size
-    settings["the dtype"] = str(blueprint.dtype).removeprefix("torch.")
-    return {
-        "base": fingerprint(assembly.source),
-        "settings": settings,
-        "items": {trainer.name: describe_items(trainer.survey.train) for trainer in assembly.trainers},
-    }
+    return {"base": fingerprint(assembly.source), **describe_training(assembly.blueprint)}
 
 
 def check_same_base(config: RunConfig, base: str, checkpoint: Checkpoint) -> None:
     if checkpoint.state.get("provenance", {}).get("base", base) != base:
-        key = "transformer_path" if config.transformer_path else "pretrained_model_name_or_path"
-        problem = f"{getattr(config, key)} has different weights from those that {checkpoint.folder} was trained on."
-        raise ConfigError(key, f"{problem} Restore the original weights, or choose another output_dir.")
+        fix = "Restore the original weights, or choose another output_dir."
+        raise other_weights(config, f"{checkpoint.folder} was trained on. {fix}")
 
 
-def compare_provenance(config: RunConfig, now: Mapping[str, Any], checkpoint: Checkpoint) -> None:
-    """Refuse another base, and state every other change. A checkpoint of version 1 records nothing to compare."""
-    before = checkpoint.state.get("provenance")
-    if before is None:
-        return
-    check_same_base(config, now["base"], checkpoint)
-    changes = []
-    usual = default_values() | {"trainers": [default_values(type(trainer)) for trainer in config.trainers]}
-    defaults = dict(flat_settings(usual))
-    for key in dict.fromkeys([*now["settings"], *before["settings"]]):
-        old, new = before["settings"].get(key), now["settings"].get(key)
-        # An earlier version lacks the keys that came later, and did not record any key with a neutral name.
-        may_be_unrecorded = new in ([], defaults.get(key)) or any(
-            part.startswith(NEUTRAL_KEYS) for part in key.split(".")[:3]
-        )
-        if not (may_be_unrecorded and key not in before["settings"]) and not is_same_setting(
-            old, checkpoint.state["identity"]["output_dir"], new, config.output_dir
-        ):
-            changes.append(f"{key} was {old!r:.80}, and is {new!r:.80}")
-    for trainer, items in now["items"].items():
-        for change, names in changed_items(before["items"][trainer], items).items():
+def check_base_of_bundle(blueprint: Blueprint, base: str) -> None:
+    if (bundle := blueprint.shared.cache.bundle) and bundle.base not in (None, base):
+        fix = f'Use the same weights. To train on these all the same, set "base" to null in {BUNDLE_FILE}.'
+        raise other_weights(blueprint.config, f"the bundle was made for. {fix}")
+
+
+def other_weights(config: RunConfig, ending: str) -> ConfigError:
+    key = "transformer_path" if config.transformer_path else "pretrained_model_name_or_path"
+    return ConfigError(key, f"{getattr(config, key)} has different weights from those that {ending}")
+
+
+def changes_since(checkpoint: Checkpoint, config: RunConfig, now: Mapping[str, Any]) -> dict[str, str]:
+    """Describe each difference between a checkpoint's training and that of `now`, under its key."""
+    before = checkpoint.state.get("provenance") or written_settings(checkpoint)
+    if not before:
+        return {}
+    changes = changed_settings(config, now["settings"], before["settings"], checkpoint.state["identity"]["output_dir"])
+    if read_home(Path(config.output_dir)).settings:  # a bundle's weights are at other paths on purpose
+        changes = {key: text for key, text in changes.items() if key not in WEIGHT_KEYS}
+    if DTYPE not in before["settings"] or DTYPE not in now["settings"]:
+        changes = {key: text for key, text in changes.items() if key not in (PROCESSES, DTYPE)}
+    for trainer in before.get("items", {}).keys() & now.get("items", {}).keys():
+        for change, names in changed_items(before["items"][trainer], now["items"][trainer]).items():
             named = ", ".join(names[:MOST_NAMED]) + (", ..." if len(names) > MOST_NAMED else "")
-            changes.append(f"trainer '{trainer}' has {len(names):,} item(s) {change}: {named}")
-    if changes:
-        logger.warning("Since %s, the training has changed:\n  %s", checkpoint.folder, "\n  ".join(changes))
+            changes[f"{trainer}: {change}"] = f"trainer '{trainer}' has {len(names):,} item(s) {change}: {named}"
+    return changes
+
+
+def written_settings(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    """A checkpoint of version 1 records no settings, but its run's config has them."""
+    try:
+        return {"settings": training_settings(load_config(checkpoint.folder.parent.parent / "config.yaml"))}
+    except ConfigError:
+        return None
+
+
+def changes_asked_for(checkpoint: Checkpoint, config: RunConfig, now: Mapping[str, Any]) -> list[str]:
+    """List the changes that make it another training. Its length and the machine do not count."""
+    changes = changes_since(checkpoint, config, now)
+    return [text for key, text in changes.items() if key not in (*LENGTH_KEYS, PROCESSES, DTYPE)]
+
+
+def check_changes(blueprint: Blueprint, checkpoint: Checkpoint) -> None:
+    """State what has changed since a checkpoint. If no step is left to train, a change is refused."""
+    config, now = blueprint.config, describe_training(blueprint)
+    if checkpoint.step < last_step_of(config, checkpoint.state):
+        if changes := changes_since(checkpoint, config, now):
+            logger.warning(
+                "Since %s, the training has changed:\n  %s", checkpoint.folder, "\n  ".join(changes.values())
+            )
+    elif asked := changes_asked_for(checkpoint, config, now):
+        limit = LENGTH_KEYS[checkpoint.step < config.max_train_steps]
+        problem = f"the run in {checkpoint.folder.parent.parent} has finished, so these changes would not be trained:"
+        fix = f"Choose another output_dir to train with them from the start, or raise {limit} to go on with them."
+        raise ConfigError("output_dir", "\n  ".join([problem, *asked]) + f"\n{fix}")
 
 
 def changed_items(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[str]]:

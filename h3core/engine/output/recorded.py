@@ -12,13 +12,13 @@ from typing import Any
 from h3core.config.schema import under
 from h3core.custom_modules import AttnConfig
 from h3core.custom_modules.attn_config import REGISTERED
+from h3core.custom_modules.lora.adapters import lora_path
 from h3core.engine.config import RunConfig
-from h3core.engine.output.export import lora_path
 from h3core.errors import CheckpointError
 from h3core.files import read_json
 from h3core.weights.hub import locate
-from h3core.weights.lora_dialects import lora_file_in, peft_config
 from h3core.weights.shards import read_metadata
+from h3core.weights.stored_lora import lora_file_in, peft_config
 
 logger = logging.getLogger(__name__)
 

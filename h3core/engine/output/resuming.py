@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
-import shutil
+import logging
 from pathlib import Path
 
-from h3core.custom_modules.parallel.collectives import gather, run_on_all_ranks
 from h3core.custom_modules.parallel.processes import Processes
+from h3core.engine.base_model import open_transformer
 from h3core.engine.config import RunConfig
 from h3core.engine.output import checkpoints, folder
 from h3core.engine.output.checkpoints import Checkpoint
+from h3core.engine.output.home import TRANSFORMER_KEYS
+from h3core.engine.output.marker import RUN_MARKER, read_record
+from h3core.engine.output.provenance import changes_asked_for, check_changes, check_same_base, fingerprint
+from h3core.engine.output.settings import training_settings
+from h3core.engine.pace import check_time_is_left
+from h3core.engine.stages.blueprint import Blueprint
 from h3core.errors import ConfigError
-from h3core.files import make_output_folder
+from h3core.evaluation.history import PROBES_FILE
+from h3core.files import copy_file, make_output_folder
 
 KEY = "resume_from_checkpoint"
+CARRIED_OVER = (
+    "metrics.jsonl",
+    "validation/metrics.jsonl",
+    f"validation/{PROBES_FILE}",
+    "validation/*/baseline.safetensors",
+)
+
+logger = logging.getLogger(__name__)
 
 
 def checkpoint_to_resume(config: RunConfig, processes: Processes) -> Checkpoint | None:
@@ -23,16 +38,44 @@ def checkpoint_to_resume(config: RunConfig, processes: Processes) -> Checkpoint 
         output_dir.resolve()
     ):
         raise ConfigError(KEY, "is inside output_dir, whose later steps would be overwritten. Choose a new output_dir.")
-    checkpoint = checkpoints.newest_whole(output_dir / "checkpoints", processes)
+    whole = checkpoints.whole_ones(output_dir / "checkpoints", processes)
+    checkpoint = next((found for found in whole if not is_given_up(found, config)), None)
     if checkpoint is None:
-        leftover = folder.check_nothing_is_lost(config)
-        gather(None)  # all have looked before the first moves anything
-        run_on_all_ranks(lambda: folder.set_aside(leftover) if leftover and processes.rank == 0 else None)
+        folder.check_nothing_is_lost(config)
         if config.resume_from_checkpoint:
             checkpoint = named_checkpoint(Path(config.resume_from_checkpoint), processes)
     if checkpoint:
         folder.check_continues(config, checkpoint)
     return checkpoint
+
+
+def is_given_up(checkpoint: Checkpoint, config: RunConfig) -> bool:
+    """Whether this checkpoint was written at a failure, and the settings have changed since.
+
+    Such a change often answers the failure, as a lower learning rate does. The weights that failed must not be kept.
+    """
+    is_result = read_record(Path(config.output_dir, RUN_MARKER)).get("result") == checkpoint.step
+    if not checkpoint.state.get("rescue") or is_result:
+        return False
+    changes = changes_asked_for(checkpoint, config, {"settings": training_settings(config)})
+    if checkpoint.step > config.max_train_steps:
+        changes.append(f"max_train_steps is {config.max_train_steps}")
+    if changes:
+        logger.warning(
+            "%s was saved when the run failed, and is not used with other settings: %s.",
+            *(checkpoint.folder, "; ".join(changes)),
+        )
+    return bool(changes)
+
+
+def check_can_resume(blueprint: Blueprint, checkpoint: Checkpoint) -> None:
+    """Compare the scanned run with its checkpoint, before any time is spent. A base with another name is read now."""
+    config, saved = blueprint.config, checkpoint.state["identity"]
+    if not checkpoint.folder.is_relative_to(config.output_dir):
+        check_time_is_left(config, checkpoint.state)
+    if any(saved.get(key) != getattr(config, key) for key in TRANSFORMER_KEYS):
+        check_same_base(config, fingerprint(open_transformer(config, blueprint.model)), checkpoint)
+    check_changes(blueprint, checkpoint)
 
 
 def named_checkpoint(path: Path, processes: Processes) -> Checkpoint:
@@ -49,10 +92,8 @@ def carry_over(checkpoint: Checkpoint, output_dir: Path) -> None:
     origin = checkpoint.folder.parent.parent
     if origin == output_dir:
         return
-    for pattern in ("metrics.jsonl", "validation/metrics.jsonl", "validation/*/baseline.safetensors"):
-        for file in origin.glob(pattern):
-            target = output_dir / file.relative_to(origin)
-            if file.suffix == ".safetensors":
-                make_output_folder(target.parent)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, target)
+    for file in (file for pattern in CARRIED_OVER for file in origin.glob(pattern)):
+        target = output_dir / file.relative_to(origin)
+        if file.suffix == ".safetensors":
+            make_output_folder(target.parent)
+        copy_file(file, target)

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from h3core.custom_modules.lora.adapters import lora_path
 from h3core.engine.config import RunConfig
-from h3core.engine.output.checkpoints import numbered, step_of
-from h3core.engine.output.export import comfyui_name, exported_step, lora_path
-from h3core.evaluation.best_step import BestStep, by_step, pick_best_step
-from h3core.evaluation.damage import Protection, protection_in_run
-from h3core.reporting.metrics import MetricsFile
+from h3core.engine.output.checkpoints import all_checkpoints, numbered, step_of
+from h3core.engine.output.export import comfyui_name, exported_step
+from h3core.evaluation.best_step import Verdict, judge
+from h3core.evaluation.damage import CLASS_DATASET, Protection, protection_in_run
+from h3core.evaluation.history import read_history
+from h3core.evaluation.report import REPORT_FILE
+from h3core.reporting.run_log import LOG_FILE
 from h3core.weights.lora_file import COMFYUI_FILE
+
+RUN_FILES = {"config": "config.yaml", "report": REPORT_FILE, "log": LOG_FILE, "model_card": "README.md"}
+RUN_FILES |= {"metrics": "metrics.jsonl", "validation_metrics": "validation/metrics.jsonl"}
 
 
 def saved_steps(config: RunConfig, folder: Path) -> dict[int, Path]:
@@ -32,19 +39,40 @@ def files_of_step(config: RunConfig, folder: Path, step: int, saved: Path) -> di
     for name in adapters:
         which = f" ({name})" if len(adapters) > 1 else ""
         plain = lora_path(saved, name)
-        named = plain.with_name(comfyui_name(folder, name, step))
-        files[f"For ComfyUI{which}"] = named if named.is_file() else plain.with_name(COMFYUI_FILE)
+        files[f"For ComfyUI{which}"] = comfyui_file(folder, plain, name, step)
         files[f"For diffusers{which}"] = plain
     return files
 
 
-def best_step(config: RunConfig, folder: Path, protections: Mapping[str, Protection]) -> BestStep | None:
-    """Pick the run's best step. Return None until a saved step has been measured."""
-    health = by_step(MetricsFile(folder / "validation" / "metrics.jsonl").read())
-    return pick_best_step(health, saved_steps(config, folder), protections)
+def files_of_run(config: RunConfig, folder: Path, saved: Mapping[int, Path], best: int | None) -> dict[str, Any]:
+    """List the run's files that exist, under the names that results.json has for them."""
+
+    def of_result(place: Path, step: int) -> dict[str, Any]:
+        loras = {name: path for name in config.exported_adapters() if (path := lora_path(place, name)).is_file()}
+        comfyui = {name: comfyui_file(folder, path, name, step) for name, path in loras.items()}
+        return {"loras": loras, "comfyui_loras": comfyui} if config.lora else {}
+
+    files: dict[str, Any] = {name: folder / file for name, file in RUN_FILES.items() if (folder / file).exists()}
+    if checkpoints := all_checkpoints(folder / "checkpoints"):
+        files["checkpoint"] = checkpoints[-1]
+    if (folder / config.partition).is_dir():
+        files["transformer"] = folder / config.partition
+    files |= of_result(folder, 0) | {"steps": {str(step): path for step, path in saved.items()}}
+    return files | ({"best": {"folder": saved[best], **of_result(saved[best], best)}} if best else {})
+
+
+def comfyui_file(folder: Path, plain: Path, adapter: str, step: int) -> Path:
+    """Find the ComfyUI file beside a LoRA: the one that is named by run and step, if there is one."""
+    named = plain.with_name(comfyui_name(folder, adapter, step))
+    return named if named.is_file() else plain.with_name(COMFYUI_FILE)
+
+
+def verdict_on(config: RunConfig, folder: Path) -> Verdict:
+    """Pick a run's best step, for commands that build no trainers."""
+    return judge(read_history(folder / "validation"), saved_steps(config, folder), protections_by_config(config))
 
 
 def protections_by_config(config: RunConfig) -> dict[str, Protection]:
     """Read from the config the protections that the best step depends on, for commands that build no trainers."""
     protection = protection_in_run([], [part for cfg in config.trainers for part in cfg.configured_components()])
-    return {prefix + trainer.name: protection for trainer in config.trainers for prefix in ("", "regularisation/")}
+    return {prefix + trainer.name: protection for trainer in config.trainers for prefix in ("", CLASS_DATASET)}

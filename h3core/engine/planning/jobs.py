@@ -62,10 +62,8 @@ def pose(
     if gpu is None and blueprint.device.type == "cuda" and (memory.budget_gib or 0) * GIB > machine.device:
         logger.info("memory.budget_gib is more than this GPU has free for tensors. Using %.1f.", machine.device / GIB)
         memory = replace(memory, budget_gib=None)
-    trainers = [trainer for trainer in blueprint.trainers if trains or trainer.validates]
-    workloads = [
-        part for trainer in trainers for part in workloads_of(trainer, blueprint.config, trains, known, text_rows)
-    ]
+    trainers = [trainer for trainer in blueprint.trainers if trains or blueprint.plays(trainer)]
+    workloads = [part for trainer in trainers for part in workloads_of(trainer, blueprint, known, text_rows)]
     speed = blueprint.speed
     needs_vae = speed or any(part.validation_size or part.needs.decodes for part in workloads)
     return Problem(

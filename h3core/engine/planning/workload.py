@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from h3core.custom_modules import AttnConfig
-from h3core.engine.config import RunConfig
 from h3core.engine.planning.sizes import Known, SampleSize, largest_validation, sample_sizes, swapped_size
+from h3core.engine.stages.blueprint import Blueprint
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.components.base import Objective, needs_of
 from h3core.trainers.components.needs import StepNeeds
@@ -39,15 +39,18 @@ class Part(NamedTuple):
     components: list[Objective]  # that may make passes for them
 
 
-def workloads_of(trainer: BasicTrainer, run: RunConfig, trains: bool, known: Known, text_rows: int) -> list[Workload]:
+def workloads_of(trainer: BasicTrainer, blueprint: Blueprint, known: Known, text_rows: int) -> list[Workload]:
+    run, trains = blueprint.config, blueprint.trains
     cfg, declared = trainer.cfg, trainer.declares_step_needs or not trains
     validation_size = largest_validation(trainer, known, text_rows) if trainer.validates else None
     if trains:
         # A trainer of unknown needs may pass anything, and sharded processes follow one plan whatever their samples.
         parts = parts_of(trainer, sample_sizes(trainer, known, text_rows), not declared or run.parallel.shard > 1)
     else:
-        assert validation_size
-        parts = [Part(validation_size, 1.0, StepNeeds(extra_gib=trainer.total_step_needs().extra_gib), [])]
+        measured = sample_sizes(trainer, known, text_rows) if blueprint.measures_with_data(trainer) else ()
+        sizes = (replace(size, routed=False) for size in (validation_size, *measured) if size)
+        largest = max(sizes, key=lambda size: size.rows(trainer.shared_modules.geometry))
+        parts = [Part(largest, 1.0, StepNeeds(extra_gib=trainer.total_step_needs().extra_gib), [])]
     attn_config = trainer.active_in["training" if trains else "validation"]
     return [
         Workload(

@@ -81,7 +81,7 @@ def start_iterating(dataloader: Iterable[Any]) -> Iterator[Any]:
         return iter(dataloader)
     resource_tracker.ensure_running()  # starting it would unblock them
     earlier = set(multiprocessing.active_children())
-    unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
     try:
         return iter(dataloader)
     finally:

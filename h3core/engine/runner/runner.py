@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 
 from h3core.config.schema import under
 from h3core.custom_modules.lora.switching import FROZEN_PREFIX
+from h3core.custom_modules.parallel.agreement import failing_together
 from h3core.data.dataset import Sample
 from h3core.data.items import repeats_in_order
 from h3core.data.order import Swaps, shuffled_units
@@ -84,13 +86,13 @@ class TrainerRunner(Runner):
         if len(own.clips) != len(served.clips) or own.swapped_share != served.swapped_share:
             raise ConfigError("trainer_name", "only a Component can declare `clips` or a `swapped_share`.")
 
-    def scan_files(self, trains: bool) -> None:
+    def scan_files(self, needs_data: bool) -> None:
         """Read the dataset, if it is needed, and the validation prompts' files."""
         trainer, cfg, shared = self.trainer, self.trainer.cfg, self.trainer.shared_modules
-        if trainer.uses_cache and (trains or trainer.validates_with_data):
+        if trainer.uses_cache and (needs_data or trainer.validates_with_data):
             self.survey = trainer.usable_data(cfg, survey(cfg, shared.geometry, shared.cache, trainer.uses_columns))
             self.survey.require_usable(cfg)
-        if trains or self.survey.held_out:
+        if needs_data or self.survey.held_out:
             self.survey = self.selected(self.survey)
         geometry = cfg.reference_geometry(shared.geometry)
         shape = trainer.validation_shape()
@@ -150,11 +152,9 @@ class TrainerRunner(Runner):
         trainer, self.global_step = self.trainer, step
         outcomes, batch = [], None
         try:
-            if self.batches is None:
-                self.batches = batches.endless(trainer, self.is_late)
-            parts = [part for _ in range(trainer.batches_per_step) for part in batches.split_batch(next(self.batches))]
+            with failing_together() if trainer.processes.count > 1 else nullcontext():
+                parts = self.read_step()
             for self.place, batch in enumerate(parts, trainer.processes.data_rank * len(parts)):
-                batch = self.or_swapped(batch, self.samples_seen + self.place)
                 outcomes.append(self.forward_and_backward(batch, trainer.cfg.loss_weight / len(parts)))
         except Exception as error:
             raise TrainingError(self.describe_failure(batch, error)) from error
@@ -166,6 +166,15 @@ class TrainerRunner(Runner):
         self.steps_taken += 1
         self.samples_seen += (sampler.share if sampler else len(parts)) * trainer.processes.data_size
         return outcomes
+
+    def read_step(self) -> list[Any]:
+        """Read what each `forward_step` call of this step gets."""
+        trainer = self.trainer
+        if self.batches is None:
+            self.batches = batches.endless(trainer, self.is_late)
+        parts = [part for _ in range(trainer.batches_per_step) for part in batches.split_batch(next(self.batches))]
+        first = self.samples_seen + trainer.processes.data_rank * len(parts)
+        return [self.or_swapped(part, position) for position, part in enumerate(parts, first)]
 
     @cached_property
     def swaps(self) -> Swaps:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,12 +15,15 @@ from h3core.files import derive_seed
 from h3core.media.clip import Clip
 from h3core.media.store import StoredClips
 from h3core.packing import Text
+from h3core.reporting.samples import Record
 from h3core.sampling import OWN_PREDICT, predict_plainly, set_to, steps_for
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.components import Example, Prediction
 from h3core.trainers.components.base import name_of
 from h3core.trainers.components.stages import of_stage
+from h3core.trainers.trainer_config import SCHEDULE_KEYS
 
+RECORDED = ("seed", "num_inference_steps", *SCHEDULE_KEYS)  # of a request
 # What code that was written for training raises when a sample has no columns, file or clean clip.
 NEEDS_A_CLIP = (LookupError, AttributeError, TypeError, ValueError, AssertionError, DataError)
 
@@ -77,23 +79,33 @@ def sample_and_log(trainer: BasicTrainer, step: int, likeness: Likeness | None) 
         titles, counts = sample_requests(trainer, requests, clips)
         metrics = {**trainer.ext_logs, **trainer.evaluate()}
         if trainer.accelerator.is_main_process:
-            if likeness and (shown := places_of_concept(requests, counts, trainer.cfg.trigger_word)):
+            loras = gallery.loras(trainer.active_in["validation"].adapters or (), step)
+            fields = [own for pair in zip(requests, counts, strict=True) for own in fields_of(*pair, loras)]
+            if likeness and (shown := places_of_concept(fields, trainer.cfg.trigger_word)):
                 metrics["likeness"] = likeness(clips[place].frames for place in shown)
             gallery.record(trainer.log_name, step, metrics)
             if clips:
-                gallery.show(trainer.name, step, titles, clips, trainer.make_image_into_grid(titles, clips))
+                gallery.show(trainer.name, step, titles, clips, trainer.make_image_into_grid(titles, clips), fields)
 
 
-def places_of_concept(requests: Sequence[Mapping[str, Any]], counts: Sequence[int], trigger: str | None) -> list[int]:
-    """Find the clips of the prompts with the trigger word, or else of the first prompt, but none with a source."""
-    prompts = [request.get("prompt") for request in requests]
-    wanted = [text for text in prompts if trigger and isinstance(text, str) and trigger_pattern(trigger).search(text)]
-    places: list[int] = []
-    for request, count, end in zip(requests, counts, itertools.accumulate(counts), strict=True):
-        if request.get("prompt") in (wanted or prompts[:1]) and "held_out" not in request:
-            own = range(end - count, end)
-            places += own[-len(request.get("guidance_scales", own)) :]
-    return places
+def fields_of(request: Mapping[str, Any], count: int, loras: list[Record]) -> list[Record]:
+    """Describe the clips of one request. The last are the results, one for each scale; any before them are sources."""
+    scales = list(request.get("guidance_scales", ()))
+    scales = scales if 0 < len(scales) <= count else [None] * count
+    prompt = request.get("prompt") if isinstance(request.get("prompt"), str) else None
+    about = {"prompt": prompt, "from_dataset": prompt is None or "held_out" in request}
+    settings = {key: request[key] for key in RECORDED if isinstance(request.get(key), int | float | str | list)}
+    results = [{"role": "result", **about, **settings, "guidance_scale": scale, "loras": loras} for scale in scales]
+    return [{"role": "source", **about}] * (count - len(results)) + results
+
+
+def places_of_concept(fields: Sequence[Record], trigger: str | None) -> list[int]:
+    """Find the results of the prompts with the trigger word, or else of the first prompt."""
+    prompts = [own["prompt"] for own in fields]
+    wanted = [text for text in prompts if trigger and text and trigger_pattern(trigger).search(text)] or prompts[:1]
+    is_held_out = [own["from_dataset"] and own["prompt"] is not None for own in fields]
+    results = (place for place, own in enumerate(fields) if own["role"] == "result" and not is_held_out[place])
+    return [place for place in results if prompts[place] in wanted]
 
 
 def sample_requests(

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from h3core.custom_modules.lora.adapters import (
     LoraConfig,
     add_lora,
     fill_lora,
+    lora_path,
     lora_targets,
 )
 from h3core.custom_modules.lora.frozen import add_frozen
@@ -24,14 +26,17 @@ from h3core.custom_modules.lora.switching import FROZEN_PREFIX
 from h3core.engine.config import RunConfig
 from h3core.engine.stages.frozen_adapters import FrozenAdapter
 from h3core.errors import ConfigError
+from h3core.reporting.gallery import Variant
+from h3core.reporting.samples import Record
 from h3core.weights.differences import is_adaln
 from h3core.weights.hub import locate
-from h3core.weights.lora_dialects import Strength, check_fits, read_lora
+from h3core.weights.lora_dialects import check_fits, read_lora
 from h3core.weights.lora_file import Lora
 from h3core.weights.native import Qkv
 from h3core.weights.pretrained import Pretrained
 from h3core.weights.projection import check_same_table
 from h3core.weights.source import DiffusersSource
+from h3core.weights.stored_lora import Strength
 from h3core.weights.time_embedder import NAMES, TimeEmbedder, open_time_embedder, read_time_embedder
 
 logger = logging.getLogger(__name__)
@@ -49,7 +54,7 @@ class AdapterSet:
     """A run's adapters, checked against a transformer that has no weights and no adapters yet."""
 
     def __init__(self, config: RunConfig, model: ConfigurableH3Transformer, base: Pretrained) -> None:
-        self.seed, self.base = config.seed, base
+        self.seed, self.base, self.output_dir = config.seed, base, Path(config.output_dir)
         self.adapters: list[Adapter] = []  # that are trained
         self.frozen: list[FrozenAdapter] = []
         for name, lora in config.adapters_in_use().items():
@@ -111,6 +116,18 @@ class AdapterSet:
         uses = (frozen.config.use for frozen in self.frozen)
         frozen = [f"{FROZEN_PREFIX}{index}" for index, use in enumerate(uses) if use in (phase, "both")]
         return replace(attn_config, adapters=(*(attn_config.adapters or ()), *frozen))
+
+    def describe(self, names: Sequence[str], step: int, variant: Variant) -> list[Record]:
+        """List the files and strengths of the adapters with these names. At step 0 a new adapter has no effect."""
+        folder, loras = variant.saved or self.output_dir / "loras" / f"step-{step}", list[Record]()
+        for adapter in (adapter for adapter in self.adapters if adapter.name in names):
+            if step:
+                path = None if adapter.config.helper else str(lora_path(folder, adapter.name))
+                loras.append({"path": path, "scale": variant.scale, "adapter": adapter.name, "step": step})
+            elif adapter.config.path:
+                loras.append({"path": adapter.config.path, "scale": adapter.config.path_scale})
+        frozen = (own.config for index, own in enumerate(self.frozen) if f"{FROZEN_PREFIX}{index}" in names)
+        return loras + [{"path": config.path, "scale": config.scale} for config in frozen]
 
 
 @contextmanager

@@ -50,6 +50,7 @@ class Blueprint:
     processes: Processes
     dtype: torch.dtype
     trains: bool  # or only samples
+    measures: bool  # whether validation measures the health too, as it always does in training
     model: Pretrained
     shared: SharedModules
     gallery: Gallery
@@ -73,7 +74,17 @@ class Blueprint:
     @property
     def keeps_base(self) -> bool:
         """Whether the run keeps a frozen base. Beside a LoRA that costs next to nothing, so it always does."""
-        return self.trains and (self.config.lora is not None or any(trainer.uses_base for trainer in self.trainers))
+        is_asked_for = self.trains and any(trainer.uses_base for trainer in self.trainers)
+        return is_asked_for or (self.measures and self.config.lora is not None)
+
+    def measures_with_data(self, trainer: BasicTrainer) -> bool:
+        """Whether the trainer's validation reads its dataset, for the health report or for likeness."""
+        is_on = trainer.cfg.health_samples != 0 or bool(trainer.cfg.likeness_model)
+        return self.measures and trainer.uses_cache and is_on and not self.config.trains_helper(trainer.cfg)
+
+    def plays(self, trainer: BasicTrainer) -> bool:
+        """Whether the trainer has anything to do where nothing is trained."""
+        return trainer.validates or self.measures_with_data(trainer)
 
     @cached_property
     def stand_in(self) -> ConfigurableH3Transformer:
@@ -128,6 +139,8 @@ def make_blueprint(
     model: Pretrained | None = None,
     together: bool = False,
     trains: bool = True,
+    measures: bool = False,
+    cache: Cache | None = None,
     gallery_folder: Path | None = None,
     speed: Speed | None = None,
 ) -> Blueprint:
@@ -152,10 +165,14 @@ def make_blueprint(
         processes=processes,
         dtype=dtype,
         trains=trains,
+        measures=trains or measures,
         model=model,
-        shared=SharedModules(model, Cache(config.cache_dir), accelerator.device, dtype),
+        shared=SharedModules(model, cache or Cache(config.cache_dir), accelerator.device, dtype),
         gallery=Gallery(
-            gallery_folder or Path(config.output_dir, "validation"), Trackers(accelerator), accelerator.is_main_process
+            gallery_folder or Path(config.output_dir, "validation"),
+            Trackers(accelerator),
+            accelerator.is_main_process,
+            adapters.describe,
         ),
         transformer=transformer,
         time_table=time_table,

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 
 from h3core.config.schema import under
+from h3core.data.cache.bundled import Bundle
 from h3core.data.conditions import Prompt
 from h3core.data.encoders.fill import fill_cache
 from h3core.data.items import GuideItem, Item
 from h3core.data.scan.captions import BLANK
 from h3core.engine.stages.blueprint import Blueprint
+from h3core.errors import DataError
 from h3core.evaluation.leak import leak_prompts
 
 
@@ -45,7 +48,7 @@ def scan_data(blueprint: Blueprint) -> ScannedData:
     for runner in blueprint.runners:
         trainer = runner.trainer
         with under(f"trainers.{trainer.index}"):
-            runner.scan_files(blueprint.trains)
+            runner.scan_files(blueprint.trains or blueprint.measures_with_data(trainer))
         own = [*trainer.survey.train, *trainer.survey.held_out]
         items += own + [item for request in trainer.requests for item in request.items]
         prompts += map(Prompt, trainer.prompts_to_encode())
@@ -59,7 +62,7 @@ def scan_data(blueprint: Blueprint) -> ScannedData:
             prompts += trainer.total_step_needs().all_prompts()
         else:
             prompts += [own for part in runner.components if part.in_sampling for own in part.needs.all_prompts()]
-    for trainer in blueprint.trainers if blueprint.trains else ():
+    for trainer in blueprint.trainers if blueprint.measures else ():
         probes = leak_prompts(trainer, blueprint.trainers)
         if probes:
             needed = prompts if trainer.cfg.health_prompts else optional
@@ -67,9 +70,22 @@ def scan_data(blueprint: Blueprint) -> ScannedData:
     return ScannedData(blueprint, items, prompts, optional)
 
 
+def check_bundle(scanned: ScannedData, bundle: Bundle) -> None:
+    """Refuse a bundle that lacks what only the footage could give."""
+    keys = scanned.blueprint.shared.cache_keys
+    bundle.check_complete(keys.cache.root.parent.parent)
+    for item in scanned.items:
+        if item.path and not os.path.exists(item.path) and keys.video(item) not in keys.cache:
+            size = f"{item.cut.height}x{item.cut.width}x{item.cut.num_frames}"
+            fix = "Change the settings back, or bundle the run again where the footage is."
+            raise DataError(f"The bundle does not have {item.file} at {size}. {fix}")
+
+
 def encode_data(scanned: ScannedData) -> EncodedData:
     blueprint = scanned.blueprint
     keys = blueprint.shared.cache_keys
+    if keys.cache.bundle:
+        check_bundle(scanned, keys.cache.bundle)
     optional, guides = scanned.optional_prompts, scanned.guides
     fill_cache(scanned.items, scanned.prompts, keys, blueprint.device, blueprint.dtype, optional, guides)
     return EncodedData(blueprint)

@@ -16,8 +16,9 @@ from h3core.errors import CheckpointError
 from h3core.weights import kinds
 from h3core.weights.differences import Update
 from h3core.weights.hub import locate
-from h3core.weights.lora_dialects import Strength, read_update
+from h3core.weights.lora_dialects import read_update
 from h3core.weights.projection import TimeFit, adaln_widths, check_update, fit_to_table, project
+from h3core.weights.stored_lora import Strength
 from h3core.weights.time_embedder import TimeEmbedder, time_curve
 
 logger = logging.getLogger(__name__)

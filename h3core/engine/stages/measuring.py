@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -13,15 +14,17 @@ import numpy as np
 from h3core.config.schema import under
 from h3core.custom_modules.parallel.collectives import largest, run_on_all_ranks
 from h3core.data.dataset import LatentDataset
-from h3core.data.items import decode_frames
+from h3core.data.items import Item, decode_frames
 from h3core.data.order import spread
 from h3core.data.scan.captions import BLANK
 from h3core.engine.runner.runner import TrainerRunner
 from h3core.engine.stages.blueprint import Blueprint
 from h3core.errors import ConfigError
 from h3core.evaluation.damage import protection_in_run
+from h3core.evaluation.history import Probes
 from h3core.evaluation.leak import leak_prompts
 from h3core.evaluation.likeness import KEY, MOST_REFERENCES, FrameEmbedder, Likeness
+from h3core.files import digest
 from h3core.sampling import Latents
 from h3core.trainers.basic import BasicTrainer
 
@@ -68,10 +71,28 @@ def start_measuring(blueprint: Blueprint, runner: TrainerRunner, embedders: Mapp
     runner.start_measuring(protection, encoded_leak_prompts(blueprint, trainer), likeness)
 
 
+def probes_of(blueprint: Blueprint) -> Probes:
+    """Hash what each kind of metric is measured on. Values with different digests cannot be compared."""
+    kinds: dict[str, list[object]] = defaultdict(list)
+    for runner in blueprint.runners:
+        trainer, cfg = runner.trainer, runner.trainer.cfg
+        if cfg.health_samples != 0 and isinstance(runner.test_dataset, LatentDataset):
+            kinds[runner.health.label].append((runner.health.probes_digest(), trainer.built_in_guidance))
+        if cfg.likeness_model:
+            references = [item.video_id for item in likeness_references(trainer)]
+            requests = [request.text for request in trainer.requests], trainer.sampling_settings()
+            kinds["likeness"].append((Path(cfg.likeness_model).name, references, requests))
+    return {kind: digest(parts) for kind, parts in kinds.items()}
+
+
+def likeness_references(trainer: BasicTrainer) -> list[Item]:
+    return spread([item for item in trainer.survey.train if item.has_video], MOST_REFERENCES)
+
+
 def training_frames(trainer: BasicTrainer) -> Iterator[np.ndarray]:
     """Yield the frames of some training items. If the footage is missing, the VAE decodes them."""
     shared = trainer.shared_modules
-    for item in spread([item for item in trainer.survey.train if item.has_video], MOST_REFERENCES):
+    for item in likeness_references(trainer):
         if item.row is None and Path(item.path).exists():
             yield decode_frames(item)
         else:

@@ -5,23 +5,26 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping, Sequence
 
+from h3core.config.flat import flatten
 from h3core.config.schema import to_plain, under
 from h3core.custom_modules.parallel.collectives import gather
 from h3core.data.items import forms_by_clip
 from h3core.engine import validation
 from h3core.engine.live_report import LiveReport
 from h3core.engine.optim.optimization import Optimization
-from h3core.engine.output import checkpoints, folder
+from h3core.engine.output import abandoned, checkpoints, folder
 from h3core.engine.output.checkpoints import Checkpoint
 from h3core.engine.output.extra_state import pack_extra_state, restore_extra_state
-from h3core.engine.output.provenance import compare_provenance, provenance_of
+from h3core.engine.output.provenance import check_base_of_bundle, check_same_base, provenance_of
 from h3core.engine.output.resuming import carry_over
 from h3core.engine.pace import Pace
 from h3core.engine.stages.base_clips import generate_clips, remember_model
 from h3core.engine.stages.loading import Assembly
-from h3core.engine.stages.measuring import start_measuring
+from h3core.engine.stages.measuring import probes_of, start_measuring
 from h3core.engine.stages.tuning import RUN_FILE, record_in_run
 from h3core.engine.training import VALIDATED, Training, held_out_files
+from h3core.evaluation.curves import TABLE_METRICS
+from h3core.evaluation.history import PROBES_FILE, record_probes
 from h3core.evaluation.likeness import FrameEmbedder
 from h3core.files import read_json
 from h3core.trainers.components.base import name_of
@@ -43,8 +46,9 @@ def start_training(
     The report shows the `base_warnings`. `pace` has the time at which the run began.
     """
     provenance = provenance_of(assembly)
-    if checkpoint and not finished:
-        compare_provenance(assembly.config, provenance, checkpoint)
+    check_base_of_bundle(assembly.blueprint, provenance["base"])
+    if checkpoint:
+        check_same_base(assembly.config, provenance["base"], checkpoint)
     assembly.transformer.train()
     blueprint = assembly.blueprint
     base = remember_model(blueprint, provenance["base"], assembly.source.qkv)
@@ -97,8 +101,15 @@ def last_validated(training: Training, checkpoint: Checkpoint) -> int:
 def start_reporting(training: Training, finished: bool) -> None:
     config, gallery = training.config, training.assembly.blueprint.gallery
     first_new_step = training.step + 1 if training.step else 0
-    run = {"id": folder.begin(config, finished), "config": to_plain(config), **config.wandb.given()}
+    abandoned.set_aside_results(training.folder, training.step)
+    with training.side_files.writing(gallery.folder):
+        abandoned.set_aside_samples(training.folder, training.validated)
+    run = {"id": folder.begin(config, training.step, finished), "config": to_plain(config), **config.wandb.given()}
+    if not finished:  # a manifest may bring guides that the config does not name
+        folder.note(config, guides=any(item.guides for trainer in training.trainers for item in trainer.survey.train))
     gallery.trackers.start(config.report_to, config.tracker_project_name, training.folder, first_new_step, run)
+    shown = [f"{trainer.log_name}/{name}" for trainer in training.trainers for name in TABLE_METRICS]
+    gallery.trackers.hyperparameters(flatten(to_plain(config)), ["loss", *shown])
     with training.side_files.writing(training.folder / RUN_FILE):
         record_in_run(training.assembly.blueprint)
     if training.checkpoint:
@@ -107,11 +118,23 @@ def start_reporting(training: Training, finished: bool) -> None:
     for metrics, first_step in ((training.metrics, first_new_step), (gallery.metrics, training.validated + 1)):
         with training.side_files.writing(metrics.path):
             metrics.rewind(first_step)
+    if not finished:
+        with training.side_files.writing(gallery.folder / PROBES_FILE):
+            note_probes(training)
     logger.info("%s", summary(training))
     if training.step == 0:
         for trainer in training.trainers:
             with validation.reporting_failure(trainer, 0):
                 validation.show_training_clips(trainer)
+
+
+def note_probes(training: Training) -> None:
+    """Record what the validations from now on measure. Of an earlier version's, only the held-out files are known."""
+    blueprint, checkpoint = training.assembly.blueprint, training.checkpoint
+    probes = probes_of(blueprint)
+    held_out = {trainer.name: held_out_files(trainer) for trainer in training.trainers}
+    earlier = probes | ({"held_out": "other files"} if checkpoint and checkpoint.state["held_out"] != held_out else {})
+    record_probes(blueprint.gallery.folder, training.validated + 1, probes, earlier)
 
 
 def summary(training: Training) -> str:

@@ -1,0 +1,1 @@
+"""Move a job to another machine: one folder with its config, its part of the cache, and its checkpoint."""
