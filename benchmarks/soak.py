@@ -130,7 +130,10 @@ def finish(config: dict[str, Any]) -> None:
 def lasting(config: dict[str, Any]) -> tuple[dict[str, torch.Tensor], list[Any]]:
     """All LoRAs of all steps, the last checkpoint's tensors, and the metrics."""
     run = config["output_dir"]
-    files = [*run.rglob("*lora*.safetensors"), *run.glob(f"checkpoints/step-{config['max_train_steps']}/*.safetensors")]
+    loras = (
+        file for file in run.rglob("*lora*.safetensors") if not file.relative_to(run).parts[0].startswith("earlier-")
+    )
+    files = [*loras, *run.glob(f"checkpoints/step-{config['max_train_steps']}/*.safetensors")]
     tensors = {f"{file.relative_to(run)}/{name}": t for file in files for name, t in Shards(run, files=[file]).items()}
     lines = MetricsFile(run / "metrics.jsonl").read() + MetricsFile(run / "validation" / "metrics.jsonl").read()
     return tensors, [{name: value for name, value in line.items() if name not in VARYING} for line in lines]

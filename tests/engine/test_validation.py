@@ -89,6 +89,7 @@ def test_tensorboard_and_wandb_get_figures_grids_video_and_sound(make_config):
     )
     logged = next(run.glob("*.wandb")).read_bytes()
     assert b"audio_video/video_loss" in logged
+    assert b"trainers.0.num_frames" in logged
     assert all(
         logged.count(f"own-{part}".encode()) > 1 for part in ("name", "team", "group", "tag")
     )  # one is the config

@@ -59,6 +59,11 @@ def test_a_runs_report_answers_in_order_and_its_players_and_links_work(make_conf
     parts = ("#progress", ".warning", "#best", "video", "svg")
     tops = [page.locator(part).first.bounding_box()["y"] for part in parts]
     assert tops == sorted(tops)
+    page.set_viewport_size({"width": 1366, "height": 700})
+    first, last = (video.bounding_box() for video in (page.locator("video").first, page.locator("video").last))
+    assert first["y"] + first["height"] < 700
+    assert last["x"] + last["width"] > 1300
+    assert "optimizer.learning_rate\n0.05" in page.inner_text("#settings")
     assert page.locator("#best a").first.inner_text().startswith(f"{folder.name}-step-")
     assert page.locator("video[poster]").count() == 4
     assert [path for path in linked_files(page) if not path.exists()] == []
