@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from h3core import ConfigError, DataError, bundle, export, load_config, preprocess, sample, train
+from h3core import ConfigError, DataError, bundle, export, load_config, preprocess, sample, sweep, train
 from h3core.cli import main
 from h3core.config.text import to_yaml
 from h3core.data.cache.store import Cache
@@ -102,6 +102,14 @@ def test_there_and_back_again(config, home, tmp_path, caplog, begun):
     assert sample(tmp_path / "back", prompts=["a new prompt"])
     assert (export(tmp_path / "back", "best") / "README.md").is_file()
     assert train(own | {"output_dir": tmp_path / "back"}).status == "completed"
+    assert not (tmp_path / "rented").exists()
+
+
+def test_a_sweep_from_a_bundle_opens_at_home_too(config, home, tmp_path):
+    bundle(config(max_train_steps=1), home / "job")
+    with elsewhere(home) as (file, weights):
+        shutil.copytree(sweep(file, {"lora.rank": [2, 4]}, weights).runs["rank-2"].output_dir, tmp_path / "back")
+    assert sample(tmp_path / "back", prompts=["red"])[0].is_file()
     assert not (tmp_path / "rented").exists()
 
 

@@ -191,7 +191,7 @@ def test_a_run_whose_steps_are_all_ruined_says_so_everywhere(config, tmp_path, c
         to_yaml(
             config(
                 WATCHED | {"resolution": 64, "num_frames": 22},
-                optimizer={"learning_rate": 0.1},
+                optimizer={"learning_rate": 3},
                 pretrained_model_name_or_path="mini",
             )
         )

@@ -108,7 +108,7 @@ def test_arguments_that_would_mislead_are_refused(tmp_path, capsys, arguments, w
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("", "has no list"),
+        ("", "has no prompt"),
         ("a red circle\nblue\n", "has no list"),
         ("- red\n- prompt: a\n  frist_frame: b.png\n", "prompt 2: frist_frame: unknown key"),
         ("- red\n- She says: hello\n", "prompt 2: "),

@@ -19,6 +19,7 @@ COPY_AGAIN = "Copy the bundle again, all of it."
 class Bundle(NamedTuple):
     encoders: dict[str, str]  # the fingerprints that the entries are named by
     base: str | None  # the transformer's fingerprint, if its weights were at hand
+    hub_commits: dict[str, str]  # of the names on the hub
     sizes: dict[str, int]  # of the files that it cannot do without, by their paths in it
 
     def check_complete(self, folder: Path) -> None:
@@ -38,7 +39,7 @@ def read_bundle(folder: Path) -> Bundle | None:
         record = read_json(path)
         if record["format_version"] > BUNDLE_VERSION:
             raise DataError(f"{path} was written by a newer h3core. Upgrade to use it.")
-        return Bundle(dict(record["encoders"]), record.get("base"), dict(record["sizes"]))
+        return Bundle(dict(record["encoders"]), record.get("base"), dict(record["hub_commits"]), dict(record["sizes"]))
     except (TypeError, KeyError, ValueError):
         raise DataError(f"{path} is damaged. {COPY_AGAIN}") from None
 

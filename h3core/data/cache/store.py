@@ -37,7 +37,11 @@ class Cache:
     @cached_property
     def bundle(self) -> Bundle | None:
         """The record of the bundle that this cache is part of. Such a cache goes before any footage or encoder."""
-        return read_bundle(self.root.parent.parent) if self.root.parent.name == BUNDLE_CACHE else None
+        return read_bundle(self.bundle_folder) if self.root.parent.name == BUNDLE_CACHE else None
+
+    @property
+    def bundle_folder(self) -> Path:
+        return self.root.parent.parent
 
     def path(self, entry: str, suffix: str = ".parquet") -> Path:
         kind, key = entry.split("/")

@@ -25,7 +25,9 @@ def read_prompt_file(path: Path) -> list[Any]:
         raise ConfigError("--prompts", f"{error}.") from None
     if isinstance(values, dict) and len(values) == 1 and next(iter(values)) in LIST_KEYS:
         (values,) = values.values()
-    if not isinstance(values, list) or not values:
+    if not values:
+        raise ConfigError("--prompts", f"{path} has no prompt in it. Add some.")
+    if not isinstance(values, list):
         raise ConfigError("--prompts", f"{path} has no list of prompts. Start each with '- ' on a line of its own.")
     if len(values) > MOST_PROMPTS:
         raise ConfigError("--prompts", f"{path} has {len(values):,} prompts; the limit is {MOST_PROMPTS:,}. Split it.")

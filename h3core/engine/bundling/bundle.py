@@ -18,16 +18,15 @@ from h3core.engine.bundling.run_files import NamedFiles, copy_run
 from h3core.engine.bundling.weights import base_fingerprint, portable_weights
 from h3core.engine.config import TRAINERS, ConfigSource, RunConfig, load_config
 from h3core.engine.output.commits import using_recorded_commits
-from h3core.engine.output.folder import RUN_VERSION, config_text
+from h3core.engine.output.folder import config_text
 from h3core.engine.output.home import WEIGHT_KEYS, Home, read_home, write_home
-from h3core.engine.output.marker import HUB_COMMITS, RUN_MARKER, read_record
 from h3core.engine.output.provenance import check_changes, check_same_base
 from h3core.engine.output.resuming import checkpoint_to_resume
 from h3core.engine.stages.blueprint import Blueprint, make_blueprint
 from h3core.engine.stages.cache_use import entries_used_by, keeping_entries
 from h3core.engine.stages.data import encode_data, scan_data
 from h3core.errors import ConfigError
-from h3core.files import NO_DATA, atomic, copy_file, write_json, write_text
+from h3core.files import NO_DATA, atomic, copy_file, write_text
 from h3core.reporting.console import progress
 from h3core.weights.commits import chosen_commits
 
@@ -76,10 +75,10 @@ def bundle(config: ConfigSource, destination: str | os.PathLike[str], overrides:
             encode_data(scanned)
             entries = (entry for entry in entries_used_by(scanned) if entry.startswith(LATENT_KINDS))
             sizes = copy_cache([*map(cache.path, entries), *cache.records], cache, partial)
-            write_bundle(partial, Bundle(blueprint.shared.cache_keys.fingerprints(), base, sizes))
+            weights, notes = portable_weights(blueprint)
+            write_bundle(partial, Bundle(blueprint.shared.cache_keys.fingerprints(), base, chosen_commits(), sizes))
 
             place = f"{BUNDLE_RUNS}/{Path(run.output_dir).name}"
-            weights, notes = portable_weights(blueprint)
             changes = weights | {"output_dir": f"./{place}", "cache_dir": f"./{BUNDLE_CACHE}"}
             changes["resume_from_checkpoint"] = None
             if checkpoint and checkpoint.folder.is_relative_to(run.output_dir):
@@ -109,7 +108,7 @@ def copy_cache(files: Sequence[Path], cache: Cache, bundle: Path) -> dict[str, i
 
 
 def write_config(run: RunConfig, changes: dict[str, Any], bundle: Path, run_folder: Path) -> None:
-    """Write the bundle's config, and into its run's folder the commits on the hub and the way back home."""
+    """Write the bundle's config, and the record of its home: for its run, and for any other that is trained from it."""
     values, files = parse_yaml(config_text(run)) | changes, NamedFiles(bundle)
     files.take_all(values)
     for trainer in (trainer for trainer in values["trainers"] if trainer["trainer_name"] == "overfit"):
@@ -118,9 +117,8 @@ def write_config(run: RunConfig, changes: dict[str, Any], bundle: Path, run_fold
 
     earlier = read_home(Path(run.output_dir))  # of a run that has been bundled before
     originals = {**earlier.files, **{place: earlier.original_path(path) for place, path in files.originals.items()}}
-    write_home(run_folder, Home({key: getattr(run, key) for key in (*WEIGHT_KEYS, "cache_dir")}, originals))
-    marker = {"format_version": RUN_VERSION} | read_record(run_folder / RUN_MARKER)
-    write_json(run_folder / RUN_MARKER, marker | {HUB_COMMITS: chosen_commits(), "result": None})
+    for folder in (bundle, run_folder):
+        write_home(folder, Home({key: getattr(run, key) for key in (*WEIGHT_KEYS, "cache_dir")}, originals))
 
 
 def notes_on(blueprint: Blueprint) -> list[str]:

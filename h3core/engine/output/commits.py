@@ -7,6 +7,7 @@ from pathlib import Path
 
 from h3core.custom_modules.parallel.collectives import gather
 from h3core.custom_modules.parallel.processes import Processes
+from h3core.data.cache.store import Cache
 from h3core.engine.config import RunConfig
 from h3core.engine.output.checkpoints import STATE, all_checkpoints
 from h3core.engine.output.marker import HUB_COMMITS, RUN_MARKER, read_record
@@ -15,15 +16,15 @@ from h3core.weights.commits import COMMIT, chosen_commits, using_commits
 
 
 def using_recorded_commits(config: RunConfig, folder: Path) -> AbstractContextManager[None]:
-    """Return a scope in which the hub is read at the commits that the run in `folder` began with."""
+    """Return a scope in which the hub is read at the commits that the run in `folder` or its bundle began with."""
     # A copy of a run often lacks the hidden marker, so its checkpoints have the commits too.
     files = [folder / RUN_MARKER, *(path / STATE for path in reversed(all_checkpoints(folder / "checkpoints")))]
     if config.resume_from_checkpoint:
         files.append(Path(config.resume_from_checkpoint, STATE))
-    for file in files:
-        if isinstance(commits := read_record(file).get(HUB_COMMITS), dict):
-            return using_commits({label: sha for label, sha in commits.items() if COMMIT.fullmatch(str(sha))})
-    return using_commits()
+    recorded = (own for file in files if isinstance(own := read_record(file).get(HUB_COMMITS), dict))
+    bundle = Cache(config.cache_dir).bundle
+    commits = (bundle.hub_commits if bundle else {}) | next(recorded, {})
+    return using_commits({label: sha for label, sha in commits.items() if COMMIT.fullmatch(str(sha))})
 
 
 def check_same_commits(processes: Processes) -> None:

@@ -15,9 +15,10 @@ from filelock import FileLock, Timeout
 from h3core.config.schema import to_plain
 from h3core.config.text import to_yaml
 from h3core.custom_modules.lora.adapters import lora_path
+from h3core.data.cache.store import Cache
 from h3core.engine.config import RunConfig
 from h3core.engine.output.checkpoints import CONFIGURED, Checkpoint, is_unnamed, numbered, step_of
-from h3core.engine.output.home import TRANSFORMER_KEYS
+from h3core.engine.output.home import HOME_FILE, TRANSFORMER_KEYS, read_home, write_home
 from h3core.engine.output.marker import HUB_COMMITS, RUN_MARKER, is_run_folder, read_record
 from h3core.engine.output.settings import is_same_setting
 from h3core.errors import ConfigError
@@ -75,6 +76,8 @@ def begin(config: RunConfig, step: int, finished: bool) -> str:
         marker["id"] = uuid.uuid4().hex[:12]
     marker |= {"output_dir": config.output_dir, HUB_COMMITS: chosen_commits()}
     write_json(folder / RUN_MARKER, marker if finished else marker | {"result": None})
+    if (cache := Cache(config.cache_dir)).bundle and not (folder / HOME_FILE).exists():
+        write_home(folder, read_home(cache.bundle_folder))
     for leftover in [*folder.glob(f".*{PARTIAL}"), *(p for n in OUR_NAMES for p in (folder / n).rglob(f".*{PARTIAL}"))]:
         if not is_unnamed(leftover):
             remove(leftover)

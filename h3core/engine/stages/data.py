@@ -73,7 +73,7 @@ def scan_data(blueprint: Blueprint) -> ScannedData:
 def check_bundle(scanned: ScannedData, bundle: Bundle) -> None:
     """Refuse a bundle that lacks what only the footage could give."""
     keys = scanned.blueprint.shared.cache_keys
-    bundle.check_complete(keys.cache.root.parent.parent)
+    bundle.check_complete(keys.cache.bundle_folder)
     for item in scanned.items:
         if item.path and not os.path.exists(item.path) and keys.video(item) not in keys.cache:
             size = f"{item.cut.height}x{item.cut.width}x{item.cut.num_frames}"
