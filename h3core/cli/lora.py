@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,8 +43,8 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def with_bar(names: Iterable[str]) -> Iterator[str]:
-    with progress("Decomposing", len(names := list(names)), transient=True) as bar:
+def with_bar(names: Sequence[str]) -> Iterator[str]:
+    with progress("Decomposing", len(names), transient=True) as bar:
         bar.iterable = names
         yield from bar
 

@@ -51,7 +51,7 @@ def resize(
     stored.warn_if_no_alpha()
 
     errors, truncations = Errors(), {}
-    for name in track(stored.layers):
+    for name in track(list(stored.layers)):
         truncations[name] = own = truncate(stored.pair(name), target)
         errors.add(name, own.lost, own.whole, len(own.of_down))
     shapes = {name: (rank, float(rank)) for layer, rank in errors.ranks.items() for name in diffusers_layers(layer)}
