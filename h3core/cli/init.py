@@ -76,7 +76,7 @@ def fit_recipe(recipe: Recipe, args: argparse.Namespace) -> list[str]:
 
         notes += check_recipe(recipe, has_dataset=args.dataset is not None)
     if missing := [name for name in files_named(recipe) if not os.path.exists(name)]:
-        fix = "Create or change them, or `h3core check` will refuse the config."
+        fix = "The config cannot be trained until you create or change them."
         notes.append(f"These paths in the config do not exist yet: {', '.join(missing)}. {fix}")
     return notes
 

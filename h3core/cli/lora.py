@@ -80,6 +80,8 @@ def summary(destination: Path, errors: Errors | None) -> Iterator[str]:
     if by_layer[worst] > 1e-5:
         kept = f"It keeps {1 - errors.overall**2:.2%} of the energy."
         yield f"{kept} The worst layer is {worst}, with an error of {by_layer[worst]:.1%}."
+        if any(name.endswith("qkv_proj") for name in errors.ranks):
+            yield "In this dialect Q, K and V are one layer, and share its rank. In diffusers' each has its own."
     if others := [name for name in errors.energies if name not in errors.ranks]:
         yield f"That includes {len(others)} changed tensor(s) that the LoRA leaves out, such as {others[0]}."
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from h3core.config.flat import flatten
 from h3core.config.text import parse_yaml, read_yaml
+from h3core.data.cache.bundled import BUNDLE_RUNS
 from h3core.engine.output.folder import config_text
 from h3core.engine.output.marker import is_run_folder
 from h3core.engine.output.saved_steps import saved_steps, verdict_on
@@ -45,9 +46,9 @@ def is_run(folder: Path) -> bool:
 
 
 def runs_in(path: Path) -> list[Path]:
-    found = (
-        [path] if is_run(path) else sorted(filter(is_run, path.glob("*")), key=lambda run: in_number_order(run.name))
-    )
+    """Find the run in a folder, and those in its subfolders, as a sweep or a bundle has them."""
+    inside = (folder for pattern in ("*", f"{BUNDLE_RUNS}/*", f"{BUNDLE_RUNS}/*/*") for folder in path.glob(pattern))
+    found = list(filter(is_run, [path, *sorted(inside, key=lambda folder: in_number_order(str(folder)))]))
     if not found:
         problem = "is not the folder of a run, and has no runs in it" if path.exists() else "does not exist"
         raise ConfigError("", f"{path} {problem}. Give each run's output_dir.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from h3core.evaluation.best_step import Protections
-from h3core.evaluation.damage import Protection, damage_warnings, why_ruined
+from h3core.evaluation.damage import Protection, damage_warnings, has_health, why_ruined
 from h3core.files import write_json
 from h3core.reporting.gallery import Shown
 
@@ -19,10 +19,11 @@ EVALUATION_VERSION = 1
 def write_evaluation(path: Path, run: Path, shown: Mapping[tuple[int, float], Shown], protections: Protections) -> Path:
     def result(step: int, scale: float, own: Shown) -> dict[str, Any]:
         measured = [(name, metrics, protections.get(name, Protection())) for name, metrics in own.metrics.items()]
+        usable = not any(why_ruined(*trainer) for trainer in measured)
         return {
             "step": step,
             "scale": scale,
-            "usable": not any(why_ruined(*trainer) for trainer in measured),
+            "usable": usable if not usable or any(map(has_health, own.metrics.values())) else None,
             "metrics": {
                 name: {key: value if math.isfinite(value) else None for key, value in metrics.items()}
                 for name, metrics, _ in measured

@@ -66,14 +66,16 @@ def export(
     if destination.exists():
         raise ConfigError("--output", f"{destination} exists already. Choose a new folder.")
     checkpoint = folder / "checkpoints" / f"step-{step}"
+    played_as = None
     with atomic(destination) as partial:
         if other:
-            export_for_other(trained, saved_result(config, folder, step), other, partial)
+            switch_partition(played_as := load_config(trained), other)
+            export_for_other(played_as, saved_result(config, folder, step), partial)
         elif config.lora is None and checkpoint.is_dir():
             export_checkpoint(config, checkpoint, partial)
         else:
             copy_result(saved_result(config, folder, step), partial)
-        write_model_card(trained, folder, partial, step, config.partition if other else None)
+        write_model_card(trained, folder, partial, step, played_as)
     return destination
 
 
@@ -91,19 +93,15 @@ def copy_result(saved: Path, destination: Path) -> None:
         shutil.copytree(saved, destination)
 
 
-def export_for_other(config: RunConfig, saved: Path, partition: str, destination: Path) -> None:
-    """Write a step's LoRAs for the other partition, and switch `config` to that."""
-    prompts = [cfg.validation_prompts for cfg in config.trainers]  # the card shows their samples
-    switch_partition(config, partition)
+def export_for_other(config: RunConfig, saved: Path, destination: Path) -> None:
+    """Write a step's LoRAs for the partition of `config`, which is not the one that was trained."""
     check_loras_fit(config, [saved])
-    for cfg, own in zip(config.trainers, prompts, strict=True):
-        cfg.validation_prompts = own
     shutil.copytree(
         saved, destination, ignore=lambda _, names: set(fnmatch.filter(names, "*.safetensors")) - {EXTRA_FILE}
     )
     for name in config.exported_adapters():
         lora, about = read_lora(lora_path(saved, name))
-        about |= {"partition": partition, "trained_on": about.get("partition")}
+        about |= {"partition": config.partition, "trained_on": about.get("partition")}
         write_diffusers_lora(path := lora_path(destination, name), lora, about)
         write_comfyui_lora(path.with_name(COMFYUI_FILE), lora, about)
 

@@ -70,6 +70,10 @@ def check_overrides(
     for key, value in changes.items():
         if prompts and value and own_name(key) in ("validation_prompts", "validation_held_out"):
             raise ConfigError(key, "would be replaced by the prompts that you gave. Remove one of the two.")
+    if "output_dir" in changes and Path(run.output_dir) != folder:  # the run was given by its folder
+        raise ConfigError(
+            "output_dir", "names the run, which you gave already. To put the samples elsewhere, use --output."
+        )
     ignored = [key for key, value in changes.items() if not has_effect(run, key, value, measures)]
     if ignored and not (folder / "config.yaml").is_file():
         logger.warning("These settings are for training, and have no effect on the samples: %s.", ", ".join(ignored))

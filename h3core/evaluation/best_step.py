@@ -115,6 +115,8 @@ def pick_best_step(steps: Mapping[int, Metrics], saved: Collection[int], protect
     if conditions:
         rule = f"It is the least damaged of the steps {' and '.join(conditions)}."
         return BestStep(min(candidates, key=lambda step: (damages[step], -step)), rule)
+    if not any(has_health(own) for step in candidates for own in steps[step].values()):
+        return BestStep(candidates[-1], "No health was measured, so it is only the last step, and may be damaged.")
     rule = (
         "There is no likeness_model or held-out data, so it is the last step with no warning, or else the last usable."
     )

@@ -61,6 +61,11 @@ def damage(metrics: Mapping[str, float], protection: Protection) -> float:
     return max(amounts)
 
 
+def has_health(metrics: Iterable[str]) -> bool:
+    """Whether any of these names is one of the health report's. A trainer's own metrics say nothing of damage."""
+    return any(name.startswith(HEALTH_METRICS) for name in metrics)
+
+
 def why_ruined(trainer: str, metrics: Mapping[str, float], protection: Protection) -> str | None:
     """Say why a step with these metrics is of no use at all. A step that only has warnings may still be."""
     if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:

@@ -79,6 +79,6 @@ def record_probes(validation: Path, step: int, probes: Probes, earlier: Probes) 
     kept = {start: own for start, own in read_probes(validation).items() if start < step}
     if step and not kept:
         kept = {0: earlier}
-    if not kept or kept[max(kept)] != probes:
+    if not kept or (probes and kept[max(kept)] != probes):  # measuring nothing changes nothing
         kept[step] = probes
     write_json(validation / PROBES_FILE, {"format_version": PROBES_VERSION, "from_step": kept})

@@ -167,11 +167,13 @@ def test_a_first_run_from_comfyuis_files_gives_a_lora_that_stock_diffusers_plays
 
 
 @pytest.mark.parametrize("recipe", recipes())
-def test_what_init_writes_for_a_dataset_passes_check(recipe, clips, tmp_path):
+def test_what_init_writes_for_a_dataset_passes_check(recipe, clips, tmp_path, capsys, caplog):
     for folder in ("pairs/source", "pairs/target", "faces"):
         shutil.copytree(clips, tmp_path / folder, ignore=shutil.ignore_patterns("*.txt" * (folder != "pairs/target")))
     assert main(["init", "pairs" if recipe == "edit_lora" else str(clips), "--recipe", recipe, "--model", "mini"]) == 0
     assert main(["check", "--config", "run.yaml", "--summary"]) == 0
+    stops = [text for text in caplog.messages if "will stop" in text and "likeness_model" not in text]
+    assert not stops or "do not exist yet" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from h3core import ConfigError, DataError, bundle, export, load_config, preprocess, sample, sweep, train
 from h3core.cli import main
-from h3core.config.text import to_yaml
+from h3core.config.text import parse_yaml, to_yaml
 from h3core.data.cache.store import Cache
 from h3core.data.scan.listings import listing_entry
 from h3core.engine.base_model import open_base
@@ -111,6 +111,16 @@ def test_a_sweep_from_a_bundle_opens_at_home_too(config, home, tmp_path):
         shutil.copytree(sweep(file, {"lora.rank": [2, 4]}, weights).runs["rank-2"].output_dir, tmp_path / "back")
     assert sample(tmp_path / "back", prompts=["red"])[0].is_file()
     assert not (tmp_path / "rented").exists()
+
+
+def test_a_project_that_has_moved_since_its_checkpoint(config, home):
+    start = train(config(output_dir=home / "start")).loras["default"]
+    own = config(lora={"rank": 4, "path": start})
+    train(own, callback=lambda progress: progress.save_and_stop())
+    moved = home.rename(home.with_name("moved"))
+    bundle(parse_yaml(to_yaml(own).replace(str(home), str(moved))), moved / "job")
+    with elsewhere(moved) as (file, weights):
+        assert train(file, weights).step == 2
 
 
 def test_it_has_just_the_entries_that_the_run_reads(config, home, tmp_path, capsys):

@@ -110,8 +110,22 @@ def test_other_settings_go_on_from_the_last_regular_checkpoint_and_not_from_the_
     assert checkpoints_in(tmp_path / "run") == ["step-2", "step-3"]
     train(own, ["optimizer.learning_rate=1e-5"], callback=lambda progress: steps.append(progress.step))
     assert steps == [3, 4, 5]
-    assert "was saved when the run failed" in caplog.text
+    assert "is set aside, because optimizer.learning_rate was" in caplog.text
     assert (tmp_path / "run" / "earlier-checkpoints-1" / "step-3" / "state.json").is_file()
+
+
+def test_a_change_that_answers_a_lack_of_memory_keeps_the_rescued_steps(config):
+    own, steps = config({"train_batch_size": 2}, max_train_steps=4), []
+    with pytest.raises(RuntimeError):
+        train(own, callback=raising(torch.OutOfMemoryError(), 3))
+    train(own, ["trainers.0.train_batch_size=1"], callback=lambda progress: steps.append(progress.step))
+    assert steps == [4]
+
+
+def test_a_finished_run_names_the_changes_to_its_output_that_come_too_late(config, caplog):
+    train(config())
+    assert train(config(), ["comfyui_dtype=bf16", "checkpoints_total_limit=9"]).status == "completed"
+    assert "these changes have no effect: comfyui_dtype." in caplog.text
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGHUP"), reason="needs SIGHUP")

@@ -59,6 +59,19 @@ def test_an_export_has_its_card_and_settings_but_no_path_or_caption(make_config,
             assert [metadata[key] for key in keys] == ["minimax_h3", "4", "2.0", "0.0001"]
 
 
+def test_a_card_shows_no_training_clip_and_each_adapter_states_its_own_settings(make_config, clips):
+    prompts = ["red", {"prompt": "more", "first_frame": clips / "red.mp4"}]
+    second = {"trigger_word": "bert", "attn_config": {"adapters": ["voice"]}, "validation_prompts": []}
+    config = make_config(SMALL | {"trigger_word": "anna", "validation_prompts": prompts}, SMALL | second)
+    result = train(config | {"adapters": {"voice": {"rank": 2}}})
+    assert [widget["text"] for widget in card_in(result.output_dir)[0]["widget"]] == ["red"]
+    stated = [read_metadata(path) for path in result.loras.values()]
+    assert [(own["ss_network_dim"], *json.loads(own["ss_tag_frequency"])["dataset"]) for own in stated] == [
+        ("4", "anna"),
+        ("2", "bert"),
+    ]
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("recipe", "tag"),

@@ -59,6 +59,9 @@ def test_a_sweep_stops_resumes_and_ends_with_the_runs_side_by_side(make_config, 
     assert [video.split("/")[0] for video in row[1:]] == list(result.runs)
     assert all(video.endswith("sample-01.mp4") and (result.page.parent / video).is_file() for video in row)
 
+    shutil.copytree(alone.output_dir, result.page.parent, dirs_exist_ok=True)  # as if it had been trained first
+    assert "A comparison of 4 runs" in compare([result.page.parent], result.page).read_text()
+
     events = EventAccumulator(str(alone.output_dir / "logs" / "h3core")).Reload()
     start = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
     logged = metadata.parse_session_start_info_plugin_data(start).hparams

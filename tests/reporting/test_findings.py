@@ -102,6 +102,7 @@ def test_a_step_with_a_metric_that_is_not_finite_is_never_the_best(name):
 def test_a_trainers_own_metric_that_never_has_a_value_condemns_no_step():
     assert verdict(guidance_gap=[1, 1], own_score=[None, None]).best.step == 1
     assert verdict(guidance_gap=[None, None]).best is None
+    assert "may be damaged" in verdict(own_score=[1, 2]).best.rule
 
 
 @pytest.mark.parametrize(

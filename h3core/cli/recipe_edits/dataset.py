@@ -17,10 +17,11 @@ from h3core.geometry import FPS, LONGEST_CLIP, Geometry
 def use_dataset(recipe: Recipe, dataset: str) -> list[str]:
     first = recipe.trainers[0]
     placeholder = first.data.get("dataset_name")
-    first.validation.edit_prompts("edit", lambda _, clip: dataset if clip == placeholder else clip)
     dataset, notes = use_pairs(first, dataset) if first.data.get("guide_dir") else (dataset, [])
     first.data.set("dataset_name", dataset)
     entries = list_entries(dataset)
+    clip = next((str(entry.path) for entry in entries if entry.path), dataset)
+    first.validation.edit_prompts("edit", lambda _, own: clip if own == placeholder else own)
     if first.data.get("reference_dirs"):
         notes += use_references(first, dataset, entries)
     shares = [(first, entries)]

@@ -23,6 +23,10 @@ def read_prompt_file(path: Path) -> list[Any]:
         values = [text for _, text in prompt_lines(path)] if path.suffix.lower() == ".txt" else read_any_yaml(path)
     except DataError as error:
         raise ConfigError("--prompts", f"{error}.") from None
+    except ConfigError as error:
+        raise ConfigError(
+            "--prompts", f"{error}\nPut a prompt in quotes if it starts with [ or contains a colon."
+        ) from None
     if isinstance(values, dict) and len(values) == 1 and next(iter(values)) in LIST_KEYS:
         (values,) = values.values()
     if not values:

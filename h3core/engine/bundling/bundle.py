@@ -22,6 +22,7 @@ from h3core.engine.output.folder import config_text
 from h3core.engine.output.home import WEIGHT_KEYS, Home, read_home, write_home
 from h3core.engine.output.provenance import check_changes, check_same_base
 from h3core.engine.output.resuming import checkpoint_to_resume
+from h3core.engine.output.settings import moved_paths
 from h3core.engine.stages.blueprint import Blueprint, make_blueprint
 from h3core.engine.stages.cache_use import entries_used_by, keeping_entries
 from h3core.engine.stages.data import encode_data, scan_data
@@ -63,6 +64,8 @@ def bundle(config: ConfigSource, destination: str | os.PathLike[str], overrides:
     run, folder = load_config(config, overrides), Path(destination).absolute()
     if folder.is_file() or (folder.is_dir() and (any(folder.iterdir()) or folder.samefile("."))):
         raise ConfigError("", f"{folder} exists already. Choose a new folder for the bundle.")
+    if folder.resolve().is_relative_to(Path(run.output_dir).resolve()):
+        raise ConfigError("", f"{folder} is inside output_dir, which is copied into it. Choose another folder.")
     cache = NotingCache(run.cache_dir)
     with using_recorded_commits(run, Path(run.output_dir)):
         blueprint = make_blueprint(run, cache=cache)
@@ -86,7 +89,8 @@ def bundle(config: ConfigSource, destination: str | os.PathLike[str], overrides:
             elif checkpoint:
                 copy_run(run, checkpoint, partial / BUNDLE_FILES / "start")
                 changes["resume_from_checkpoint"] = f"./{BUNDLE_FILES}/start/checkpoints/step-{checkpoint.step}"
-            write_config(run, changes, partial, partial / place)
+            moved = moved_paths(run, checkpoint.state) if checkpoint else {}
+            write_config(run, changes, moved, partial, partial / place)
             if folder.is_dir():
                 folder.rmdir()  # it is empty, and Windows renames nothing onto a folder
     for note in (*notes, *notes_on(blueprint)):
@@ -107,7 +111,9 @@ def copy_cache(files: Sequence[Path], cache: Cache, bundle: Path) -> dict[str, i
     return sizes
 
 
-def write_config(run: RunConfig, changes: dict[str, Any], bundle: Path, run_folder: Path) -> None:
+def write_config(
+    run: RunConfig, changes: dict[str, Any], moved: dict[str, str], bundle: Path, run_folder: Path
+) -> None:
     """Write the bundle's config, and the record of its home: for its run, and for any other that is trained from it."""
     values, files = parse_yaml(config_text(run)) | changes, NamedFiles(bundle)
     files.take_all(values)
@@ -117,8 +123,9 @@ def write_config(run: RunConfig, changes: dict[str, Any], bundle: Path, run_fold
 
     earlier = read_home(Path(run.output_dir))  # of a run that has been bundled before
     originals = {**earlier.files, **{place: earlier.original_path(path) for place, path in files.originals.items()}}
+    home = Home({key: getattr(run, key) for key in (*WEIGHT_KEYS, "cache_dir")}, originals, {**earlier.moved, **moved})
     for folder in (bundle, run_folder):
-        write_home(folder, Home({key: getattr(run, key) for key in (*WEIGHT_KEYS, "cache_dir")}, originals))
+        write_home(folder, home)
 
 
 def notes_on(blueprint: Blueprint) -> list[str]:

@@ -16,15 +16,22 @@ from h3core.trainers.basic import BasicTrainer
 TRAINER_SETTINGS = ("task", "resolution", "num_frames", "train_batch_size", "guidance_loss_scale", "preservation_share")
 
 
-def describe(config: RunConfig, step: int, trainers: Sequence[BasicTrainer] = ()) -> dict[str, Any]:
-    """Build an export's metadata. With the `trainers`, it counts the clips of each trigger word."""
-    words = sorted({trainer.trigger_word for trainer in config.trainers if trainer.trigger_word})
+def describe(
+    config: RunConfig, step: int, trainers: Sequence[BasicTrainer] = (), adapter: str | None = None
+) -> dict[str, Any]:
+    """Build an export's metadata. With the `trainers`, it counts the clips of each trigger word.
+
+    The file of one `adapter` gets that one's rank, and the trigger words of the trainers that train it.
+    """
+    own = [cfg for cfg in config.trainers if adapter is None or adapter in (cfg.attn_config.adapters or ())]
+    words = sorted({cfg.trigger_word for cfg in own if cfg.trigger_word})
     kept = [trainer for trainer in config.trainers if not config.trains_helper(trainer)]
     counts = Counter[str]()
     for trainer in trainers:
-        if word := trainer.cfg.trigger_word:
+        if (word := trainer.cfg.trigger_word) and any(trainer.cfg is cfg for cfg in own):
             counts[word] += len({item.file for item in trainer.survey.train})
-    lora = next(iter(config.exported_adapters().values()), None)
+    loras = config.exported_adapters()
+    lora = loras.get(adapter or next(iter(loras), ""))
     training = {
         **({"rank": lora.rank, "alpha": lora.alpha or lora.rank} if lora else {}),
         "learning_rate": config.optimizer.learning_rate,
@@ -32,7 +39,7 @@ def describe(config: RunConfig, step: int, trainers: Sequence[BasicTrainer] = ()
         "lr_scheduler": config.optimizer.lr_scheduler,
         "gradient_accumulation_steps": config.gradient_accumulation_steps,
         "seed": config.seed,
-        "trainers": {trainer.name: settings_of(trainer) for trainer in kept},
+        "trainers": {trainer.name: settings_of(trainer) for trainer in kept if trainer in own},
     }
     about = {
         "version": __version__,

@@ -51,15 +51,15 @@ def export(
     for adapter in assembly.blueprint.adapters.adapters:
         if adapter.name in config.exported_adapters():
             scale = (adapter.config.alpha or adapter.config.rank) / adapter.config.rank
-            lora = {}
+            lora, own = {}, describe(config, step, assembly.trainers, adapter.name)
             for target in adapter.targets:
                 down, up = (read(f"{target}.lora_{side}.{adapter.name}.weight").detach().cpu() for side in "AB")
                 lora[target] = Pair(down, up, scale)
-            write_diffusers_lora(path := lora_path(folder, adapter.name), lora, about)
-            write_comfyui_lora(path.with_name(COMFYUI_FILE), lora, about)
+            write_diffusers_lora(path := lora_path(folder, adapter.name), lora, own)
+            write_comfyui_lora(path.with_name(COMFYUI_FILE), lora, own)
             if named:
                 name = comfyui_name(Path(config.output_dir), adapter.name, step)
-                write_comfyui_lora(path.with_name(name), lora, about, FILE_DTYPES[config.comfyui_dtype])
+                write_comfyui_lora(path.with_name(name), lora, own, FILE_DTYPES[config.comfyui_dtype])
     extra = exported_weights(assembly)
     extra |= {name: read(name) for name in extra.keys() & assembly.trained_weights().keys()}
     states = {key: module.get_extra_state() for key, module in assembly.stateful_modules().items()}

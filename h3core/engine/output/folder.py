@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,11 +13,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from h3core.config.flat import flatten
 from h3core.config.schema import to_plain
 from h3core.config.text import to_yaml
 from h3core.custom_modules.lora.adapters import lora_path
 from h3core.data.cache.store import Cache
-from h3core.engine.config import RunConfig
+from h3core.engine.config import RunConfig, load_config
 from h3core.engine.output.checkpoints import CONFIGURED, Checkpoint, is_unnamed, numbered, step_of
 from h3core.engine.output.home import HOME_FILE, TRANSFORMER_KEYS, read_home, write_home
 from h3core.engine.output.marker import HUB_COMMITS, RUN_MARKER, is_run_folder, read_record
@@ -32,6 +34,7 @@ from h3core.weights.pretrained import PARTITIONS
 logger = logging.getLogger(__name__)
 
 RUN_VERSION = 1
+OF_THE_OUTPUT = re.compile(r"(^|\.)(validation|health|likeness|comfyui)_")
 OUR_NAMES = (
     *("config.yaml", "metrics.jsonl", "report.html", LORA_FILE, EXTRA_FILE, COMFYUI_FILE),
     *(*PARTITIONS, "loras", "adapters", "attn_configs", "checkpoints", "validation"),
@@ -84,10 +87,23 @@ def begin(config: RunConfig, step: int, finished: bool) -> str:
     if finished and (folder / "config.yaml").exists():  # it goes on describing what was trained
         limit = "max_train_hours" if step < config.max_train_steps else "max_train_steps"
         logger.info("This run has already finished. Raise %s to continue, or choose another output_dir.", limit)
+        warn_of_unused_changes(config)
     else:
         with SideFiles().writing(folder / "config.yaml"):
             write_text(folder / "config.yaml", config_text(config))
     return str(marker["id"])
+
+
+def warn_of_unused_changes(config: RunConfig) -> None:
+    """Name the changed keys that would have changed a finished run's samples, metrics or files."""
+    try:
+        before = flatten(to_plain(load_config(Path(config.output_dir, "config.yaml"))))
+    except ConfigError:
+        return
+    now = flatten(to_plain(config))
+    if keys := [key for key in now if OF_THE_OUTPUT.search(key) and now[key] != before.get(key)]:
+        fix = "To use them on its result, see `h3core sample`, `evaluate`, and `convert --dtype`."
+        logger.warning("The run has finished, so these changes have no effect: %s. %s", ", ".join(keys), fix)
 
 
 def config_text(config: RunConfig) -> str:
@@ -171,9 +187,11 @@ def check_continues(config: RunConfig, checkpoint: Checkpoint) -> None:
     fix = "Change it back, or choose another output_dir."
     in_version_1 = {f"trainers.{index}.optimizer": "the run's" for index in range(len(config.trainers))}
     saved = in_version_1 | checkpoint.state["identity"]
+    # A base that is known by its fingerprint, in the checkpoint or in a bundle, may be at another path.
+    knows_base = "provenance" in checkpoint.state or bool(read_home(Path(config.output_dir)).settings)
     for key, value in identity(config).items():
-        if key == "output_dir" or key not in saved or (key in TRANSFORMER_KEYS and "provenance" in checkpoint.state):
-            continue  # the base is known by its fingerprint, so it may be at another path
+        if key == "output_dir" or key not in saved or (key in TRANSFORMER_KEYS and knows_base):
+            continue
         if not is_same_setting(saved[key], saved["output_dir"], value, config.output_dir):
             raise ConfigError(key, f"is {value!r}, but {checkpoint.folder} was trained with {saved[key]!r}. {fix}")
     if checkpoint.step > config.max_train_steps:

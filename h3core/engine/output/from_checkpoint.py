@@ -45,7 +45,7 @@ def export_checkpoint(config: RunConfig, folder: Path, destination: Path) -> Non
         dtype: torch.dtype = getattr(torch, ran_in) if ran_in else source.meta_tensors[base_name(name)].dtype
         return dtype
 
-    logger.info("Exporting %s to %s.", folder, destination)
+    logger.info("Exporting %s.", folder)
     with atomic(destination) as partial:
         dtypes = {name: dtype_of(name) for name in names if base_name(name) in source.meta_tensors}
         shape = empty_transformer(dimensions, torch.float32)

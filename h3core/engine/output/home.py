@@ -20,13 +20,15 @@ WEIGHT_KEYS = (*TRANSFORMER_KEYS, *ENCODER_KEYS)
 class Home(NamedTuple):
     settings: Mapping[str, Any]  # the weights' keys and `cache_dir`, as they were
     files: Mapping[str, str]  # the original path of each file that the bundle has a copy of, by its place there
+    moved: Mapping[str, str]  # the paths that had changed at home since the checkpoint, by their earlier forms
 
     def original_path(self, value: Any) -> Any:
-        """Replace the path of a bundle's copy with that of its original. Other values stay as they are."""
+        """Replace the path of a bundle's copy, or one that has moved, with the path at home. Other values stay."""
         if not isinstance(value, str):
             return value
         path = value.replace("\\", "/")
-        return next((original for place, original in self.files.items() if path.endswith(f"/{place}")), value)
+        originals = (original for place, original in self.files.items() if path.endswith(f"/{place}"))
+        return next(originals, self.moved.get(value, value))
 
     def restore(self, values: dict[str, Any]) -> dict[str, Any]:
         """Point a run's config to the files at home, if those are here or its own are not."""
@@ -46,9 +48,9 @@ def read_home(folder: Path) -> Home:
     """Read the record of the run in `folder`. It is empty for a run that was never bundled."""
     try:
         record = read_json(folder / HOME_FILE)
-        return Home(dict(record["settings"]), dict(record["files"]))
+        return Home(dict(record["settings"]), dict(record["files"]), dict(record["moved"]))
     except (OSError, TypeError, KeyError, ValueError):
-        return Home({}, {})
+        return Home({}, {}, {})
 
 
 def write_home(folder: Path, home: Home) -> None:

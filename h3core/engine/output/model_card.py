@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,13 @@ import huggingface_hub
 import yaml
 from safetensors import safe_open
 
-from h3core.data.scan.captions import trigger_pattern
 from h3core.engine.config import RunConfig
 from h3core.engine.output.about import describe
+from h3core.engine.output.card_samples import CARD_SAMPLES, copy_samples, has_any, prompts_of, shareable_samples
 from h3core.engine.output.marker import RUN_MARKER, read_record
 from h3core.engine.output.saved_steps import verdict_on
 from h3core.errors import CheckpointError
-from h3core.files import copy_file, make_output_folder, write_text
-from h3core.reporting.samples import SavedSample, read_samples
+from h3core.files import write_text
 from h3core.weights.hub import advice, looks_like_hub_id
 from h3core.weights.lora_file import COMFYUI_FILE, EXTRA_FILE, LORA_FILE
 from h3core.weights.pretrained import MINI, RELEASED
@@ -42,17 +41,15 @@ and mark what to generate with the node `SetLatentNoiseMask`. diffusers' pipelin
 `h3core sample` with `--extend`, `--inpaint`, `--audio` or `--video`.
 """
 RESULT_FILES = (LORA_FILE, COMFYUI_FILE, EXTRA_FILE, "adapters/*", "attn_configs/*", "transformer*/*")
-CARD_SAMPLES = "card-samples"  # a folder beside the card
 UPLOADS = ("README.md", f"{CARD_SAMPLES}/*.mp4", *RESULT_FILES)
-MOST_SAMPLES = 4
 
 
 def write_model_card(
-    config: RunConfig, run_folder: Path, folder: Path, step: int, trained_on: str | None = None
+    config: RunConfig, run_folder: Path, folder: Path, step: int, played_as: RunConfig | None = None
 ) -> None:
     """Write the card of `step`, whose files are in `folder`. The run's own card shows the samples of its best step.
 
-    `trained_on` is the partition that was trained, where the files are for the other one.
+    `played_as` is the config for the other partition, if the files are for that.
     """
     path, about = folder / "README.md", describe(config, step)
     if path.exists() and MARK.encode() not in path.read_bytes():
@@ -62,7 +59,7 @@ def write_model_card(
     shown = best.step if best and folder == run_folder else step
     samples = copy_samples(shareable_samples(config, run_folder, shown), folder)
     has_guides = read_record(run_folder / RUN_MARKER).get("guides") or any(map(names_guides, config.trainers))
-    header = header_of(config, base, task_tag(config, has_guides), words, samples)
+    header = header_of(config, base, task_tag(played_as or config, has_guides), words, samples)
     # Users' texts stand in indented blocks, so that they stay text whatever they contain.
     parts = [f"---\n{yaml.safe_dump(header, allow_unicode=True)}---\n{MARK}\n"]
     parts.append(f"# A {'LoRA for' if config.lora else 'fine-tune of'} MiniMax H3\n")
@@ -75,11 +72,13 @@ def write_model_card(
         parts += samples_section(samples, shown, step, is_best=best is not None and best.step == shown)
     facts = [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in about.items()]
     parts.append(f"## Training\n\nTrained with h3core:\n\n{indented(facts)}")
-    parts.append(f"## Loading\n\n{indented(loading_code(config, base))}")
+    parts.append(f"## Loading\n\n{indented(loading_code(played_as or config, base))}")
     if config.lora:
         parts.append(f"In ComfyUI, put `{COMFYUI_FILE}` in `models/loras` and load it at strength 1.\n")
-    if trained_on:
-        parts.append(f"It was trained and sampled on H3's `{trained_on}`. These files are for `{config.partition}`.\n")
+    if played_as:
+        parts.append(
+            f"It was trained and sampled on `{config.partition}`. These files are for `{played_as.partition}`.\n"
+        )
     if has_guides:
         parts.append(GUIDES)
     if any(trainer.gives_rows for trainer in config.trainers):
@@ -122,11 +121,6 @@ def task_tag(config: RunConfig, has_guides: bool) -> str:
     return "text-to-video" if all(trainer.task == "t2va" for trainer in config.trainers) else "image-to-video"
 
 
-def prompts_of(config: RunConfig) -> list[str]:
-    prompts = (prompt for trainer in config.trainers for prompt in trainer.validation_prompts)
-    return [prompt if isinstance(prompt, str) else prompt.prompt for prompt in prompts]
-
-
 def example_prompt(config: RunConfig, words: list[str]) -> str:
     """Choose a validation prompt, with a trigger word if one has it. Captions are never shared."""
     if own := next((prompt for prompt in prompts_of(config) if prompt.strip() and has_any(prompt, words)), None):
@@ -134,35 +128,6 @@ def example_prompt(config: RunConfig, words: list[str]) -> str:
     subject = " and ".join(words) or "a person"
     fields = f"[Shot 1] A medium shot of {subject}.", "overall_soundscape: A quiet room.", "non_diegetic_music: N/A"
     return "integrated_multimodal_description: " + "\n\n".join(fields)
-
-
-def has_any(prompt: str, words: list[str]) -> bool:
-    return not words or any(trigger_pattern(word).search(prompt) for word in words)
-
-
-def shareable_samples(config: RunConfig, run_folder: Path, step: int) -> list[SavedSample]:
-    """Choose a step's results for the validation prompts. Others show the user's own clips or captions."""
-    words = [trainer.trigger_word for trainer in config.trainers if trainer.trigger_word]
-    folders = (run_folder / "validation" / trainer.name / f"step-{step}" for trainer in config.trainers)
-    samples = [sample for folder in folders for sample in read_samples(folder) if sample.video.is_file()]
-    results = [s for s in samples if s.record.get("role") == "result" and not s.record.get("from_dataset")]
-    results = [sample for sample in results if sample.record.get("prompt") in prompts_of(config)]
-    # Those with the trigger word come first, and each prompt before any second seed.
-    seeds = list(dict.fromkeys(sample.record.get("seed") for sample in results))
-    results.sort(key=lambda s: (not has_any(s.record["prompt"], words), seeds.index(s.record.get("seed"))))
-    return results[:MOST_SAMPLES]
-
-
-def copy_samples(samples: Sequence[SavedSample], folder: Path) -> dict[str, str]:
-    """Put the samples beside the card, in place of earlier ones. Return each one's prompt by its path."""
-    for earlier in (folder / CARD_SAMPLES).glob("sample-*.mp4"):
-        earlier.unlink()
-    prompts = {}
-    for index, sample in enumerate(samples):
-        make_output_folder(folder / CARD_SAMPLES)
-        copy_file(sample.video, folder / (name := f"{CARD_SAMPLES}/sample-{index:02d}.mp4"))
-        prompts[name] = sample.record["prompt"]
-    return prompts
 
 
 def samples_section(samples: Mapping[str, str], shown: int, step: int, is_best: bool) -> list[str]:

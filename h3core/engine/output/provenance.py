@@ -122,10 +122,10 @@ def written_settings(checkpoint: Checkpoint) -> dict[str, Any] | None:
         return None
 
 
-def changes_asked_for(checkpoint: Checkpoint, config: RunConfig, now: Mapping[str, Any]) -> list[str]:
-    """List the changes that make it another training. Its length and the machine do not count."""
+def changes_asked_for(checkpoint: Checkpoint, config: RunConfig, now: Mapping[str, Any]) -> dict[str, str]:
+    """Describe the changes that make it another training. Its length and the machine do not count."""
     changes = changes_since(checkpoint, config, now)
-    return [text for key, text in changes.items() if key not in (*LENGTH_KEYS, PROCESSES, DTYPE)]
+    return {key: text for key, text in changes.items() if key not in (*LENGTH_KEYS, PROCESSES, DTYPE)}
 
 
 def check_changes(blueprint: Blueprint, checkpoint: Checkpoint) -> None:
@@ -140,7 +140,7 @@ def check_changes(blueprint: Blueprint, checkpoint: Checkpoint) -> None:
         limit = LENGTH_KEYS[checkpoint.step < config.max_train_steps]
         problem = f"the run in {checkpoint.folder.parent.parent} has finished, so these changes would not be trained:"
         fix = f"Choose another output_dir to train with them from the start, or raise {limit} to go on with them."
-        raise ConfigError("output_dir", "\n  ".join([problem, *asked]) + f"\n{fix}")
+        raise ConfigError("output_dir", "\n  ".join([problem, *asked.values()]) + f"\n{fix}")
 
 
 def changed_items(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[str]]:

@@ -50,22 +50,25 @@ def checkpoint_to_resume(config: RunConfig, processes: Processes) -> Checkpoint 
 
 
 def is_given_up(checkpoint: Checkpoint, config: RunConfig) -> bool:
-    """Whether this checkpoint was written at a failure, and the settings have changed since.
+    """Whether a checkpoint that was saved at a failure is passed over, as if the failure had left none.
 
-    Such a change often answers the failure, as a lower learning rate does. The weights that failed must not be kept.
+    It is if the config cannot continue it, or if a change may be meant to undo what its last steps did: any change of
+    an optimizer, and any at all after steps that were not finite.
     """
     is_result = read_record(Path(config.output_dir, RUN_MARKER)).get("result") == checkpoint.step
     if not checkpoint.state.get("rescue") or is_result:
         return False
     changes = changes_asked_for(checkpoint, config, {"settings": training_settings(config)})
-    if checkpoint.step > config.max_train_steps:
-        changes.append(f"max_train_steps is {config.max_train_steps}")
-    if changes:
-        logger.warning(
-            "%s was saved when the run failed, and is not used with other settings: %s.",
-            *(checkpoint.folder, "; ".join(changes)),
-        )
-    return bool(changes)
+    reasons = [text for key, text in changes.items() if checkpoint.state["dropped"] or "optimizer" in key.split(".")]
+    fix = " To use it all the same, give it as resume_from_checkpoint with a new output_dir."
+    try:
+        folder.check_continues(config, checkpoint)
+    except ConfigError as error:
+        reasons, fix = [f"{error.key} has changed"], ""
+    if reasons:
+        message = "%s was saved when the run ended early. It is set aside, because %s.%s"
+        logger.warning(message, checkpoint.folder, "; ".join(reasons), fix)
+    return bool(reasons)
 
 
 def check_can_resume(blueprint: Blueprint, checkpoint: Checkpoint) -> None:

@@ -88,6 +88,17 @@ def is_same_place(saved: Any, saved_in: str, value: Any, output_dir: str) -> boo
     return bool(saved == value or seen_from(saved_in, saved) == seen_from(output_dir, value))
 
 
+def moved_paths(config: RunConfig, state: Mapping[str, Any]) -> dict[str, str]:
+    """Find the paths in a checkpoint's `state` that have moved along with the run, and where each is now."""
+    identity, recorded = state["identity"], state.get("provenance", {}).get("settings", {})
+    saved, used = set[Any](), set[Any]()
+    map_values([identity, recorded], lambda value, _: saved.add(value))
+    map_values(to_plain(config), lambda value, _: used.add(value))
+    now = {seen_from(config.output_dir, value): value for value in used}
+    places = {old: seen_from(identity["output_dir"], old) for old in saved - used}
+    return {old: now[place] for old, place in places.items() if isinstance(place, Path) and place in now}
+
+
 def seen_from(folder: str, value: Any) -> Any:
     """Make a path relative to `folder`. Other values stay as they are."""
     if isinstance(value, str) and os.path.isabs(value) and Path(value).drive == Path(folder).drive:
