@@ -34,5 +34,6 @@ def check_adapters_move(training: Training) -> None:
             for step in (training.step - 1, training.step, training.config.max_train_steps)
         )
         if before < now == max(2, min(FIRST_STEPS, end)) and not has_learned(training.transformer, name):
+            training.finished_step = None  # nothing is worth saving, and a resumed run would be past this check
             fix = "Check its learning rate, and that the loss depends on the transformer."
             raise TrainingError(f"The adapter '{name}' is still all zero after {now} steps of training. {fix}")

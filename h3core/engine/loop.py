@@ -51,8 +51,7 @@ def run_loop(training: Training, callback: Callback | None) -> None:
             training.step, report = step, Progress(step, metrics)
             if metrics:
                 training.log(metrics)
-                check_adapters_move(training)  # a run that this stops has nothing worth saving
-                training.note_finished_step()
+                check_adapters_move(training)
                 bar.set_postfix(loss=f"{metrics['loss']:.4f}", refresh=False)
                 with failing_together():
                     if callback:
@@ -99,6 +98,7 @@ def train_step(training: Training, step: int) -> dict[str, float]:
         optimization.step(step, position)
         training.dropped = 0
     optimization.drop_gradients()
+    training.note_finished_step(step)
     if not fault:
         for trainer in active:
             with training.transformer.activate(trainer.active_in["training"]):

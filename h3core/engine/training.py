@@ -148,10 +148,10 @@ class Training:
                 output.note(self.config, first_save=None, unsaved_loras=None)
             checkpoints.prune(self.folder / "checkpoints", self.step, self.config.checkpoints_total_limit)
 
-    def note_finished_step(self) -> None:
-        """Remember how the run stands after this step, which `rescue` goes back to."""
+    def note_finished_step(self, step: int) -> None:
+        """Remember how the run stands after `step`, which `rescue` goes back to."""
         places = [(runner.steps_taken, runner.samples_seen) for runner in self.assembly.blueprint.runners]
-        self.finished_step = FinishedStep(self.step, self.dropped, self.pace.position, self.pace.last_step, places)
+        self.finished_step = FinishedStep(step, self.dropped, self.pace.position, self.pace.last_step, places)
 
     def rescue(self, failure: BaseException) -> None:
         """Save the last finished step, unless the weights are no longer that step's or a process cannot take part."""

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from h3core.evaluation.damage import CLASS_DATASET, Protection, damage, why_ruined
+from h3core.evaluation.damage import CLASS_DATASET, Protection, damage, has_health, why_ruined
 from h3core.evaluation.history import CHANGES, History, Metrics
 
 LIKENESS_SLACK = 0.1  # of the largest gain over the base

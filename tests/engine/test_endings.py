@@ -82,6 +82,13 @@ def test_a_step_that_fails_in_its_second_trainer_is_done_again_whole(config, tmp
     assert_same_lora(train(both), train(both | {"output_dir": tmp_path / "calm"}))
 
 
+def test_a_hook_that_fails_after_the_update_loses_no_step(config, tmp_path, monkeypatch):
+    monkeypatch.setattr(AudioVideoTrainer, "after_optimizer_step", lambda _, step: 1 / (step - 2))
+    with pytest.raises(ZeroDivisionError):
+        train(config(max_train_steps=3))
+    assert checkpoints_in(tmp_path / "run") == ["step-2"]
+
+
 def test_weights_that_are_half_updated_are_not_saved(config, tmp_path, monkeypatch):
     def torn(self, step, position):
         update(self, step, position)

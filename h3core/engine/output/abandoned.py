@@ -22,6 +22,7 @@ def set_aside_results(folder: Path, step: int) -> None:
 
 
 def set_aside_samples(folder: Path, validated: int) -> None:
+    """Move the samples of the steps after `validated`."""
     sampled = sampled_steps(folder / "validation").values()
     move(folder / "validation", [path for steps in sampled for step, path in steps.items() if step > validated])
 

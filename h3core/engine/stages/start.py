@@ -103,7 +103,7 @@ def start_reporting(training: Training, finished: bool) -> None:
     first_new_step = training.step + 1 if training.step else 0
     abandoned.set_aside_results(training.folder, training.step)
     with training.side_files.writing(gallery.folder):
-        abandoned.set_aside_samples(training.folder, training.validated)
+        abandoned.set_aside_samples(training.folder, max(training.validated, training.step - 1))
     run = {"id": folder.begin(config, training.step, finished), "config": to_plain(config), **config.wandb.given()}
     if not finished:  # a manifest may bring guides that the config does not name
         folder.note(config, guides=any(item.guides for trainer in training.trainers for item in trainer.survey.train))
