@@ -32,6 +32,7 @@ from h3core.engine.planning.jobs import plan_from_samples
 from h3core.engine.planning.plan import Plan
 from h3core.engine.stages.data import EncodedData
 from h3core.engine.stages.loading import load_model
+from h3core.engine.training import Training
 from h3core.files import derive_seed, write_json
 from h3core.geometry import Geometry
 
@@ -85,6 +86,7 @@ def training(report: Report, folder: Path, size: Size, budget_gib: float, overri
     with (
         mock.patch.object(run, "load_model", partial(load_model, source=source)),
         mock.patch.object(preflight, "plan_from_samples", note_plan),
+        mock.patch.object(Training, "rescue"),  # a run that ends early would save its weights
         suppress(Measured),
     ):
         train(write_run(folder, size, source, budget_gib), overrides, callback=note_step)
