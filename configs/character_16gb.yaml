@@ -28,6 +28,7 @@ trainers:
       trigger_word: m4ren
       resolution: [384, 672]
       num_frames: 73  # 3 s. A caption must contain only the words that are spoken in that time
+      pad_sound: true  # short sound files get silence at their end, instead of losing their last words
       holdout_fraction: 0.1  # so that the health report can show overfitting
     preservation:
       share: 0.375  # keeps the base model's results for other prompts; tested only on the miniature

@@ -14,6 +14,7 @@ from h3core.custom_modules.lora.adapters import FrozenAdapterConfig, LoraConfig
 from h3core.custom_modules.parallel.processes import ParallelConfig
 from h3core.data.config import SizeChoice
 from h3core.data.scan.prompts import GuideFile, ValidationPrompt
+from h3core.data.triggers import Subject
 from h3core.engine.config import TRAINERS, config_class
 from h3core.engine.config_sources import sections_of
 from h3core.engine.planning.config import MemoryConfig
@@ -46,6 +47,7 @@ BEFORE_TRAINERS = {
 }
 AFTER_TRAINERS = {
     "Each of `mixed_sizes` and `late.sizes`": SizeChoice,
+    "Each of `subjects`": Subject,
     "A mapping in `validation.prompts`": ValidationPrompt,
     "Each of a prompt's `guides`": GuideFile,
     "`noise` and `still_noise`": NoiseConfig,

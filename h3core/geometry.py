@@ -49,6 +49,10 @@ class Geometry:
         chunks = (num_frames - self.latents_per_chunk) // self.frames_per_chunk
         return max(0, chunks * self.frames_per_chunk + self.latents_per_chunk)
 
+    def padded_length(self, seconds: float) -> int:
+        """The shortest 17n + 5 that lasts `seconds`, give or take the rounding of a time in a manifest."""
+        return self.longest_fit(math.ceil(seconds * FPS - 0.05) + self.frames_per_chunk - 1)
+
     def latent_frames(self, num_frames: int) -> int:
         if num_frames == 1:
             return 1

@@ -9,7 +9,7 @@ from typing import Any
 
 from h3core.config.schema import REQUIRED, setting, under
 from h3core.custom_modules import AttnConfig
-from h3core.data.scan.prompts import ValidationPrompt, read_prompts
+from h3core.data.scan.prompts import ValidationPrompt, prompt_texts, read_prompts
 from h3core.errors import ConfigError
 from h3core.geometry import Geometry, optional_resolution
 from h3core.schedule import StepKind, problem_with_levels
@@ -97,7 +97,7 @@ class TrainerConfig(BuiltInKeys):
                 with under(f"objectives.{index}"):
                     component.check(self)
         with under("health_prompts"):
-            check_other_prompts(self.health_prompts, self.trigger_word)
+            check_other_prompts(self.health_prompts, self.trigger_words())
             if self.health_prompts and (self.health_samples == 0 or self.task == "ref2va"):
                 raise ConfigError("", "has no effect with health_samples: 0, or in the task ref2va. Remove it.")
         if self.name is not None:
@@ -120,6 +120,10 @@ class TrainerConfig(BuiltInKeys):
                     "`references` need task: ref2va, and in that task every prompt needs them.",
                 )
         self._check_schedule()
+
+    def validation_texts(self) -> list[str]:
+        """List the texts that validation samples. A prompt with `[trigger]` gives one for each subject."""
+        return prompt_texts(self.validation_prompts, self.trigger_words())
 
     def _check_schedule(self) -> None:
         if self.validation_levels is not None:

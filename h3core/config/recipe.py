@@ -19,6 +19,7 @@ def recipe_files() -> dict[str, Path]:
 
 def on_one_line(value: Any) -> str:
     """Write a value as YAML that fits after a key, or after an override's `=`."""
+    value = str(value) if isinstance(value, str) else value  # PyYAML refuses subclasses
     return str(yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=math.inf)).strip()[1:-1]
 
 

@@ -40,6 +40,10 @@ class Unset(float):
     """Marks a default, so that it differs from the same number given by a user, until `load_config` resolves it."""
 
 
+class UnsetText(str):
+    """Marks a default text, so that it differs from the same text given by a user. YAML stores it as null."""
+
+
 def setting(
     default: Any,
     doc: str,

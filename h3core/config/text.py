@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from h3core.config.interpolation import MAX_DEPTH
-from h3core.config.schema import to_plain
+from h3core.config.schema import UnsetText, to_plain
 from h3core.errors import ConfigError, DataError
 from h3core.files import read_text
 
@@ -109,6 +109,7 @@ Loader.yaml_constructors = {
     },
 }
 Dumper.add_representer(str, Dumper.represent_text)
+Dumper.add_representer(UnsetText, lambda dumper, _: dumper.represent_none(None))
 
 
 def parse_yaml(text: str) -> Any:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
-from h3core.config.schema import REQUIRED, setting, under
+from h3core.config.schema import REQUIRED, UnsetText, convert, setting, under
+from h3core.data.triggers import Subject, check_words, looks_like_list, read_subjects
 from h3core.errors import ConfigError, suggest
 from h3core.geometry import MAX_FRAMES, MAX_SIDE, ComfyUIGeometry, Geometry, optional_resolution, parse_resolution
 
@@ -17,6 +18,12 @@ TASK_KEYS = dict.fromkeys(("keyframes", "first_frame_dir", "last_frame_dir"), "f
 TASK_KEYS |= dict.fromkeys(("reference_dirs", "reference_column", "reference_sizes"), "ref2va")
 TASK_KEYS |= dict.fromkeys(("reference_image_short_edge", "reference_video_short_edge"), "ref2va")
 MOST_SIZES = 8
+MOST_TRACKS = 99
+USUAL_SPLIT = UnsetText("train")
+
+
+def read_split(value: Any) -> str:
+    return USUAL_SPLIT if value is None else str(value) if type(value) is int else convert(str, value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +62,12 @@ def with_the_rest(choices: Sequence[SizeChoice]) -> list[SizeChoice]:
 class DataConfig:
     dataset_name: str = setting(REQUIRED, "The data: a folder of clips or of Parquet latents, a manifest, or a hub id.")
     dataset_config_name: str | None = setting(None, "The configuration of a dataset that `datasets` loads.")
-    dataset_split: str = setting("train", "The split of a dataset that `datasets` loads.")
+    dataset_split: str = setting(
+        USUAL_SPLIT,
+        "The split to train on: one that `datasets` loads, or a subfolder such as `train/`. If you leave it unset, a "
+        "folder without a manifest is read whole.",
+        parse=read_split,
+    )
     video_column: str | None = setting(None, "The column of clips or stills, if its name is not a usual one.")
     caption_column: str | None = setting(None, "The column of captions, if its name is not a usual one.")
     audio_column: str | None = setting(None, "The column of separate sound files, if its name is not a usual one.")
@@ -141,9 +153,22 @@ class DataConfig:
     frame_stride: int = setting(
         1, "Take every n-th frame. Above 1, the sound no longer matches and is dropped.", least=1, most=MAX_FRAMES
     )
+    audio_track: int | None = setting(
+        None,
+        "The sound track to use in files that have several, counted from 1. Default: the one that a player chooses.",
+        least=1,
+        most=MOST_TRACKS,
+    )
+    pad_sound: bool = setting(
+        False, "Lengthen sound alone with silence to the next length that H3 trains, instead of cutting off its end."
+    )
 
     trigger_word: str | None = setting(
-        None, "The word that replaces `[trigger]` in captions. It is put at the start of a caption that lacks it."
+        None,
+        "The word that replaces `[trigger]` in captions and prompts. It is put first in a caption that lacks it.",
+    )
+    subjects: list[Subject] = setting(
+        list, "Several subjects, in place of `trigger_word`: each a word, or a mapping.", parse=read_subjects
     )
     default_caption: str | None = setting(None, "The caption of files that have none.")
     caption_per_line: bool = setting(False, "Read each line of a .txt file as a separate caption.")
@@ -173,6 +198,7 @@ class DataConfig:
             raise ConfigError("dataset_name", "is empty. Give a folder, a manifest or a hub id.")
         if self.holdout_dataset_name and self.holdout_fraction:
             raise ConfigError("holdout_fraction", "cannot be combined with holdout_dataset_name. Remove one.")
+        self._check_subjects()
         with under("mixed_sizes"):
             check_shares(self.mixed_sizes)
         if self.max_windows and self.long_clips != "windows":
@@ -187,6 +213,23 @@ class DataConfig:
                 raise ConfigError(f"keyframes.{name}", f"must be at least 0, got {share}.")
         if self.keyframes and not 0 < sum(self.keyframes.values()) <= 1 + 1e-9:
             raise ConfigError("keyframes", "the shares must add up to more than 0 and at most 1.")
+
+    def _check_subjects(self) -> None:
+        if self.trigger_word and looks_like_list(self.trigger_word):
+            raise ConfigError("trigger_word", f"takes one word. For several, write `subjects: {self.trigger_word}`.")
+        if self.trigger_word and self.subjects:
+            raise ConfigError("subjects", "cannot be combined with trigger_word. Set that to null, or remove it.")
+        with under("subjects"):
+            if not all(isinstance(subject, Subject) for subject in self.subjects):
+                self.subjects = read_subjects(self.subjects)
+            check_words([subject.word for subject in self.subjects])
+
+    def all_subjects(self) -> list[Subject]:
+        """List the subjects, whether `trigger_word` or `subjects` names them."""
+        return [Subject(word=self.trigger_word)] if self.trigger_word else self.subjects
+
+    def trigger_words(self) -> list[str]:
+        return [subject.word for subject in self.all_subjects()]
 
     def companion_dirs(self) -> list[str]:
         singles = self.first_frame_dir, self.last_frame_dir, self.mask_dir, self.inpaint_mask_dir, self.guide_dir

@@ -93,6 +93,9 @@ class Item:
     transform: str | None = None  # `package.module:function`, which changes the frames before they are encoded
     origin: float | None = None  # for a video's own sound without its picture: the timestamp of the first frame
     form: Form | None = None  # None for an item that is trained in one form only
+    audio_track: int | None = None  # counted from 1; None for the one that a player chooses
+    track_note: str | None = None  # what the user should know of the file's sound tracks
+    sound_seconds: float | None = None  # for padded sound: silence follows after this many
 
     @property
     def has_audio(self) -> bool:
@@ -186,11 +189,13 @@ def sound_of(item: Item, geometry: Geometry) -> Sound | None:
     """Read an item's sound from its sound file, or else from the clip's own track."""
     samples, rate = geometry.audio_samples(item.cut.num_frames), geometry.sample_rate
     origin = item.picture.origin if item.picture else item.origin
-    if item.audio_path or origin is None:
-        return inspect_sound(Path(item.audio_path or item.path), item.cut.start, samples, rate, separate=True)
-    if Path(item.path).is_dir():
+    path, separate = Path(item.audio_path or item.path), bool(item.audio_path) or origin is None
+    if path.is_dir():
         return None
-    return inspect_sound(Path(item.path), origin + item.cut.start, samples, rate)
+    start = item.cut.start + (0.0 if separate or origin is None else origin)
+    read = min(samples, round(item.sound_seconds * rate)) if item.sound_seconds else samples
+    sound = inspect_sound(path, start, read, rate, separate=separate, track=item.audio_track)
+    return sound and sound._replace(samples=np.pad(sound.samples, ((0, 0), (0, samples - read))))
 
 
 def decode(item: Item, geometry: Geometry) -> Clip:

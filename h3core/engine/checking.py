@@ -83,7 +83,9 @@ def check_config(blueprint: Blueprint) -> None:
         try:
             with under(f"trainers.{trainer.index}"):
                 shape, sound = trainer.validation_shape(), trainer.cfg.guide_sound
-                inspect_prompts(trainer.cfg.validation_prompts, shape, geometry, cache, sound)
+                inspect_prompts(
+                    trainer.cfg.validation_prompts, shape, geometry, cache, sound, trainer.cfg.trigger_words()
+                )
                 if trainer.cfg.likeness_model:
                     side_models.look_up(trainer.cfg.likeness_model, "likeness_model")
         except ConfigError as error:

@@ -93,7 +93,7 @@ def waiting_bytes(blueprint: Blueprint) -> int:
     """The decoded frames of the largest validation, which wait on the disk until it is finished."""
 
     def frames_of(cfg: TrainerConfig) -> int:
-        clips = len(cfg.validation_prompts) * len(cfg.validation_seeds) * len(cfg.validation_guidance_scales)
+        clips = len(cfg.validation_texts()) * len(cfg.validation_seeds) * len(cfg.validation_guidance_scales)
         height, width = cfg.validation_resolution or cfg.resolution
         return clips * (cfg.validation_num_frames or cfg.num_frames) * height * width * 3
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from h3core.data.dataset import Sample
-from h3core.data.scan.captions import trigger_pattern
+from h3core.data.triggers import words_in
 from h3core.files import derive_seed, digest
 from h3core.trainers.basic import BasicTrainer
 from h3core.trainers.components import VARIED_PROMPTS, spread
@@ -25,14 +25,14 @@ def leak_prompts(trainer: BasicTrainer, trainers: Sequence[BasicTrainer]) -> lis
         return []
     if cfg.health_prompts:
         return list(cfg.health_prompts)
-    triggers = [trigger_pattern(other.cfg.trigger_word) for other in trainers if other.cfg.trigger_word]
-    validated = [request.text for request in trainer.requests if request.text.strip() and cfg.trigger_word]
+    words = [word for other in trainers for word in other.cfg.trigger_words()]
+    validated = [request.text for request in trainer.requests if request.text.strip() and cfg.trigger_words()]
     swapping = [needs for other in trainers if (needs := other.total_step_needs()).swapped_share]
     preserved = [text for needs in swapping for text, _ in needs.all_prompts() if text.strip()]
     preserved += [item.captions[0] for other in trainers if other.is_regularisation for item in other.survey.train]
     prompts: list[str] = []
     for source in (validated, preserved or VARIED_PROMPTS):
-        others = [text for text in source if text not in prompts and not any(t.search(text) for t in triggers)]
+        others = [text for text in source if text not in prompts and not words_in(text, words)]
         prompts += spread(list(dict.fromkeys(others)), LEAK_PROMPTS - len(prompts))
     return prompts
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
+from h3core.data.triggers import words_shown
 from h3core.errors import ConfigError
 from h3core.weights import side_models
 
@@ -52,3 +54,40 @@ class Likeness:
 
     def __call__(self, clips: Iterable[np.ndarray]) -> float:
         return float(self.mean_embedding(clips) @ self.centre)
+
+
+def places_showing(word: str | None, texts: Sequence[str], words: Sequence[str]) -> list[int]:
+    """Find the texts that show one subject: those with it alone, or else those that have others too."""
+    shown = [words_shown(text, words) for text in texts]
+    alone = [place for place, own in enumerate(shown) if own == [word]]
+    return alone or [place for place, own in enumerate(shown) if word in own]
+
+
+def metric_names(words: Sequence[str]) -> dict[str, str]:
+    """Name each subject's score. Trackers read some punctuation as structure, so the names have none."""
+    names: dict[str, str] = {}
+    for number, word in enumerate(words, 1):
+        name = "likeness_" + "".join("_" if unicodedata.category(c)[0] in "PSZC" else c for c in word.strip())
+        names[word] = f"{name}_{number}" if name in names.values() else name
+    return names
+
+
+def likeness_metrics(
+    scorers: Mapping[str | None, Likeness],
+    prompts: Sequence[str],
+    frames: Callable[[int], np.ndarray],
+    words: Sequence[str],
+) -> dict[str, float]:
+    """Score each subject on the samples of its prompts. `frames` gives the sample of the prompt at a place.
+
+    `likeness` is the mean over the subjects. With one subject or none, the first prompt serves if no prompt names it.
+    """
+    scores = {}
+    for word, scorer in scorers.items():
+        places = places_showing(word, prompts, words)
+        if not places and len(words) < 2:
+            places = [place for place, prompt in enumerate(prompts) if prompt == prompts[0]]
+        if places:
+            scores[word] = scorer(map(frames, places))
+    each = {name: scores[word] for word, name in metric_names(words).items() if word in scores and len(words) > 1}
+    return {"likeness": sum(scores.values()) / len(scores)} | each if scores else {}

@@ -46,13 +46,17 @@ class Sound(NamedTuple):
     steadied: bool  # whether pieces were joined against their wobbling timestamps
 
 
-def read_sound(path: Path, start: float, num_samples: int, rate: int, *, separate: bool = False) -> np.ndarray | None:
+def read_sound(
+    path: Path, start: float, num_samples: int, rate: int, *, separate: bool = False, track: int | None = None
+) -> np.ndarray | None:
     """Read sound like `inspect_sound`, and return only the samples."""
-    sound = inspect_sound(path, start, num_samples, rate, separate=separate)
+    sound = inspect_sound(path, start, num_samples, rate, separate=separate, track=track)
     return None if sound is None else sound.samples
 
 
-def inspect_sound(path: Path, start: float, num_samples: int, rate: int, *, separate: bool = False) -> Sound | None:
+def inspect_sound(
+    path: Path, start: float, num_samples: int, rate: int, *, separate: bool = False, track: int | None = None
+) -> Sound | None:
     """Read `num_samples` from the timestamp `start`. Return None if the file has no sound track.
 
     A `separate` audio file has no clock in common with the picture, so `start` counts from its first sample.
@@ -60,7 +64,7 @@ def inspect_sound(path: Path, start: float, num_samples: int, rate: int, *, sepa
     what = f"its sound file {path.name}" if separate else "its sound"
     for pre_roll in (PRE_ROLL, 20.0, math.inf):  # some containers seek past the time asked for
         with open_media(path, what) as container:
-            stream = best_audio(container)
+            stream = best_audio(container, track)
             if stream is None or stream.time_base is None:
                 if separate:
                     raise DataError(f"{what} has no audio stream; replace or remove it")
@@ -80,10 +84,10 @@ def inspect_sound(path: Path, start: float, num_samples: int, rate: int, *, sepa
 
 
 @once_per_file()
-def sound_duration(path: Path, most: float = math.inf) -> float:
+def sound_duration(path: Path, most: float = math.inf, track: int | None = None) -> float:
     """Seconds of sound, up to `most`; 0 without a track. It is decoded, since headers misstate it."""
     with open_media(path) as container:
-        stream, first, seconds = best_audio(container), None, 0.0
+        stream, first, seconds = best_audio(container, track), None, 0.0
         if stream is None:
             return 0.0
         for time, frame in timed_sound(container, container.demux(stream), "its sound"):

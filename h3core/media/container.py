@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 from av.container import InputContainer
@@ -68,11 +69,52 @@ def best_video(container: InputContainer) -> av.VideoStream:
     return stream
 
 
-def best_audio(container: InputContainer) -> av.AudioStream | None:
-    """Choose the default sound track. Among several, choose by sample rate, channels and bit rate."""
-    if not container.streams.audio:
-        return None
-    streams = [stream for stream in container.streams.audio if stream.codec_context is not None]
+def best_audio(container: InputContainer, track: int | None = None) -> av.AudioStream | None:
+    """Choose a sound track: among several, the one with the number `track`, counted from 1.
+
+    Without that, choose the default one, and then by sample rate, channels and bit rate.
+    """
+    streams = list(container.streams.audio)
     if not streams:
+        return None
+    if track and len(streams) > 1:
+        if track > len(streams):
+            raise DataError(f"it has {len(streams)} sound tracks, so there is no track {track}; choose a lower number")
+        streams = [streams[track - 1]]
+    if not (streams := [stream for stream in streams if stream.codec_context is not None]):
         raise DataError("its sound cannot be decoded (unknown codec); export it with AAC or PCM sound")
     return max(streams, key=lambda s: (bool(s.disposition & Disposition.default), s.rate, s.channels, s.bit_rate or 0))
+
+
+class Tracks(NamedTuple):
+    """A file's sound tracks that can be decoded."""
+
+    names: dict[int, str]  # by number
+    usual: int | None  # the one that is used if the user chooses none
+
+    def note(self, chosen: int | None, setting: str) -> str | None:
+        """Say what the user should know, if anything. `setting` is the key or flag that chooses a track."""
+        if chosen and len(self.names) == 1 and chosen != self.usual:
+            return f"there is only one sound track, which is used although {setting} is {chosen}"
+        if chosen or len(self.names) < 2:
+            return None
+        names = ", ".join(f"{number} ({name})" if name else str(number) for number, name in self.names.items())
+        return (
+            f"there are {len(self.names)} sound tracks: {names}. Track {self.usual} is used; {setting} chooses another"
+        )
+
+
+def sound_tracks(path: Path) -> Tracks:
+    if path.is_dir() or is_image(path):
+        return Tracks({}, None)
+    with open_media(path) as container:
+        streams = {n: stream for n, stream in enumerate(container.streams.audio, 1) if stream.codec_context is not None}
+        best = best_audio(container) if streams else None
+        usual = next((number for number, stream in streams.items() if best and stream.index == best.index), None)
+        return Tracks({number: track_name(stream) for number, stream in streams.items()}, usual)
+
+
+def track_name(stream: av.AudioStream) -> str:
+    tags = {key.lower(): value for key, value in stream.metadata.items()}
+    parts = (tags.get("title") or tags.get("name"), tags.get("language"))
+    return ", ".join(" ".join(part.split())[:40] for part in parts if part and part != "und")

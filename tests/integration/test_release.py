@@ -127,7 +127,7 @@ def test_command_lines_are_kept(release):
 
 def assert_same_flags(now, flags):
     for name, then in flags.items():
-        assert now[name]["kind"] == then["kind"] or (name, now[name]["kind"]) == ("--config", "_AppendAction")
+        assert now[name]["kind"] in (then["kind"], "_AppendAction" if name in ("--config", "--trigger") else None)
         assert (now[name]["nargs"], now[name]["default"]) == (then["nargs"], then["default"])
         assert now[name]["choices"] is None or set(then["choices"]) <= set(now[name]["choices"])
     assert all(name in flags and flags[name]["required"] for name, flag in now.items() if flag["required"])

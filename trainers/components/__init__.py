@@ -5,7 +5,8 @@ Each built-in method is one module or folder here. `registry.py` is the only pla
 
 from h3core.data.conditions import Prompt
 from h3core.data.order import spread
-from h3core.data.scan.captions import BLANK, trigger_pattern
+from h3core.data.scan.captions import BLANK
+from h3core.data.triggers import trigger_pattern, with_class_words
 from h3core.files import derive_seed
 from h3core.geometry import optional_resolution
 from h3core.given import Given, with_given
@@ -32,5 +33,6 @@ __all__ = [
     "optional_resolution",
     "spread",
     "trigger_pattern",
+    "with_class_words",
     "with_given",
 ]

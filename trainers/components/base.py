@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol, overload
 
 from h3core.config.schema import under
-from h3core.data.scan.captions import MAX_CAPTION_CHARACTERS, trigger_pattern
+from h3core.data.scan.captions import MAX_CAPTION_CHARACTERS
 from h3core.data.scan.survey import Survey
+from h3core.data.triggers import PLACEHOLDER, words_in
 from h3core.errors import ConfigError
 from h3core.sampling import Latents
 from h3core.sequence import Example, Prediction, Sample
@@ -152,8 +153,9 @@ def protection_of(objectives: Iterable[Objective]) -> Protection:
     return Protection(**{name: value for name, value in declared if value != usual[name]})
 
 
-def check_other_prompts(prompts: Sequence[str] | str, trigger: str | None) -> None:
+def check_other_prompts(prompts: Sequence[str] | str, trigger: Sequence[str] | str | None) -> None:
     """Refuse a prompt, or a list of them, that cannot stand for what lies outside the concept."""
+    words = [trigger] if trigger and isinstance(trigger, str) else trigger or []
     if not isinstance(prompts, str):
         if len(prompts) > MOST_PROMPTS:
             raise ConfigError("", f"has {len(prompts):,} prompts, over the limit of {MOST_PROMPTS:,}. Remove some.")
@@ -164,5 +166,5 @@ def check_other_prompts(prompts: Sequence[str] | str, trigger: str | None) -> No
         raise ConfigError("", "is empty. Write one, or remove it.")
     elif len(prompts) > MAX_CAPTION_CHARACTERS:
         raise ConfigError("", f"has {len(prompts):,} characters, over the limit of {MAX_CAPTION_CHARACTERS:,}.")
-    elif "[trigger]" in prompts or (trigger and trigger_pattern(trigger).search(prompts)):
+    elif PLACEHOLDER.search(prompts) or words_in(prompts, words):
         raise ConfigError("", "contains the trigger word, but must not show the concept. Take the word out.")

@@ -89,6 +89,7 @@ class Guides(Component):
         """Make the guides of one kind, of which a draw picks one. There are none if the item cannot give them."""
         cut, length = item.cut, self.config.guide_start_frames
         bare = Item(item.file, item.path, cut, item.video_id, item.audio_id, item.picture, item.audio_path)
+        bare = replace(bare, audio_track=item.audio_track)
 
         def frames(first: int, count: int) -> Item:
             part = replace(cut, start=cut.start + first * cut.frame_stride / FPS, num_frames=count)

@@ -18,7 +18,12 @@ def add_init(commands: Any) -> None:
     init.add_argument("--recipe", default="audio_video_lora", help="the recipe to start from; default: %(default)s")
     init.add_argument("--model", help="a hub id or a folder to use instead of the recipe's model")
     init.add_argument("--comfyui", metavar="DIR", help="ComfyUI's folder: use its H3 files instead of downloading")
-    init.add_argument("--trigger", metavar="WORD", help="the word that you will put in prompts to get what is trained")
+    init.add_argument(
+        "--trigger",
+        action="append",
+        metavar="WORD",
+        help="the word that you will put in prompts to get what is trained; repeat it for several subjects",
+    )
     init.add_argument("--hours", type=float, help="take shortcuts, the safest first, until the run ends in this time")
     init.add_argument("--gpu", metavar="CARD", help="the card for --hours: rtx4090, h100, ...; default: the one here")
     init.add_argument("--output", metavar="FILE", default="run.yaml", help="the config to write; default: %(default)s")

@@ -151,4 +151,6 @@ def caption_notes(trainer: Trainer, entries: list[Entry]) -> list[str]:
         return [f"{missing} They get the config's default_caption, so make that say what your LoRA does: {default!r}"]
     if trigger := trainer.data.get("trigger_word"):
         return [f"{missing} Their caption will be only '{trigger}'."]
+    if trainer.data.get("subjects"):
+        return [f"{missing} Those in a subject's folder get its word as their caption. The others need one."]
     return [f"{missing} They cannot be trained until you write one, or set trigger_word (--trigger)."]

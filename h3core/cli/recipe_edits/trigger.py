@@ -2,18 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from h3core.config.recipe import Recipe, Trainer
-from h3core.data.scan.captions import with_trigger
+from h3core.config.schema import under
+from h3core.data.triggers import check_words, looks_like_list, replace_words, with_trigger
 from h3core.errors import ConfigError
 
 
-def use_trigger(recipe: Recipe, trigger: str) -> None:
-    trigger = trigger.strip()
-    if not trigger or not trigger.isprintable():
-        raise ConfigError("--trigger", f"{trigger!r} must be one or a few words, on one line.")
+def words_given(given: Sequence[str] | str | None) -> list[str]:
+    """Check the words of `--trigger`, which is given once for each subject."""
+    words = [word.strip() for word in ([given] if isinstance(given, str) else given or ())]
+    with under("--trigger"):
+        check_words(words)
+        for word in words:
+            if not word.isprintable():
+                raise ConfigError("", f"{word!r} must be one or a few words, on one line.")
+            if looks_like_list(word):
+                raise ConfigError("", "takes one word. Repeat the flag for each subject.")
+    return words
+
+
+def use_trigger(recipe: Recipe, trigger: Sequence[str] | str) -> None:
+    words = words_given(trigger)
     for trainer in recipe.trainers:
-        put_in_prompts(trainer, trigger)
-        trainer.data.set("trigger_word", trigger, after="dataset_name")
+        put_in_prompts(trainer, words[0] if len(words) == 1 else "[trigger]")
+        if len(words) == 1:
+            trainer.data.set("trigger_word", words[0], after="dataset_name")
+            continue
+        trainer.data.remove("trigger_word")
+        subjects = [{"word": word} for word in words]
+        trainer.data.put(["subjects"], subjects, "each may have a `class_word` and a `folder`")
 
 
 def put_in_prompts(trainer: Trainer, trigger: str) -> None:
@@ -22,7 +41,7 @@ def put_in_prompts(trainer: Trainer, trigger: str) -> None:
 
     def edit(index: int, prompt: str) -> str:
         if placeholder:
-            return prompt.replace(placeholder, trigger)
+            return replace_words(prompt, [placeholder], lambda *_: trigger)
         return with_trigger(prompt, trigger) if index == 0 else prompt
 
     trainer.validation.edit_prompts("prompt", edit)

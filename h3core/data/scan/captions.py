@@ -6,14 +6,12 @@ import re
 
 from h3core.data.config import DataConfig
 from h3core.data.sources.entries import Entry
+from h3core.data.triggers import with_trigger, word_of_file
 from h3core.errors import DataError
 from h3core.files import read_text
 
 BLANK = " "  # the empty string has no tokens
 MAX_CAPTION_CHARACTERS = 32_000
-H3_OPENING = re.compile(
-    r"(integrated_multimodal_description:\s*|^\s*(?=\[Shot 1\]))(\[Shot 1\]\s*([^,.<\n]{1,40}, )?)?"
-)
 
 
 def own_captions(entry: Entry, per_line: bool = False) -> tuple[str, ...]:
@@ -26,34 +24,15 @@ def own_captions(entry: Entry, per_line: bool = False) -> tuple[str, ...]:
 
 def captions_of(entry: Entry, config: DataConfig) -> tuple[str, ...]:
     captions = own_captions(entry, config.caption_per_line)
+    word = word_of_file(entry.file, config.dataset_name, config.all_subjects())
     if not captions:
-        fallback = config.default_caption if config.default_caption is not None else config.trigger_word
+        fallback = config.default_caption if config.default_caption is not None else word or config.trigger_word
         if fallback is None:
             stem = entry.path.stem if entry.path else entry.file
             raise DataError(f"it has no caption; write one in {stem}.txt or the manifest, or set default_caption")
         captions = (fallback.strip(),)
-    return tuple(checked(with_trigger(caption, config.trigger_word)) or BLANK for caption in captions)
-
-
-def trigger_pattern(trigger: str) -> re.Pattern[str]:
-    """Make a pattern that finds the trigger word where it is not part of a longer word."""
-    return re.compile(rf"(?<![A-Za-z0-9]){re.escape(trigger)}(?![A-Za-z0-9])")
-
-
-def with_trigger(caption: str, trigger: str | None) -> str:
-    if not trigger:
-        return caption
-    caption = caption.replace("[trigger]", trigger)
-    if trigger_pattern(trigger).search(caption):
-        return caption
-    return insert_trigger(caption, trigger) if caption else trigger
-
-
-def insert_trigger(caption: str, trigger: str) -> str:
-    """Put the trigger word first. In H3's format the field's name, `[Shot 1]` and the style stay in front of it."""
-    opening = H3_OPENING.search(caption)
-    position = opening.end() if opening else len(caption) - len(caption.lstrip())
-    return f"{caption[:position]}{trigger}, {caption[position:]}"
+    words = config.trigger_words()
+    return tuple(checked(with_trigger(checked(caption), word, words)) or BLANK for caption in captions)
 
 
 def checked(caption: str) -> str:

@@ -83,7 +83,7 @@ def inspect(part: Entry | Item, config: DataConfig, geometry: Geometry, cache: C
 def inspect_latents(row: Item, config: DataConfig) -> Item:
     if config.task != "t2va" or config.companion_dirs() or config.mask_suffix or config.guide_from:
         raise DataError("it is a row of latents, but keyframes, references, guides and masks need the original footage")
-    if not config.trigger_word and (row.captions[0].strip() or config.default_caption is None):
+    if not config.all_subjects() and (row.captions[0].strip() or config.default_caption is None):
         return replace(row, repeats=config.repeats)
     captions = captions_of(Entry(row.file, captions=tuple(filter(str.strip, row.captions))), config)
     text_id = row.text_id if captions == row.captions else None  # a changed caption needs the text encoder

@@ -24,6 +24,7 @@ SELECTION_KEYS |= {"guide_dropout", "guide_from", "guide_start_frames", "mixed_s
 # These count only when they are set, so that listings which were stored without them stay valid.
 LATER_KEYS = {"media", "reference_column", "mask_suffix", "folder_repeats", "reference_sizes"}
 LATER_KEYS |= {"inpaint_mask_dir", "guide_dir", "guide_column", "guide_frame", "guide_sound"}
+LATER_KEYS |= {"subjects", "audio_track", "pad_sound"}
 
 
 class Stored(NamedTuple):
@@ -35,7 +36,7 @@ def listing_entry(name: str, config: DataConfig, geometry: Geometry, columns: Se
     settings = {}
     for key in fields(DataConfig):
         value = getattr(config, key.name)
-        if key.name not in SELECTION_KEYS and (key.name not in LATER_KEYS or value != key.default):
+        if key.name not in SELECTION_KEYS and (key.name not in LATER_KEYS or value not in (key.default, [])):
             settings[key.name] = value
     if columns:
         settings["columns"] = list(columns)

@@ -9,6 +9,7 @@ from h3core.data.items import Item
 from h3core.data.scan.captions import captions_of
 from h3core.data.scan.selection import Skipped
 from h3core.data.sources.entries import Entry
+from h3core.data.triggers import for_each_word
 from h3core.errors import ConfigError, DataError
 from h3core.files import digest, read_text
 from h3core.media.clip import Cut
@@ -32,7 +33,8 @@ def prompt_items(name: str, key: str, config: DataConfig, skipped: list[Skipped]
     if config.task != "t2va" or config.companion_dirs() or config.guide_from:
         raise ConfigError("media", "is `prompts`, so there are no clips for keyframes, references, guides or masks.")
     black = digest("black", cut.num_frames, config.resolution)
-    for number, text in prompt_lines(path):
+    words = config.trigger_words()
+    for number, text in ((number, text) for number, line in prompt_lines(path) for text in for_each_word(line, words)):
         file, group = f"{path.name}, line {number}", len(items) // config.pair_sampler_group_size
         try:
             captions = captions_of(Entry(file, captions=(text,)), config)

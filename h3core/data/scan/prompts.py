@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -20,9 +21,12 @@ from h3core.data.scan.given_files import GivenFile, read_given
 from h3core.data.scan.shaping import Shaping, shape
 from h3core.data.sources.entries import Entry
 from h3core.data.sources.folder import Finder
+from h3core.data.triggers import NO_TRIGGER_WORD, PLACEHOLDER, fill_in, for_each_word
 from h3core.errors import ConfigError, DataError
 from h3core.geometry import Geometry
 from h3core.media.container import is_sound
+
+logger = logging.getLogger(__name__)
 
 GIVING_KEYS = ("extend", "inpaint", "audio", "video")
 PATH_KEYS = ("first_frame", "last_frame", "edit", "mask", *GIVING_KEYS)
@@ -95,6 +99,12 @@ def read_prompts(values: Any) -> list[str | ValidationPrompt]:
     return prompts
 
 
+def prompt_texts(prompts: Sequence[str | ValidationPrompt], words: Sequence[str]) -> list[str]:
+    """List the texts that are sampled for the prompts, with the trigger words filled in."""
+    texts = (prompt if isinstance(prompt, str) else prompt.prompt for prompt in prompts)
+    return [filled for text in texts for filled in for_each_word(text, words)]
+
+
 class Edit(NamedTuple):
     item: Item  # captioned with the source prompt
     strength: float
@@ -119,6 +129,13 @@ class Request(NamedTuple):
     def prompt(self) -> Prompt:
         return Prompt(self.text or BLANK, self.conditions)
 
+    def filled_in(self, word: str) -> Request:
+        """Put a trigger word in place of `[trigger]`."""
+        edit = self.edit
+        if edit:
+            edit = edit._replace(item=replace(edit.item, captions=tuple(fill_in(c, word) for c in edit.item.captions)))
+        return self._replace(text=fill_in(self.text, word), edit=edit)
+
 
 def inspect_prompts(
     prompts: Sequence[str | ValidationPrompt],
@@ -126,12 +143,24 @@ def inspect_prompts(
     geometry: Geometry,
     cache: Cache,
     guide_sound: bool = True,
+    words: Sequence[str] = (),
 ) -> list[Request]:
-    """Read the files of each prompt. `shape` is the samples' frames, height and width."""
+    """Read the files of each prompt. `shape` is the samples' frames, height and width.
+
+    A prompt with `[trigger]` gives one request for each of the trigger `words`.
+    """
     requests = []
     for index, prompt in enumerate(prompts):
         with under(f"validation_prompts.{index}"):
-            requests.append(inspect_prompt(prompt, shape, geometry, cache, guide_sound))
+            request = inspect_prompt(prompt, shape, geometry, cache, guide_sound)
+        texts = (request.text, *(request.edit.item.captions if request.edit else ()))
+        if not any(map(PLACEHOLDER.search, texts)):
+            requests.append(request)
+        elif words:
+            requests += [request.filled_in(word) for word in words]
+        else:
+            logger.warning("The prompt %.80r has [trigger], %s.", request.text, NO_TRIGGER_WORD)
+            requests.append(request)
     return requests
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,12 +20,12 @@ from h3core.files import digest
 from h3core.geometry import FPS, Geometry
 from h3core.media.audio import sound_duration
 from h3core.media.clip import DECODING_VERSION, Box, Cut
-from h3core.media.container import is_sound
+from h3core.media.container import is_sound, sound_tracks
 from h3core.media.picture import media_digest, picture_digest, probe_picture
 from h3core.media.video import Picture
 from h3core.packing import Kind
 
-SHAPING_VERSION = 2  # raise it when the same files would give other items. They are then inspected, not encoded, again
+SHAPING_VERSION = 3  # raise it when the same files would give other items. They are then inspected, not encoded, again
 MAX_MISSING = 0.25  # seconds of an item that its track may lack
 BLACK_CANVAS = 128  # the side of a square with the area of the black picture that stands beside sound alone
 
@@ -44,12 +45,16 @@ class Shaping:
     start: float = 0.0
     end: float | None = None
     crop: tuple[int, int, int, int] | None = None
+    audio_track: int | None = None
+    pad_sound: bool = False
 
     @classmethod
     def of(cls, entry: Entry, config: DataConfig, geometry: Geometry) -> Shaping:
         sizes = (config.reference_geometry(geometry), config.resolution, config.aspect_buckets, config.num_frames)
         choices = (config.long_clips, config.max_windows, config.keyframe_shares())
-        return cls(*sizes, *choices, entry.frame_stride or config.frame_stride, entry.start, entry.end, entry.crop)
+        stride, track = entry.frame_stride or config.frame_stride, entry.audio_track or config.audio_track
+        pad_sound = config.pad_sound if entry.pad_sound is None else entry.pad_sound
+        return cls(*sizes, *choices, stride, entry.start, entry.end, entry.crop, track, pad_sound)
 
     def span(self, duration: float) -> Span | None:
         return Span(self.start, min(self.end or math.inf, duration), duration) if duration else None
@@ -74,6 +79,13 @@ class Shaping:
                 offsets = np.linspace(0, spare, self.max_windows).round().astype(int).tolist()
         starts = [self.start + offset * self.frame_stride / FPS for offset in offsets]
         return [Cut(start, length, *size, self.frame_stride, self.crop) for start in starts]
+
+    def track_of(self, path: Path) -> dict[str, Any]:
+        """Give an item's fields for the sound track that is chosen in a file."""
+        tracks = sound_tracks(path)
+        is_usual = self.audio_track == tracks.usual or len(tracks.names) < 2
+        note = tracks.note(self.audio_track, "audio_track")
+        return {"audio_track": None if is_usual else self.audio_track, "track_note": note}
 
 
 def frame_size(
@@ -107,12 +119,13 @@ def picture_items(entry: Entry, path: Path, shaping: Shaping) -> list[Item]:
     picture, geometry, content = probe_picture(path), shaping.geometry, picture_digest(path)
     sound_contents = (media_digest(path), media_digest(entry.audio_path) if entry.audio_path else None)
     items, audio_path, inpaint = [], str(entry.audio_path) if entry.audio_path else None, entry.inpaint_mask
+    track = shaping.track_of(entry.audio_path or path) if shaping.num_frames > 1 else {}
     for cut in shaping.cuts(picture):
         video_id = digest(DECODING_VERSION, content, asdict(cut))
         item = Item("", str(path), cut, video_id, None, picture, audio_path, span=shaping.span(picture.duration))
         decode_frames(replace(item, cut=replace(cut, height=16, width=16)))
         if cut.num_frames > 1 and cut.frame_stride == 1:
-            item = with_sound(item, sound_contents, geometry)
+            item = with_sound(replace(item, **track), sound_contents, geometry)
         items.append(
             replace(
                 item,
@@ -135,6 +148,8 @@ def with_sound(item: Item, contents: tuple[str, str | None], geometry: Geometry)
     if np.abs(sound.samples).max() <= SILENCE:
         return item
     audio_id = digest(DECODING_VERSION, *contents, item.cut.start, item.cut.num_frames)
+    if item.audio_track or item.sound_seconds:
+        audio_id = digest(audio_id, item.audio_track, item.sound_seconds)
     return replace(item, audio_id=digest(audio_id, "steadied") if sound.steadied else audio_id)
 
 
@@ -156,13 +171,21 @@ def sound_items(path: Path, shaping: Shaping) -> list[Item]:
     geometry, (height, width) = shaping.geometry, shaping.resolution
     if shaping.num_frames == 1:
         raise DataError("it is sound alone, and num_frames is 1; give it to a trainer of clips")
-    if not (duration := sound_duration(path)):
+    if not (duration := sound_duration(path, math.inf, shaping.audio_track)):
         raise DataError("it has no sound; replace or remove it")
     canvas = black_canvas(shaping.resolution, geometry)
     shaping = replace(shaping, resolution=canvas, aspect_buckets=False, frame_stride=1, crop=None)
     content, items = media_digest(path), []
-    for cut in shaping.cuts(Picture(width, height, duration)):
+    seconds, track = min(shaping.end or math.inf, duration) - shaping.start, shaping.track_of(path)
+    padded = geometry.padded_length(seconds) if shaping.pad_sound and seconds > 0 else math.inf
+    if padded <= shaping.num_frames:
+        cuts = [Cut(shaping.start, int(padded), *canvas)]
+    else:
+        cuts = shaping.cuts(Picture(width, height, duration))
+    for cut in cuts:
         item = Item("", str(path), cut, digest("black", cut.num_frames, canvas), None, span=shaping.span(duration))
+        is_padded = cut.num_frames == padded and cut.seconds - seconds > 0.002  # manifests round their times
+        item = replace(item, sound_seconds=seconds if is_padded else None, **track)
         items.append(with_sound(item, (content, content), geometry))
     audible, has_gaps = [item for item in items if item.has_audio], any(item.lacks_sound for item in items)
     if not audible:

@@ -14,7 +14,7 @@ from h3core.data.scan import listings, review
 from h3core.data.scan.inspection import inspect_all
 from h3core.data.scan.prompt_list import prompt_items
 from h3core.data.scan.selection import Skipped, in_whole_groups, split, without
-from h3core.data.sources.entries import Entry
+from h3core.data.sources.entries import SHARD_COLUMNS, Entry
 from h3core.data.sources.listing import Contents, is_hub_dataset, is_still, list_contents
 from h3core.data.sources.matching_files import unmatched_companions, with_companions
 from h3core.data.sources.unused import HIDDEN, Unused, describe_unused
@@ -131,7 +131,8 @@ class Scan:
             listings.write_listing(cache, listing, listed, items)
         if contents.is_plain_folder:
             listings.sounds_of_clips(cache, name, items)
-        if config.default_caption is None and (bare := sum(item.captions == (config.trigger_word,) for item in items)):
+        words_alone = {(word,) for word in config.trigger_words()}
+        if config.default_caption is None and (bare := sum(item.captions in words_alone for item in items)):
             logger.warning("%d of the %d items in %s have only the trigger word as caption.", bare, len(items), name)
         return in_dataset(items, name)
 
@@ -174,7 +175,7 @@ class Scan:
     def name_columns(self, name: str, parts: Sequence[Entry | Item]) -> None:
         """Warn about columns that the trainer does not read, and about those that it reads but the data lacks."""
         present = dict.fromkeys(column for part in parts for column in part.columns)
-        if unused := [column for column in present if column not in self.columns]:
+        if unused := [column for column in present if column not in (*self.columns, *SHARD_COLUMNS)]:
             keys = "video_column, caption_column, audio_column, reference_column or guide_column"
             fix = f"To use one, set {keys}, or rename it as in docs/data.md."
             logger.warning("These columns of %s are not used: %s. %s", name, ", ".join(unused), fix)

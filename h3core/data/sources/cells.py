@@ -110,6 +110,15 @@ def read_frame(value: Any, name: str) -> int | None:
     return int(match[1])
 
 
+def read_yes_or_no(value: Any, name: str) -> bool | None:
+    if value is None:
+        return None
+    answers = dict.fromkeys(("true", "yes", "1"), True) | dict.fromkeys(("false", "no", "0"), False)
+    if (answer := answers.get(plain_number(value).lower().rstrip("."))) is None:
+        raise DataError(f"its {name} {value!r:.80} must be true or false")
+    return answer
+
+
 def read_crop(value: Any) -> Box | None:
     if value is None:
         return None

@@ -36,9 +36,13 @@ COLUMNS = {
     "guide": ("guide",),
     "guide_frame": ("guide_frame",),
     "inpaint_mask": ("inpaint_mask",),
+    "audio_track": ("audio_track",),
+    "pad_sound": ("pad_sound",),
 }
 # A trainer that names one of these in `uses_columns` reads it itself, as it did before h3core gave it a meaning.
 LATER_COLUMNS = {"guide": "guides", "guide_frame": "guide_frame", "inpaint_mask": "inpaint_mask"}  # and their fields
+LATER_COLUMNS |= {"audio_track": "audio_track", "pad_sound": "pad_sound"}
+SHARD_COLUMNS = ("__key__", "__url__")  # that WebDataset adds to every row
 EMBEDDED_SUFFIX = ".media"  # of a clip or sound that a table embeds
 COLUMN_KEYS = {
     "video": "video_column",
@@ -74,6 +78,8 @@ class Entry:
     guide_frame: int | None = field(default=None, repr=False)
     guide_sound: bool = field(default=True, repr=False)
     inpaint_mask: Path | None = field(default=None, repr=False)
+    audio_track: int | None = field(default=None, repr=False)
+    pad_sound: bool | None = field(default=None, repr=False)
 
     def media_files(self) -> list[Path]:
         later = filter(None, (*self.reference_sounds, *self.guides, self.inpaint_mask))
@@ -115,11 +121,16 @@ class RowReader:
     def __init__(
         self, source: str, names: Iterable[str], config: DataConfig, locate: Callable[[Any], tuple[str, Path]]
     ) -> None:
-        self.source, self.locate = source, locate
+        self.source, self.locate, self.misread = source, locate, set[str]()
         present = {plain_name(name): name for name in names}
         self.columns = {role: [present[name] for name in usual if name in present] for role, usual in COLUMNS.items()}
+        self.caption_field: list[str] = []  # the keys that lead to the caption, in a cell that is a JSON object
         for role, key in COLUMN_KEYS.items():
             if (chosen := getattr(config, key)) is not None:
+                if role == "caption" and plain_name(chosen) not in present:
+                    heads = [name for name in present if plain_name(chosen).startswith(f"{name}.")]
+                    if head := max(heads, key=len, default=None):
+                        chosen, self.caption_field = head, plain_name(chosen)[len(head) + 1 :].split(".")
                 if plain_name(chosen) not in present:
                     raise DataError(f"{source} has no {key} {chosen!r}. {suggest(chosen, present.values())}")
                 self.columns[role] = [present[plain_name(chosen)]]
@@ -129,16 +140,43 @@ class RowReader:
 
         known = {name for columns in self.columns.values() for name in columns}
         self.further = [name for name in present.values() if name not in known]
-        if self.further and not self.columns["caption"]:
-            fix = f"If one of {self.further} has the captions, set caption_column to it."
+        if (others := [name for name in self.further if name not in SHARD_COLUMNS]) and not self.columns["caption"]:
+            fix = f"If one of {others} has the captions, set caption_column to it."
             logger.warning("%s has no usual caption column. %s", source, fix)
 
     def cell(self, row: Mapping[str, Any], role: str) -> Any:
         values = (row.get(column) for column in self.columns[role])
         return next((value for value in values if not is_blank(value)), None)
 
+    def captions(self, row: Mapping[str, Any]) -> tuple[str, ...]:
+        """Read a row's captions. In a JSON object they are under the key that the user named, or a usual one."""
+        cell, where = self.cell(row, "caption"), "".join(self.columns["caption"][:1])
+        for key in (*self.caption_field, None):
+            if not isinstance(cell, dict):
+                if key and cell is not None:
+                    raise DataError(f"its {where} is no JSON object, so it has no {key!r}; correct caption_column")
+                break
+            keys = {plain_name(name): name for name in cell}
+            if (
+                found := next((keys[own] for own in ([key] if key else COLUMNS["caption"]) if own in keys), None)
+            ) is None:
+                names = ", ".join(f"{where}.{name}" for name in list(cell)[:10])
+                raise DataError(f"its {where} has no {key or 'caption'!r}; set caption_column to one of: {names}")
+            cell, where = cell[found], f"{where}.{found}"
+        return cells.read_captions(cell)
+
     def path(self, row: Mapping[str, Any], role: str) -> Path | None:
         return None if (cell := self.cell(row, role)) is None else self.locate(cell)[1]
+
+    def later(self, row: Mapping[str, Any], role: str, read: Callable[[Any, str], Any]) -> Any:
+        """Read a cell that earlier releases left alone. One that means something else must not cost its row."""
+        try:
+            return read(self.cell(row, role), role)
+        except DataError as error:
+            if role not in self.misread:
+                logger.warning("A cell of %s is not used: %s.", self.source, error)
+            self.misread.add(role)
+            return None
 
     def further_cells(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """The cells of the columns without a role, and those that another column of their role overrules."""
@@ -179,7 +217,7 @@ class RowReader:
                 file,
                 path,
                 sound_alone=picture is None,
-                captions=cells.read_captions(self.cell(row, "caption")),
+                captions=self.captions(row),
                 audio_path=self.path(row, "audio"),
                 first_frame=self.path(row, "first_frame"),
                 last_frame=self.path(row, "last_frame"),
@@ -191,6 +229,8 @@ class RowReader:
                 repeats=cells.read_count(self.cell(row, "repeats"), "repeats"),
                 columns=self.further_cells(row),
                 inpaint_mask=self.path(row, "inpaint_mask"),
+                audio_track=self.later(row, "audio_track", cells.read_count),
+                pad_sound=self.later(row, "pad_sound", cells.read_yes_or_no),
                 **self.references(row),
                 **self.guides(row),
             )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,12 @@ import datasets
 from datasets.download.streaming_download_manager import xopen
 
 from h3core.data.config import DataConfig
-from h3core.data.sources.entries import EMBEDDED_SUFFIX, Entry, RowReader
+from h3core.data.sources.entries import COLUMNS, EMBEDDED_SUFFIX, Entry, RowReader, plain_name
 from h3core.data.sources.folder import Finder
 from h3core.data.sources.manifest import MAX_MANIFEST_ROWS, locate
-from h3core.errors import DataError
+from h3core.errors import DataError, causes_of
 from h3core.files import atomic
+from h3core.media.container import AUDIO_SUFFIXES
 
 
 def load(name: str, config: DataConfig) -> datasets.Dataset:
@@ -27,13 +29,27 @@ def load(name: str, config: DataConfig) -> datasets.Dataset:
         elif Path(name).is_file():
             dataset = datasets.Dataset.from_parquet(name)
         else:
-            dataset = datasets.load_dataset(name, config.dataset_config_name, split=config.dataset_split)
+            dataset = build(name, config)
     except Exception as error:  # each builder raises its own kinds
-        fix = "Check dataset_name, dataset_config_name and dataset_split."
-        raise DataError(f"{name} cannot be loaded as a dataset ({type(error).__name__}: {error}). {fix}") from error
+        causes = "; because of ".join(f"{type(cause).__name__}: {cause}" for cause in causes_of(error))
+        fix = "Check the files, and dataset_name, dataset_config_name and dataset_split."
+        raise DataError(f"{name} cannot be loaded as a dataset ({causes}). {fix}") from error
     if len(dataset) > MAX_MANIFEST_ROWS:
         raise DataError(f"{name} has over {MAX_MANIFEST_ROWS:,} rows. Set dataset_split to a part, like train[:10000].")
     return dataset
+
+
+def build(name: str, config: DataConfig) -> datasets.Dataset:
+    """Build a split. The sound in WebDataset shards stays bytes, since `datasets` needs torchcodec even to store it."""
+    load_split = partial(datasets.load_dataset, name, config.dataset_config_name)
+    try:
+        return load_split(split=str(config.dataset_split))
+    except datasets.exceptions.DatasetGenerationError as error:
+        if not isinstance(error.__cause__, ImportError):
+            raise
+    features = next(iter(load_split(streaming=True).values())).features
+    as_bytes = {key: datasets.Value("binary") for key, kind in features.items() if isinstance(kind, datasets.Audio)}
+    return load_split(split=str(config.dataset_split), features=datasets.Features(features | as_bytes))
 
 
 def entries_of(name: str, dataset: datasets.Dataset, config: DataConfig, media_folder: Path) -> list[Entry]:
@@ -53,23 +69,29 @@ def entries_of(name: str, dataset: datasets.Dataset, config: DataConfig, media_f
             raise DataError(f"{source or cell!r:.200} is missing or no media file")
         path = media_folder / (hashlib.sha256(data).hexdigest()[:32] + suffix_of(data))
         if not path.exists():
-            with atomic(path) as partial:
-                partial.write_bytes(data)
+            with atomic(path) as unfinished:
+                unfinished.write_bytes(data)
         return Path(source.split("::")[0]).name or path.name, path
 
-    usual = RowReader(name, [*dataset.column_names, "video"], config, place).columns
-    if config.video_column is None and not set(usual["video"]) & set(dataset.column_names):
-        # WebDataset names its columns by extension.
-        config = with_columns(config, dataset)
-    reader = RowReader(name, dataset.column_names, config, place)
+    reader = RowReader(name, dataset.column_names, with_columns(config, dataset), place)
     rows = (row for batch in dataset.with_format("arrow").iter(batch_size=8) for row in batch.to_pylist())
     return [reader.entry(row, f"row {index + 1}") for index, row in enumerate(rows)]
 
 
 def with_columns(config: DataConfig, dataset: datasets.Dataset) -> DataConfig:
-    pictures = [name for name, kind in dataset.features.items() if isinstance(kind, datasets.Video | datasets.Image)]
-    caption = config.caption_column or ("txt" if "txt" in dataset.column_names else None)
-    return replace(config, video_column=next(iter(pictures), None), caption_column=caption)
+    """Choose the columns that have no usual name. WebDataset names each by its files' extension."""
+    present = set(map(plain_name, dataset.column_names))
+    found = {
+        "video": [name for name, kind in dataset.features.items() if isinstance(kind, datasets.Video | datasets.Image)],
+        "caption": ["txt"] * ("txt" in present),
+        "audio": [suffix[1:] for suffix in AUDIO_SUFFIXES if suffix[1:] in present],
+    }
+    chosen: dict[str, Any] = {
+        f"{role}_column": names[0]
+        for role, names in found.items()
+        if names and getattr(config, f"{role}_column") is None and not present & set(COLUMNS[role])
+    }
+    return replace(config, **chosen)
 
 
 def is_in_dataset(source: str) -> bool:

@@ -17,6 +17,7 @@ from h3core.data.sources.entries import COLUMNS, Entry, plain_name
 from h3core.data.sources.folder import CAPTION_SUFFIXES, MEDIA_SUFFIXES, Finder, walk
 from h3core.data.sources.layouts import read_layout
 from h3core.data.sources.manifest import LIST_FILES, MANIFEST_SUFFIXES, prompts_for, read_manifest
+from h3core.data.sources.splits import folder_names, in_split, warn_of_no_effect
 from h3core.data.sources.unused import Unused, unused_files
 from h3core.errors import DataError
 from h3core.files import atomic, digest
@@ -62,6 +63,8 @@ def list_contents(name: str, config: DataConfig, geometry: Geometry, cache: Cach
         parts = from_datasets(name, config, geometry, cache)
     else:
         raise DataError(f"{name} is not a clip, a Parquet file or a manifest ({', '.join(MANIFEST_SUFFIXES)}).")
+    if path.exists():
+        warn_of_no_effect(name, config)
     return Contents(with_side_files(parts, finder))
 
 
@@ -77,9 +80,15 @@ def list_folder(name: str, config: DataConfig, geometry: Geometry, cache: Cache)
         used = [*read, *(file for part in parts if isinstance(part, Entry) for file in files_of(part, config, finder))]
         return Contents(parts, unused_files(root, files + hidden, used, reasons))
 
+    def of_split(entries: Sequence[Entry], read: Iterable[Path], reasons: Mapping[Path, str]) -> Contents:
+        chosen, others = in_split(name, entries, config)
+        left_out = (file for entry in others for file in files_of(entry.with_side_files(finder), config, finder))
+        reason = f"files outside the dataset_split {config.dataset_split!r}; nothing to do"
+        return account(chosen, read, {**reasons, **dict.fromkeys(left_out, reason)})
+
     def from_manifest(manifest: Path) -> Contents:
         read = filter(None, (manifest, prompts_for(manifest, finder)))
-        return account(read_manifest(manifest, config, finder), read, {})
+        return of_split(read_manifest(manifest, config, finder), read, {})
 
     # Footage wins over latents that were exported into a subfolder of it.
     if latents and (not has_media or any(file.parent == root for file in latents)):
@@ -92,12 +101,14 @@ def list_folder(name: str, config: DataConfig, geometry: Geometry, cache: Cache)
         return Contents(with_side_files(from_datasets(name, config, geometry, cache), finder))
     if any(lists_media(file, config) for file in archives if file not in latents):
         return account(from_datasets(name, config, geometry, cache), archives, {})
-    if manifest := manifest_in(root / config.dataset_split, finder):
-        return from_manifest(manifest)
+    manifests = (manifest_in(root / folder, finder) for folder in folder_names(config.dataset_split))
+    if found := list(filter(None, manifests)):
+        entries = [entry for manifest in found for entry in read_manifest(manifest, config, finder)]
+        return account(entries, [*found, *filter(None, (prompts_for(manifest, finder) for manifest in found))], {})
     layout = read_layout(root, files, config, finder)
     for note in layout.notes:
         logger.warning("%s", note)
-    return replace(account(layout.entries, layout.read, layout.reasons), is_plain_folder=True)
+    return replace(of_split(layout.entries, layout.read, layout.reasons), is_plain_folder=True)
 
 
 def with_side_files(parts: Sequence[Entry | Item], finder: Finder) -> list[Entry | Item]:

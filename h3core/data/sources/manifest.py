@@ -156,10 +156,34 @@ def json_rows(name: str, text: str) -> Iterator[Row]:
         try:
             value, position = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            raise DataError(f"{name} is not valid JSON ({error}). In JSON a backslash is written \\\\.") from None
+            raise DataError(f"{name} is not valid JSON ({error}). {json_advice(error)}".strip()) from None
         is_whole_file = is_first and isinstance(value, dict) and not text[position:].strip()
         yield from rows_in(unwrapped(value) if is_whole_file else value, line)
         line += text.count("\n", start, position)
+
+
+def json_advice(error: Exception) -> str:
+    """Say how to fix the mistake at which the parser stopped, if it is a usual one."""
+    if not isinstance(error, json.JSONDecodeError):
+        return ""
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
+    if "escape" in error.msg:
+        return "In JSON a backslash is written \\\\."
+    if "Unterminated" in error.msg or not rest:
+        return "The file ends too early. Close the last quote or bracket, or copy the file again."
+    if "control character" in error.msg:
+        return "Close the quote on that line. A line break in a text is written \\n, and a tab \\t."
+    if "trailing comma" in error.msg or (before.endswith(",") and rest[0] in "]}"):
+        return "Remove the comma before the closing bracket."
+    if rest[0] in "'\u2018\u2019\u201c\u201d\u201e" or ("property name" in error.msg and rest[0].isalpha()):
+        return 'Put names and texts in straight double quotes: "like this".'
+    if rest.startswith(("//", "/*", "#")):
+        return "Remove the comment, since JSON has none."
+    if rest[0] == "," and before.endswith("}"):
+        return "Remove the commas between the rows, or put [ and ] around all of them."
+    if "',' delimiter" in error.msg:
+        return 'A comma or a closing bracket is missing there, or a quote inside a text is not written \\".'
+    return "Correct it at that place."
 
 
 def unwrapped(value: dict[str, Any]) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from h3core import __version__
 from h3core.config.interpolation import map_values
+from h3core.data.triggers import words_shown
 from h3core.engine.config import RunConfig
 from h3core.files import is_absolute
 from h3core.trainers.basic import BasicTrainer
@@ -24,12 +25,16 @@ def describe(
     The file of one `adapter` gets that one's rank, and the trigger words of the trainers that train it.
     """
     own = [cfg for cfg in config.trainers if adapter is None or adapter in (cfg.attn_config.adapters or ())]
-    words = sorted({cfg.trigger_word for cfg in own if cfg.trigger_word})
+    words = sorted({word for cfg in own for word in cfg.trigger_words()})
     kept = [trainer for trainer in config.trainers if not config.trains_helper(trainer)]
     counts = Counter[str]()
     for trainer in trainers:
-        if (word := trainer.cfg.trigger_word) and any(trainer.cfg is cfg for cfg in own):
-            counts[word] += len({item.file for item in trainer.survey.train})
+        if any(trainer.cfg is cfg for cfg in own):
+            named = trainer.cfg.trigger_words()
+            shown = {
+                (item.file, word) for item in trainer.survey.train for word in words_shown(item.captions[0], named)
+            }
+            counts.update(sorted(word for _, word in shown))
     loras = config.exported_adapters()
     lora = loras.get(adapter or next(iter(loras), ""))
     training = {

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from h3core.data.scan.captions import trigger_pattern
+from h3core.data.scan.prompts import prompt_texts
+from h3core.data.triggers import words_in
 from h3core.engine.config import RunConfig
 from h3core.files import copy_file, make_output_folder
 from h3core.reporting.samples import SavedSample, read_samples
@@ -15,18 +16,17 @@ MOST_SAMPLES = 4
 
 
 def prompts_of(config: RunConfig) -> list[str]:
-    prompts = (prompt for trainer in config.trainers for prompt in trainer.validation_prompts)
-    return [prompt if isinstance(prompt, str) else prompt.prompt for prompt in prompts]
+    return [text for trainer in config.trainers for text in trainer.validation_texts()]
 
 
 def has_any(prompt: str, words: list[str]) -> bool:
     """Whether a prompt has one of the trigger words. Without any, every prompt counts."""
-    return not words or any(trigger_pattern(word).search(prompt) for word in words)
+    return not words or bool(words_in(prompt, words))
 
 
 def shareable_samples(config: RunConfig, run_folder: Path, step: int) -> list[SavedSample]:
     """Choose a step's results for the validation prompts. Others show the user's own clips or captions."""
-    words = [trainer.trigger_word for trainer in config.trainers if trainer.trigger_word]
+    words = [word for trainer in config.trainers for word in trainer.trigger_words()]
     prompts = [prompt for prompt in prompts_of(config) if prompt not in prompts_on_training_data(config)]
     folders = (run_folder / "validation" / trainer.name / f"step-{step}" for trainer in config.trainers)
     samples = [sample for folder in folders for sample in read_samples(folder) if sample.video.is_file()]
@@ -44,8 +44,12 @@ def prompts_on_training_data(config: RunConfig) -> set[str]:
         name for cfg in config.trainers for name in (cfg.dataset_name, cfg.holdout_dataset_name, *cfg.companion_dirs())
     ]
     folders = [Path(name).parent if Path(name).is_file() else Path(name) for name in names if name]
-    prompts = (prompt for cfg in config.trainers for prompt in cfg.validation_prompts if not isinstance(prompt, str))
-    return {own.prompt for own in prompts for file in own.files() if any(map(Path(file).is_relative_to, folders))}
+    texts = set()
+    for cfg in config.trainers:
+        with_files = (prompt for prompt in cfg.validation_prompts if not isinstance(prompt, str))
+        private = [own for own in with_files for file in own.files() if any(map(Path(file).is_relative_to, folders))]
+        texts.update(prompt_texts(private, cfg.trigger_words()))
+    return texts
 
 
 def copy_samples(samples: Sequence[SavedSample], folder: Path) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -44,7 +44,7 @@ class TrainerRunner(Runner):
         self.plans = StepPlans("", (), math.inf, math.inf)
         self.swapper: Component | None = None
         self.checked_conditions = self.is_late = False
-        self.likeness: Likeness | None = None
+        self.likeness: Mapping[str | None, Likeness] = {}  # by trigger word
         self.leak_prompts: Sequence[str] = ()
         self.protection = Protection()
         self.trainer = build(self)
@@ -95,8 +95,8 @@ class TrainerRunner(Runner):
         if needs_data or self.survey.held_out:
             self.survey = self.selected(self.survey)
         geometry = cfg.reference_geometry(shared.geometry)
-        shape = trainer.validation_shape()
-        self.requests = inspect_prompts(cfg.validation_prompts, shape, geometry, shared.cache, cfg.guide_sound)
+        shape, words = trainer.validation_shape(), cfg.trigger_words()
+        self.requests = inspect_prompts(cfg.validation_prompts, shape, geometry, shared.cache, cfg.guide_sound, words)
 
     def selected(self, found: Survey) -> Survey:
         """Turn the items into their forms, if sizes are mixed. Then let each component look at them or change them."""
@@ -120,7 +120,9 @@ class TrainerRunner(Runner):
             trainer.to(trainer.accelerator.device)
             trainer.init_shared_modules(trainer.shared_modules)
 
-    def start_measuring(self, protection: Protection, leak_prompts: Sequence[str], likeness: Likeness | None) -> None:
+    def start_measuring(
+        self, protection: Protection, leak_prompts: Sequence[str], likeness: Mapping[str | None, Likeness]
+    ) -> None:
         self.protection, self.leak_prompts, self.likeness = protection, leak_prompts, likeness
 
     def open_data(self, steps_taken: int, samples_seen: int) -> None:

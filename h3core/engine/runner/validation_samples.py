@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from h3core.custom_modules.parallel.agreement import divide, in_rounds
-from h3core.data.scan.captions import trigger_pattern
 from h3core.device import seed_globally
 from h3core.errors import DataError
 from h3core.evaluation.health import counting_passes
-from h3core.evaluation.likeness import Likeness
+from h3core.evaluation.likeness import Likeness, likeness_metrics
 from h3core.files import derive_seed
 from h3core.media.clip import Clip
 from h3core.media.store import StoredClips
@@ -72,7 +71,7 @@ class OwnPredict:
         return predict_plainly(trainer.transformer, trainer.shared_modules.geometry, example, text)
 
 
-def sample_and_log(trainer: BasicTrainer, step: int, likeness: Likeness | None) -> None:
+def sample_and_log(trainer: BasicTrainer, step: int, likeness: Mapping[str | None, Likeness]) -> None:
     requests, gallery = trainer.validation_requests(), trainer.gallery
     own_predict = trainer.transformer, OwnPredict(trainer)
     with StoredClips(gallery.folder / trainer.name) as clips, set_to(OWN_PREDICT, own_predict):
@@ -81,8 +80,9 @@ def sample_and_log(trainer: BasicTrainer, step: int, likeness: Likeness | None) 
         if trainer.accelerator.is_main_process:
             loras = gallery.loras(trainer.active_in["validation"].adapters or (), step)
             fields = [own for pair in zip(requests, counts, strict=True) for own in fields_of(*pair, loras)]
-            if likeness and (shown := places_of_concept(fields, trainer.cfg.trigger_word)):
-                metrics["likeness"] = likeness(clips[place].frames for place in shown)
+            places, words = prompted_results(fields), trainer.cfg.trigger_words()
+            prompts = [fields[place]["prompt"] or "" for place in places]
+            metrics |= likeness_metrics(likeness, prompts, lambda index: clips[places[index]].frames, words)
             gallery.record(trainer.log_name, step, metrics)
             if clips:
                 gallery.show(trainer.name, step, titles, clips, trainer.make_image_into_grid(titles, clips), fields)
@@ -99,13 +99,10 @@ def fields_of(request: Mapping[str, Any], count: int, loras: list[Record]) -> li
     return [{"role": "source", **about}] * (count - len(results)) + results
 
 
-def places_of_concept(fields: Sequence[Record], trigger: str | None) -> list[int]:
-    """Find the results of the prompts with the trigger word, or else of the first prompt."""
-    prompts = [own["prompt"] for own in fields]
-    wanted = [text for text in prompts if trigger and text and trigger_pattern(trigger).search(text)] or prompts[:1]
-    is_held_out = [own["from_dataset"] and own["prompt"] is not None for own in fields]
-    results = (place for place, own in enumerate(fields) if own["role"] == "result" and not is_held_out[place])
-    return [place for place in results if prompts[place] in wanted]
+def prompted_results(fields: Sequence[Record]) -> list[int]:
+    """Find the places of the results that were sampled from a prompt, and not from a held-out clip's caption."""
+    results = (place for place, own in enumerate(fields) if own["role"] == "result")
+    return [place for place in results if not (fields[place]["from_dataset"] and fields[place]["prompt"] is not None)]
 
 
 def sample_requests(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from h3core.errors import ConfigError
 from h3core.evaluation.damage import protection_in_run
 from h3core.evaluation.history import Probes
 from h3core.evaluation.leak import leak_prompts
-from h3core.evaluation.likeness import KEY, MOST_REFERENCES, FrameEmbedder, Likeness
+from h3core.evaluation.likeness import KEY, MOST_REFERENCES, FrameEmbedder, Likeness, places_showing
 from h3core.files import digest
 from h3core.sampling import Latents
 from h3core.trainers.basic import BasicTrainer
@@ -36,6 +36,11 @@ def check_likeness(trainer: BasicTrainer) -> None:
     if trainer.cfg.likeness_model and not (trainer.validates and trainer.uses_cache):
         problem = "has no effect without validation_prompts and a dataset. Add them, or remove it."
         raise ConfigError(f"trainers.{trainer.index}.{KEY}", problem)
+    texts, words = trainer.cfg.validation_texts(), trainer.cfg.trigger_words()
+    unscored = [word for word in words if not places_showing(word, texts, words)]
+    if trainer.cfg.likeness_model and len(words) > 1 and unscored:
+        fix = "Add a prompt with [trigger], which is sampled once for each subject."
+        logger.warning("No validation prompt has %s, so it gets no likeness score. %s", " or ".join(unscored), fix)
 
 
 def load_embedders(blueprint: Blueprint) -> dict[str, FrameEmbedder]:
@@ -56,11 +61,12 @@ def load_embedders(blueprint: Blueprint) -> dict[str, FrameEmbedder]:
 
 def start_measuring(blueprint: Blueprint, runner: TrainerRunner, embedders: Mapping[str, FrameEmbedder]) -> None:
     """Give a trainer its protection, leak prompts and likeness. All processes call this together."""
-    trainer, likeness = runner.trainer, None
+    trainer, likeness = runner.trainer, {}
     if embedder := embedders.get(trainer.cfg.likeness_model or ""):
         if not any(item.has_video for item in trainer.survey.train):
             raise ConfigError(KEY, "compares pictures, but this trainer's dataset has only sound. Remove it.")
-        likeness = Likeness(embedder, partial(training_frames, trainer))
+        references = likeness_references(trainer).items()
+        likeness = {word: Likeness(embedder, partial(training_frames, trainer, items)) for word, items in references}
     in_run = [component for other in blueprint.trainers for component in other.all_components()]
     protection = replace(
         protection_in_run(trainer.all_components(), in_run),
@@ -79,20 +85,25 @@ def probes_of(blueprint: Blueprint) -> Probes:
         if cfg.health_samples != 0 and isinstance(runner.test_dataset, LatentDataset):
             kinds[runner.health.label].append((runner.health.probes_digest(), trainer.built_in_guidance))
         if cfg.likeness_model:
-            references = [item.video_id for item in likeness_references(trainer)]
+            references = [item.video_id for items in likeness_references(trainer).values() for item in items]
             requests = [request.text for request in trainer.requests], trainer.sampling_settings()
             kinds["likeness"].append((Path(cfg.likeness_model).name, references, requests))
     return {kind: digest(parts) for kind, parts in kinds.items()}
 
 
-def likeness_references(trainer: BasicTrainer) -> list[Item]:
-    return spread([item for item in trainer.survey.train if item.has_video], MOST_REFERENCES)
+def likeness_references(trainer: BasicTrainer) -> dict[str | None, list[Item]]:
+    """Choose the items that each subject's samples are compared with, by trigger word."""
+    items, words = [item for item in trainer.survey.train if item.has_video], trainer.cfg.trigger_words()
+    if not trainer.cfg.subjects:
+        return {trainer.cfg.trigger_word: spread(items, MOST_REFERENCES)}
+    places = {word: places_showing(word, [item.captions[0] for item in items], words) for word in words}
+    return {word: spread([items[place] for place in own], MOST_REFERENCES) for word, own in places.items() if own}
 
 
-def training_frames(trainer: BasicTrainer) -> Iterator[np.ndarray]:
+def training_frames(trainer: BasicTrainer, items: Sequence[Item]) -> Iterator[np.ndarray]:
     """Yield the frames of some training items. If the footage is missing, the VAE decodes them."""
     shared = trainer.shared_modules
-    for item in likeness_references(trainer):
+    for item in items:
         if item.row is None and Path(item.path).exists():
             yield decode_frames(item)
         else:

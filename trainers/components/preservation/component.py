@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import random
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -30,6 +29,7 @@ from h3core.trainers.components import (
     optional_resolution,
     spread,
     trigger_pattern,
+    with_class_words,
 )
 
 if TYPE_CHECKING:
@@ -110,22 +110,27 @@ class Preservation(Component):
         return Protection(preserves=self.share > 0, generates_clips=self.share > 0 and self.latents == "generated")
 
     def check(self, config: Any) -> None:
+        words = config.trigger_words()
         with under("prompts"):
-            check_other_prompts(self.prompts, config.trigger_word)
+            check_other_prompts(self.prompts, words)
         if self.class_word is not None:
             with under("class_word"):
-                if not config.trigger_word:
+                if not words:
                     raise ConfigError("", "replaces the trigger word. Set trigger_word too.")
-                check_other_prompts(self.class_word, config.trigger_word)
+                check_other_prompts(self.class_word, words)
         if not self.share:
             return
-        if not (self.prompts or self.class_word or self.builtin_prompts):
+        if not (self.prompts or self.swaps_words(config) or self.builtin_prompts):
             problem = "is false, which leaves no prompt to preserve. Give some prompts, or set the share to 0."
             raise ConfigError("builtin_prompts", problem)
         given = {key: getattr(self, key) for key in ("num_inference_steps", "resolution", "num_frames")}
         for key, value in (given | {"targets": self.targets == "stored"}).items():
             if value and self.latents == "own":
                 raise ConfigError(key, "has no effect, since no clips are generated for `own` latents.")
+
+    def swaps_words(self, config: Any) -> bool:
+        """Whether captions are preserved, with class words in place of the trigger words."""
+        return any(subject.class_word or self.class_word for subject in config.all_subjects())
 
     def setup(self, trainer: BasicTrainer, trainers: Sequence[BasicTrainer]) -> None:
         self.trainer, cfg = trainer, trainer.cfg
@@ -134,8 +139,8 @@ class Preservation(Component):
         own = set(cfg.attn_config.adapters or ())
         sharing = [other.cfg for other in trainers if not own or own & set(other.cfg.attn_config.adapters or ())]
         # A prompt with the trigger word of a trainer of the same weights would train that word back to the base.
-        self.triggers = [trigger_pattern(other.trigger_word) for other in (cfg, *sharing) if other.trigger_word]
-        unread_captions = [f"{cfg.trigger_word} {number}" for number in range(MOST_CLASS_CAPTIONS)]
+        self.triggers = [trigger_pattern(word) for other in (cfg, *sharing) for word in other.trigger_words()]
+        unread_captions = [f"{' '.join(cfg.trigger_words())} {number}" for number in range(MOST_CLASS_CAPTIONS)]
         self.choose_prompts(unread_captions, (cfg.num_frames, *cfg.resolution))
 
     def _check_size(self, trainer: BasicTrainer) -> None:
@@ -176,16 +181,15 @@ class Preservation(Component):
 
     def choose_prompts(self, captions: Sequence[str], shape: tuple[int, int, int]) -> list[str]:
         """Settle the prompts and their clips. Return the user's prompts that are left out for a trigger word."""
-        given, trigger = list(self.prompts), self.trainer.cfg.trigger_word
-        if self.class_word and trigger:
+        given, cfg = list(self.prompts), self.trainer.cfg
+        if self.swaps_words(cfg):
             captions = list(dict.fromkeys(captions))
             captions = spread(captions, MOST_CLASS_CAPTIONS) if self.latents == "generated" else captions
-            given += [self.class_word.join(trigger_pattern(trigger).split(caption)) for caption in captions]
+            given += [with_class_words(caption, cfg.all_subjects(), self.class_word) for caption in captions]
         clashing = [prompt for prompt in given if any(word.search(prompt) for word in self.triggers)]
         chosen = [prompt for prompt in given if prompt not in clashing]
         if self.builtin_prompts:
-            in_any_case = [re.compile(word.pattern, re.IGNORECASE) for word in self.triggers]
-            chosen += [prompt for prompt in VARIED_PROMPTS if not any(word.search(prompt) for word in in_any_case)]
+            chosen += [prompt for prompt in VARIED_PROMPTS if not any(word.search(prompt) for word in self.triggers)]
         self.preserved = list(dict.fromkeys(chosen))
         if self.latents == "generated":
             prompts, steps = map(self.prompt, range(len(self.preserved))), self.num_inference_steps or 12

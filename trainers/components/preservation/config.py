@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from h3core.compat.config import ReleasedPreservationMembers
+from h3core.config.schema import under
 from h3core.errors import ConfigError
-from h3core.trainers.components import Component
+from h3core.trainers.components import Component, check_other_prompts
 from h3core.trainers.components.config import ComponentKeys
 from h3core.trainers.components.preservation.component import Preservation
 
@@ -37,6 +38,12 @@ class PreservationConfig(ComponentKeys, ReleasedPreservationMembers):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.is_replaced(Preservation, {f"preservation_{name}": (None, []) for name in OPTIONS})
+        for index, subject in enumerate(self.subjects):
+            if subject.class_word is not None:
+                with under(f"subjects.{index}.class_word"):
+                    check_other_prompts(subject.class_word, self.trigger_words())
+                    if not (self.preservation_from_keys() or getattr(self, "objectives", None)):
+                        raise ConfigError("", "has no effect without preservation. Set preservation.share too.")
         for component in self.preservation_from_keys():
             try:
                 component.check(self)

@@ -103,7 +103,7 @@ def validation_seconds(
     forward = partial(forward_seconds, problem, plan, workload, rates=rates)
     seconds = 0.0
     if workload.validation_size and problem.vae:
-        prompts = len(cfg.validation_prompts) + (getattr(cfg, "validation_held_out", 0) or trainer.validates_with_data)
+        prompts = len(cfg.validation_texts()) + (getattr(cfg, "validation_held_out", 0) or trainer.validates_with_data)
         request = cfg.validation_schedule() | {"guidance_scales": cfg.validation_guidance_scales}
         decoding = len(cfg.validation_guidance_scales) * vaes.decoding_flops(problem.vae, workload.validation_size)
         one = passes_for(request) * forward(workload.validation_size) + decoding / rates.flops
