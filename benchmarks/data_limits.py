@@ -63,7 +63,7 @@ def read_long_video(path: Path) -> str:
 def prepare_video(folder: Path, seconds: int) -> str:
     """All of `prepare` but Whisper and the describing model, which see one clip at a time. The sound is no speech."""
     from h3core.prepare import run
-    from h3core.prepare.draft import Options
+    from h3core.prepare.options import Options
     from h3core.weights import side_models
 
     side_models.describe_size = lambda name, flag: "not loaded"

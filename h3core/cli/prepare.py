@@ -10,7 +10,7 @@ from pathlib import Path
 
 from h3core.errors import ConfigError
 
-EXTRA = ("scenedetect", "silero_vad")
+EXTRA = ("scenedetect", "silero_vad", "webvtt")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> int:
     import huggingface_hub.utils
     import transformers
 
-    from h3core.prepare.draft import Options
+    from h3core.prepare.options import Options
     from h3core.prepare.rows import MANIFEST, times_of
     from h3core.prepare.run import prepare
 
@@ -27,7 +27,8 @@ def run(args: argparse.Namespace) -> int:
     transformers.logging.disable_progress_bar()
     huggingface_hub.utils.enable_progress_bars()  # which that turned off too
     describe_model = None if args.no_describe else args.describe_model
-    options = Options(args.frames, args.speech_model, describe_model, args.trigger, args.language, args.style)
+    models, words = (args.speech_model, describe_model), tuple(args.trigger or ())
+    options = Options(args.frames, *models, words, args.language, args.style, args.audio_track, args.crop_bars)
     destination = Path(args.destination)
     result = prepare(Path(args.source), destination, options)
 
@@ -37,7 +38,9 @@ def run(args: argparse.Namespace) -> int:
     print(f"{destination / MANIFEST} lists {counts} and {len(result.rows) - len(clips)} stills.")
     if result.edited:
         print(f"Rows that you edited or added, and that stay as they are: {result.edited}.")
+    if result.noted:
+        print(f"Rows with notes on what to check: {result.noted}.")
     print(f"Open {result.page}, play each clip and correct its caption in the manifest; then:")
-    recipe = ["--recipe", "character_16gb", "--trigger", args.trigger] if args.trigger else []
+    recipe = ["--recipe", "character_16gb"] * bool(words) + [part for word in words for part in ("--trigger", word)]
     print(" ", shlex.join(["h3core", "init", str(destination), *recipe]))
     return 0

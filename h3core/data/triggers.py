@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from h3core.config.schema import REQUIRED, convert, convert_at, parsed, setting
+from h3core.config.schema import REQUIRED, convert, convert_at, parsed, setting, under
 from h3core.errors import ConfigError, DataError
 
 PLACEHOLDER = re.compile(r"\[trigger\]", re.IGNORECASE)
@@ -53,6 +53,19 @@ def check_words(words: Sequence[str]) -> None:
             raise ConfigError("", f"{word!r} must be one or a few words, on one line.")
         if any(trigger_pattern(other).fullmatch(word.strip()) for other in words[:index]):
             raise ConfigError("", f"names {word!r} twice. Upper and lower case count as the same, so remove one.")
+
+
+def words_given(given: Sequence[str] | str | None) -> list[str]:
+    """Check the words of `--trigger`, which is given once for each subject."""
+    words = [word.strip() for word in ([given] if isinstance(given, str) else given or ())]
+    with under("--trigger"):
+        check_words(words)
+        for word in words:
+            if not word.isprintable():
+                raise ConfigError("", f"{word!r} must be one or a few words, on one line.")
+            if looks_like_list(word):
+                raise ConfigError("", "takes one word. Repeat the flag for each subject.")
+    return words
 
 
 def looks_like_list(word: str) -> bool:

@@ -17,8 +17,10 @@ BT2020_TO_BT709 = np.array(
 SCALING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
-def to_rgb(frame: av.VideoFrame, width: int, height: int, reformatter: VideoReformatter) -> np.ndarray:
-    """Convert and scale a frame to uint8 (height, width, 3)."""
+def to_rgb(
+    frame: av.VideoFrame, width: int, height: int, reformatter: VideoReformatter, rough: bool = False
+) -> np.ndarray:
+    """Convert and scale a frame to uint8 (height, width, 3). A `rough` one is faster, and not for training."""
     hdr = frame.color_trc in (PQ, HLG)
     if frame.colorspace == UNSPECIFIED:  # guessed as players do
         frame.colorspace = BT2020 if hdr else BT709 if frame.width >= 1280 or frame.height > 576 else BT601
@@ -32,7 +34,7 @@ def to_rgb(frame: av.VideoFrame, width: int, height: int, reformatter: VideoRefo
         width,
         height,
         "rgb48le" if hdr else "rgba" if transparent else "rgb24",
-        interpolation=SCALING,
+        interpolation=Interpolation.AREA if rough else SCALING,
         dst_color_range=ColorRange.JPEG,
         threads=1,
     )

@@ -10,23 +10,28 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from h3core.geometry import FPS
+from h3core.geometry import FPS, Geometry
 from h3core.prepare.pauses import TICK, Phrase, runs
 
 # For each frame
 LOST_SILENCE, LOST_SPEECH = 1.0, 1000.0
 REPEATED_SILENCE, REPEATED_SPEECH = 0.7, 4.0
+UNWANTED = 60.0  # black, or in a transition
+PADDING = 0.7  # silence that is added to sound alone
 # For each clip
 CLIP = 15.0
 SHOT_CHANGE_INSIDE = 900.0
 # For each of a clip's two ends
 CLOSE_TO_SPEECH = 8.0  # within MARGIN
 IN_SHORTEST_PAUSE = 100.0  # falls to nothing at a pause of SENTENCE_PAUSE
+WITHIN_SUBTITLE = 60.0
 BETWEEN_WORDS = 200.0  # with no pause
+WITHIN_SPEECH = 500.0  # where no words were told apart; and 2 more for each decibel
 
 MARGIN, SENTENCE_PAUSE = 0.08, 0.7  # seconds
 WORD_TIME_ERROR = 0.15  # Whisper's
@@ -41,6 +46,15 @@ class Piece(NamedTuple):
 
     def seconds(self) -> tuple[float, float]:
         return round(self.start / FPS, 3), round(self.end / FPS, 3)
+
+
+@dataclass
+class Hints:
+    """What else decides where to cut. The spans are in seconds."""
+
+    unwanted: Sequence[tuple[float, float]] = ()  # pictures that are kept only for their speech
+    subtitles: Sequence[tuple[float, float]] = ()
+    loudness: dict[int, float] = field(default_factory=dict)  # of frames within speech that may be cut as a last resort
 
 
 def frames_within(start: float, end: float) -> slice:
@@ -63,7 +77,16 @@ def quietest_frame(level: np.ndarray, start: float, time: float) -> int | None:
     return min(loudness, key=loudness.__getitem__, default=None)
 
 
-def cut_costs(frames: int, phrases: Sequence[Phrase], word_gaps: Sequence[int], shots: Sequence[int]) -> np.ndarray:
+def loudness_of_frames(level: np.ndarray, start: float) -> dict[int, float]:
+    """Measure where each frame begins, in decibels above the quietest. `level` has the ticks from `start` on."""
+    frames = frames_within(start, start + len(level) * TICK)
+    ticks = {frame: round((frame / FPS - start) / TICK) for frame in range(frames.start, frames.stop)}
+    return {frame: float(level[max(0, tick - 1) : tick + 1].max() - level.min()) for frame, tick in ticks.items()}
+
+
+def cut_costs(
+    frames: int, phrases: Sequence[Phrase], word_gaps: Sequence[int], shots: Sequence[int], hints: Hints
+) -> np.ndarray:
     """What it costs to begin or end a clip at each of `frames` + 1 places."""
     costs = np.zeros(frames + 1)
     for before, after in itertools.pairwise(phrases):
@@ -73,7 +96,12 @@ def cut_costs(frames: int, phrases: Sequence[Phrase], word_gaps: Sequence[int], 
         costs[frames_within(phrase.start - MARGIN, phrase.end + MARGIN)] += CLOSE_TO_SPEECH
         costs[frames_within(phrase.start, phrase.end)] = math.inf
     costs[[shot for shot in shots if shot <= frames and costs[shot] < math.inf]] = 0
+    for frame in (frame for frame in hints.loudness if frame <= frames):
+        costs[frame] = WITHIN_SPEECH + 2 * hints.loudness[frame]
     costs[list(word_gaps)] = BETWEEN_WORDS
+    for start, end in hints.subtitles:
+        if spoken := [phrase for phrase in phrases if phrase.start < end - 0.1 and phrase.end > start + 0.1]:
+            costs[frames_within(max(start, spoken[0].start) + 0.1, min(end, spoken[-1].end) - 0.1)] += WITHIN_SUBTITLE
     costs[[0, frames]] = 0
     return costs
 
@@ -84,17 +112,24 @@ def choose_pieces(
     phrases: Sequence[Phrase],
     shots: Sequence[int] = (),
     word_gaps: Sequence[int] = (),
+    hints: Hints | None = None,
 ) -> list[Piece]:
-    """Choose the cheapest clips. `shots` are the frames where a shot begins; a phrase may be cut at `word_gaps`."""
-    is_speech = np.zeros(frames, bool)
+    """Choose the cheapest clips. `shots` are the frames where a shot begins; a phrase may be cut at `word_gaps`.
+
+    A length that H3 does not take is one that will be padded.
+    """
+    is_speech, unwanted, hints = np.zeros(frames, bool), np.zeros(frames + 1), hints or Hints()
+    for start, stop in hints.unwanted:
+        unwanted[1 + math.ceil(start * FPS - 0.01) : 1 + math.ceil(stop * FPS - 0.01)] = UNWANTED
+    unwanted = unwanted.cumsum()
     for phrase in phrases:
         is_speech[math.floor(phrase.start * FPS) : math.ceil(phrase.end * FPS)] = True
     lost = np.where(is_speech, LOST_SPEECH, LOST_SILENCE)
     repeated = np.cumsum([0.0, *np.where(is_speech, REPEATED_SPEECH, REPEATED_SILENCE)])
     changes = np.searchsorted(np.array(shots, int), np.arange(frames + 1), side="right")  # at or before each frame
-    cuts, all_lengths = cut_costs(frames, phrases, word_gaps, shots), np.array(lengths)
-
-    each_clip = min(CLIP, min(lengths) - 1)  # less than the shortest is worth
+    cuts, all_lengths = cut_costs(frames, phrases, word_gaps, shots, hints), np.array(lengths)
+    padded = np.array([Geometry().padded_length(length / FPS) for length in lengths])
+    each_clip = min(CLIP, padded.min() - 1) + PADDING * (padded - all_lengths)  # less than the shortest is worth
 
     # best[n] is the least cost of the first n frames; last[n] the clip that ends there, and how far those before reach.
     best = np.zeros(frames + 1)
@@ -108,7 +143,8 @@ def choose_pieces(
         reached = best[first:end] + repeated[first:end]
         before = np.minimum.accumulate(reached[::-1])[::-1][starts - first] - repeated[starts]
         shot_costs = SHOT_CHANGE_INSIDE * (changes[end - 1] - changes[starts])
-        totals = before + each_clip + cuts[starts] + cuts[end] + shot_costs
+        totals = before + each_clip[all_lengths <= end] + cuts[starts] + cuts[end] + shot_costs
+        totals += unwanted[end] - unwanted[starts]
         if totals.min() < best[end]:
             start = int(starts[totals.argmin()])
             best[end], last[end] = totals.min(), (Piece(start, end), start + int(reached[start - first :].argmin()))

@@ -94,7 +94,7 @@ def address(path: Path, destination: Path) -> str:
 
 def figure_for(row: Row, source: Footage, destination: Path, memory: Memory) -> str:
     start, end = (min(time, source.seconds) for time in times_of(row))
-    poster = memory.path(("poster", source.version, start, end), ".jpg")
+    poster = memory.path(("poster", source.content, start, end), ".jpg")
     if source.picture and not poster.exists():
         with suppress(DataError), atomic(poster) as partial:
             source.images(start, end, 1, POSTER_SIDE)[0].save(partial, "JPEG")
@@ -113,9 +113,14 @@ def figure_for(row: Row, source: Footage, destination: Path, memory: Memory) -> 
 
 def section_for(row: Row, line: int, source: Footage | None, notes: Sequence[str]) -> str:
     start, end = times_of(row)
-    times = f", {start:.2f} to {end:.2f} s, {round((end - start) * FPS)} frames" if end < math.inf else ""
+    length = "padded with silence" if row.get("pad_sound") else f"{(end - start) * FPS:.0f} frames"
+    times = f", {start:.2f} to {end:.2f} s, {length}" if end < math.inf else ""
+    times += f", sound track {row['audio_track']} (a browser plays its own choice)" if row.get("audio_track") else ""
+    times += f", cropped to {row['crop']}" if row.get("crop") else ""
     captions = row.get("caption") if isinstance(row.get("caption"), list) else [row.get("caption", "")]
-    parts = [f"<h2>{escape(source.name if source else str(row.get('video')))}</h2><small>Line {line}{times}</small>"]
+    parts = [
+        f"<h2>{escape(source.name if source else str(row.get('video')))}</h2><small>Line {line}{escape(times)}</small>"
+    ]
     parts += [f'<p class="caption">{escape(str(caption))}</p>' for caption in captions or ()]
     parts += [f'<p class="note">{escape(note)}</p>' for note in notes]
     return f"<section>{''.join(parts)}</section>"

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
-from h3core.prepare.footage import RATE, Footage
+from h3core.media.audio import resample
+from h3core.prepare.footage import Footage
+from h3core.prepare.speech import RATE
 
 TICK = 0.01  # seconds between two measurements
 BLOCK = 64.0  # seconds that are read at once: whole ticks, and whole windows of the detector
@@ -20,6 +22,8 @@ MARGIN = 0.1  # seconds; the detector is late for soft consonants
 QUIET = 35.0  # decibels below the loudest sound nearby
 SHORTEST_PAUSE = 0.15  # seconds; a word's own stops are shorter
 SHORTEST_PHRASE = 0.08
+SLOWER = 1.6  # played this much slower, a child's or a cartoon's voice has a pitch that the detector knows
+MOST_GAIN = 30.0  # for a quiet recording
 
 #: Gives the probability of speech in each `WINDOW` of a sound.
 VoiceDetector = Callable[[np.ndarray], np.ndarray]
@@ -63,10 +67,21 @@ def find_phrases(footage: Footage, detect: VoiceDetector) -> list[Phrase]:
             return []
         skipped = round(run_up * RATE)
         loudness.append(levels(sound[skipped:]))
-        probabilities.append(detect(sound)[skipped // WINDOW :])
+        probabilities.append(voice_in(sound, detect)[skipped // WINDOW :])
     level, probability = np.concatenate(loudness), np.concatenate(probabilities)
     windows = (np.arange(len(level)) * TICK * RATE / WINDOW).astype(int)
     return phrases_in(level, probability[np.minimum(windows, len(probability) - 1)])
+
+
+def voice_in(sound: np.ndarray, detect: VoiceDetector) -> np.ndarray:
+    """Give the probability of speech in each `WINDOW`. The detector misses quiet and high voices without help."""
+    sound = sound * float(np.clip(0.5 / (np.abs(sound).max() + 1e-9), 1, MOST_GAIN))
+    plain = np.asarray(detect(sound), np.float32)
+    slowed = detect(resample(np.stack([sound, sound]), round(RATE / SLOWER), RATE)[0])
+    if not len(slowed):
+        return plain
+    high = slowed[np.minimum(((np.arange(len(plain)) + 0.5) * SLOWER).astype(int), len(slowed) - 1)]
+    return np.asarray(np.maximum(plain, high))
 
 
 def phrases_in(level: np.ndarray, probability: np.ndarray) -> list[Phrase]:

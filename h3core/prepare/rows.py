@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import os
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from h3core.data.sources.cells import read_seconds
 from h3core.data.sources.manifest import MAX_MANIFEST_BYTES, json_rows
 from h3core.errors import DataError
-from h3core.files import PREPARED, digest, read_json, read_text, write_json, write_text
+from h3core.files import PREPARED, digest, read_json, read_text, write_json
 
 MANIFEST = "metadata.jsonl"
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 Row = dict[str, Any]
 
@@ -23,8 +21,8 @@ Row = dict[str, Any]
 class Memory:
     """Each finished step's result, under a digest of all that decides it."""
 
-    def __init__(self, destination: Path) -> None:
-        self.folder = destination / PREPARED / f"v{STATE_VERSION}"
+    def __init__(self, destination: Path, version: int = STATE_VERSION) -> None:
+        self.folder = destination / PREPARED / f"v{version}"
 
     def path(self, key: Any, suffix: str = ".json") -> Path:
         return self.folder / (digest(key) + suffix)
@@ -89,22 +87,3 @@ def merge(present: Sequence[Row], written: Sequence[Row], fresh: Sequence[Row]) 
     accepted = [row for row in fresh if row in present or not is_taken(row, edited + missing)]
     accepted = [row for row in accepted if row not in edited]
     return sorted(edited + accepted, key=times_of), accepted + missing
-
-
-def update_manifest(destination: Path, fresh: Mapping[str, list[Row]], memory: Memory) -> tuple[list[Row], int]:
-    """Bring in the `fresh` rows of each file. Returns all rows, and how many of them are the user's."""
-    exists, present = (destination / MANIFEST).exists(), read_rows(destination)
-    written: dict[str, list[Row]] = (memory.get("written") or {}) if exists else {}
-    by_file: dict[str, list[Row]] = defaultdict(list)
-    for row in present:
-        by_file[str(row.get("video"))].append(row)
-    changed = False
-    for file, own in fresh.items():
-        rows, written[file] = merge(by_file[file], written.get(file, []), own)
-        changed = changed or sorted(by_file[file], key=times_of) != rows
-        by_file[file] = rows
-    rows = [row for own in by_file.values() for row in own] if changed else present
-    if changed:
-        write_text(destination / MANIFEST, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
-    memory.put("written", written)
-    return rows, sum(row not in written.get(str(row.get("video")), []) for row in rows)

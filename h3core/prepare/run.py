@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -13,24 +14,25 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from h3core.config.schema import under
 from h3core.data.sources.listing import FOLDER_MANIFESTS
 from h3core.data.sources.unused import some_of
 from h3core.device import release_memory
 from h3core.errors import CheckpointError, ConfigError, DataError
 from h3core.files import PREPARED, PREPARED_PAGE
-from h3core.geometry import LONGEST_CLIP, Geometry
-from h3core.prepare import cutting, describing, pauses, speech
-from h3core.prepare.draft import Draft, Options
+from h3core.prepare import describing, first_version, pauses, speech
+from h3core.prepare.draft import Draft
 from h3core.prepare.footage import Footage, list_source
+from h3core.prepare.options import Options
 from h3core.prepare.page import note_key, write_page
-from h3core.prepare.rows import MANIFEST, Memory, Row, cell_for, read_rows, update_manifest
+from h3core.prepare.record import Record
+from h3core.prepare.rows import MANIFEST, Memory, Row, cell_for, read_rows
+from h3core.prepare.writing import Writer
 from h3core.reporting.console import progress
 from h3core.weights import side_models
 
 logger = logging.getLogger(__name__)
 
-SHORTEST = 22  # frames
+MOST_NOTES = 20  # that are printed
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,14 @@ class Prepared:
     rows: list[Row]
     edited: int  # how many of them are the user's
     page: Path
+    noted: int = 0  # how many rows have notes
 
 
 def prepare(source: Path, destination: Path, options: Options) -> Prepared:
     """Write `destination`/metadata.jsonl and a page that shows it. What an earlier run finished is not done again."""
     check_arguments(source, destination, options)
     read_rows(destination)  # a broken manifest is found before the work
-    footage = open_footage(source)
+    footage = open_footage(source, options)
     (destination / PREPARED).mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(destination / PREPARED / "lock", blocking=False):
@@ -68,15 +71,7 @@ def check_arguments(source: Path, destination: Path, options: Options) -> None:
     for name in in_the_way:
         if (destination / name).exists():
             raise ConfigError("", f"{destination / name} already exists. Move it, or choose another folder.")
-    with under("--frames"):
-        if not SHORTEST <= options.frames <= LONGEST_CLIP:
-            raise ConfigError("", f"must be from {SHORTEST} to {LONGEST_CLIP}, got {options.frames}.")
-        Geometry().check_num_frames(options.frames)
-    for flag, text in (("--trigger", options.trigger), ("--style", options.style)):
-        if text is not None and not (text.strip() and text.isprintable()):
-            raise ConfigError(flag, f"{text!r} must be one or a few words, on one line.")
-    if options.language is not None:
-        speech.language_code(options.language)
+    options.check()
 
 
 @contextmanager
@@ -88,14 +83,14 @@ def skipping(name: str) -> Iterator[None]:
         logger.warning("Leaving out %s: %s.", name, error)
 
 
-def open_footage(source: Path) -> list[Footage]:
-    entries, footage = list_source(source), []
-    with progress("Reading files", len(entries), transient=True) as bar:
-        for entry in entries:
+def open_footage(source: Path, options: Options) -> list[Footage]:
+    listed, footage = list_source(source, options.language), []
+    with progress("Reading files", len(listed), transient=True) as bar:
+        for entry, subtitles, language in listed:
             with skipping(entry.file.encode(errors="replace").decode()):
                 if entry.file.encode(errors="ignore").decode() != entry.file:
                     raise DataError("its name is not valid text; rename it")
-                footage.append(Footage.of(entry))
+                footage.append(Footage.of(entry, subtitles, language, source, options))
             bar.update()
     if not footage:
         raise DataError(f"{source} contains no usable video, photo or sound file.")
@@ -103,30 +98,50 @@ def open_footage(source: Path) -> list[Footage]:
 
 
 def prepare_footage(footage: Sequence[Footage], destination: Path, options: Options) -> Prepared:
-    memory = Memory(destination)
-    by_cell = {cell_for(one.path, destination): one for one in footage}
-    keys = {cell: ("rows", cell, one.version, one.captions, asdict(options)) for cell, one in by_cell.items()}
-    drafts = {cell: Draft(one, options, memory) for cell, one in by_cell.items() if memory.get(keys[cell]) is None}
+    memory, record, by_cell = Memory(destination), Record(destination), {}
+    with progress("Recognising files", len(footage), transient=True) as bar:
+        for one in footage:
+            by_cell[cell_for(one.path, destination)] = one.identified(memory)
+            bar.update()
+
+    def key(one: Footage) -> Any:
+        return "rows", one.version, one.captions, one.cues, one.language, one.subject, asdict(options)
+
+    def finished(cell: str, one: Footage) -> Any:
+        return memory.get(key(one)) or first_version.finished_rows(destination, cell, one, options)
+
+    drafts = {cell: Draft(one, options, memory) for cell, one in by_cell.items() if not finished(cell, one)}
     if drafts:
         announce(list(drafts.values()), len(footage), options)
         drafts = listen(analyse(drafts), options)
         release_memory()
         for cell, rows in describe(drafts, options):
-            memory.put(keys[cell], rows)
+            memory.put(key(by_cell[cell]), rows)
         release_memory()
 
-    fresh: dict[str, list[Row]] = {}
-    notes: dict[str, list[str]] = {}
-    for cell, key in keys.items():
-        if (rows := memory.get(key)) is not None:
-            fresh[cell] = rows
-            notes |= {note_key(row): row.pop("notes") for row in rows}
-    if not fresh:
+    fresh = {cell: [{"video": cell} | row for row in finished(cell, one) or ()] for cell, one in by_cell.items()}
+    notes = {note_key(row): row.pop("notes") for rows in fresh.values() for row in rows}
+    if not any(fresh.values()):
         raise DataError("No clip could be made from any of the files. The warnings above say why.")
-    rows, edited = update_manifest(destination, fresh, memory)
+    rows, edited = record.update(fresh, {cell: one.content for cell, one in by_cell.items()})
     if strangers := [name for name in dict.fromkeys(str(row.get("video")) for row in rows) if name not in by_cell]:
         logger.warning("%s keeps rows for files that are not in the source folder: %s.", MANIFEST, some_of(strangers))
-    return Prepared(rows, edited, write_page(destination, rows, by_cell, notes, memory))
+    noted = [(by_cell[row["video"]].name, own) for row in rows if (own := notes.get(note_key(row)))]
+    report_notes(noted)
+    return Prepared(rows, edited, write_page(destination, rows, by_cell, notes, memory), len(noted))
+
+
+def report_notes(noted: Sequence[tuple[str, list[str]]]) -> None:
+    """Print the notes of the rows, each with the files that have it. The page has all of them."""
+    files: dict[str, dict[str, None]] = defaultdict(dict)
+    for name, notes in noted:
+        for note in notes:
+            files[note][name] = None
+    usual = sorted(files, key=lambda note: -len(files[note]))
+    for note in usual[:MOST_NOTES]:
+        logger.warning("%s: %s", some_of(list(files[note])), note)
+    if len(usual) > MOST_NOTES:
+        logger.warning("%s has %d more notes.", PREPARED_PAGE, len(usual) - MOST_NOTES)
 
 
 def announce(drafts: Sequence[Draft], total: int, options: Options) -> None:
@@ -164,9 +179,6 @@ def listen(drafts: dict[str, Draft], options: Options) -> dict[str, Draft]:
                     draft.listen(piece, listener)
                     bar.update()
                 done[cell] = draft
-            if cell in done and (lost := cutting.lost_speech(draft.phrases, draft.pieces, draft.footage.frames)):
-                times = some_of([f"{phrase.start:.1f} to {phrase.end:.1f} s" for phrase in lost])
-                logger.warning("%s has speech that fits no clip, at %s. Raise --frames.", draft.footage.name, times)
     return done
 
 
@@ -175,4 +187,8 @@ def describe(drafts: dict[str, Draft], options: Options) -> Iterator[tuple[str, 
     with progress("Writing captions", sum(len(draft.pieces) for draft in drafts.values())) as bar:
         for cell, draft in drafts.items():
             with skipping(draft.footage.name):
-                yield cell, draft.rows(cell, describer, bar.update)
+                rows = []
+                for row in Writer(draft, describer).rows():
+                    rows.append(row)
+                    bar.update()
+                yield cell, rows

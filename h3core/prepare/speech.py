@@ -13,20 +13,38 @@ import transformers
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from h3core.errors import ConfigError, suggest
-from h3core.prepare.footage import RATE
 from h3core.weights import side_models
 
 FLAG = "--speech-model"
+RATE = 16_000  # Whisper's and the voice detector's
 SURE_OF_LANGUAGE = 0.8
 NO_SPEECH = 0.6  # Whisper's own limits for its probability of no speech, and for how well a loop compresses
 LOOPING = 2.4
-TOKENS_PER_SECOND = 16
-ANNOTATION = re.compile(r"\[[^\]]*\]|\([^)]*\)|\*[^*]*\*|[♪♫<>]")  # such as [Music]
+UNSURE = -0.8  # the mean log probability of the words' tokens
+TOKENS_PER_SECOND = 64  # English takes 4, but in Bengali or Telugu each letter is up to three tokens
+MOST_TOKENS = 440  # Whisper's 448, less those that it starts with
+FASTEST_SPEECH = 30  # letters a second
+ANNOTATION = re.compile(r"\[[^\]]*\]|\([^)]*\)|（[^）]*）|\*[^*]*\*|[♪♫<>]")  # such as [Music]
+UNSPACED_LANGUAGES = {"zh", "yue", "ja", "th", "lo", "my", "km", "bo"}
+# Whisper learned from subtitles, and writes their remarks on other sounds without brackets too.
+REMARKS = re.compile(
+    r"\W*((\w+ )?(music|musik|musique|m[uú]sica|muziek|muzyka|müzik|музыка|音楽|音乐|音樂|음악|applause|laughter)"
+    r"( play(s|ing))?\W*)+",
+    re.IGNORECASE,
+)
 
 
 class Heard(NamedTuple):
     words: str = ""
     language: str = ""  # its English name
+    guess: str = ""  # what Whisper wrote, if that is too doubtful to be `words`
+    doubt: str = ""  # about either
+
+
+def known_language(language: str) -> str | None:
+    """Return a language's name as it is written in a caption, given its code or name, if Whisper knows it."""
+    name = LANGUAGES.get(TO_LANGUAGE_CODE.get(language.lower(), language.lower()))
+    return str(name).title() if name else None
 
 
 def language_code(language: str) -> str:
@@ -39,19 +57,37 @@ def language_code(language: str) -> str:
 
 
 def language_name(language: str) -> str:
-    """Return a language's name as it is written in a caption."""
-    return str(LANGUAGES[language_code(language)]).title()
+    """Return that name, or refuse the language."""
+    return str(known_language(language_code(language)))
 
 
-def spoken_words(text: str) -> str:
-    """Remove Whisper's notes on other sounds. Return an empty text if Whisper was stuck in a loop."""
+def judged(text: str, language: str, seconds: float, confidence: float, no_speech: float, ran_out: bool) -> Heard:
+    """Decide whether what Whisper wrote is what was said. `ran_out` means that it did not stop by itself."""
     words = " ".join(ANNOTATION.sub(" ", text).split())
-    is_loop = len(words.encode()) > LOOPING * len(zlib.compress(words.encode()))
-    return words if re.search(r"\w", words) and not is_loop else ""
+    if not re.search(r"\w", words):
+        return Heard()
+    # People repeat themselves too, but they stop, and they cannot speak arbitrarily fast.
+    is_repeated = len(words.encode()) > LOOPING * len(zlib.compress(words.encode()))
+    if is_repeated and (ran_out or len(words) > FASTEST_SPEECH * seconds):
+        return Heard("", language, words, "it repeats itself more often than the clip has time for")
+    if REMARKS.fullmatch(words):
+        return Heard("", language, words, "Whisper writes that for other sounds too")
+    if no_speech > NO_SPEECH or (confidence < UNSURE and no_speech > NO_SPEECH / 2 and len(words) < 3 * seconds):
+        return Heard("", language, words, "Whisper doubts that it is speech")
+    doubts = {"they may go on beyond Whisper's limit": ran_out, "Whisper was unsure of them": confidence < UNSURE}
+    doubts["Whisper may have repeated them too often"] = is_repeated
+    return Heard(words, language, "", next((doubt for doubt, applies in doubts.items() if applies), ""))
 
 
 def most_tokens(sound: np.ndarray) -> int:
-    return 16 + round(TOKENS_PER_SECOND * len(sound) / RATE)
+    return min(MOST_TOKENS, 16 + round(TOKENS_PER_SECOND * len(sound) / RATE))
+
+
+def quiet_middle(sound: np.ndarray) -> int:
+    """Find the quietest twentieth of a second in the middle third of a sound."""
+    size, third = RATE // 20, len(sound) // 3
+    parts = sound[third : third + third // size * size].reshape(-1, size)
+    return third + int((parts**2).sum(axis=1).argmin()) * size + size // 2
 
 
 class Listener:
@@ -70,12 +106,21 @@ class Listener:
         """Transcribe up to 30 s of sound."""
         encoded, first_token = self.encode(sound)
         tokenizer = self.processor.tokenizer
-        if first_token[tokenizer.convert_tokens_to_ids("<|notimestamps|>") - 1] > NO_SPEECH:  # its neighbour
-            return Heard()
-        code = self.choose_language(first_token, file)
-        tokens = self.model.generate(encoder_outputs=encoded, max_new_tokens=most_tokens(sound), **self.task(code))
-        words = spoken_words(tokenizer.decode(tokens[0], skip_special_tokens=True))
-        return Heard(words, language_name(code)) if words else Heard()
+        no_speech = float(first_token[tokenizer.convert_tokens_to_ids("<|notimestamps|>") - 1])  # its neighbour
+        code, limit = self.choose_language(first_token, file, votes=no_speech <= NO_SPEECH), most_tokens(sound)
+        options = {"max_new_tokens": limit, "return_dict_in_generate": True, "output_scores": True}
+        output = self.model.generate(encoder_outputs=encoded, **options, **self.task(code))
+        tokens = output.sequences[0, -len(output.scores) :]
+        scores = [score[0].float().log_softmax(-1)[token] for score, token in zip(output.scores, tokens, strict=True)]
+        text, ran_out = tokenizer.decode(tokens, skip_special_tokens=True), len(tokens) >= limit
+        heard = judged(
+            text, language_name(code), len(sound) / RATE, float(sum(scores) / len(scores)), no_speech, ran_out
+        )
+        if not (ran_out and limit == MOST_TOKENS and heard.words):
+            return heard
+        halves = [self.hear(half, file) for half in np.split(sound, [quiet_middle(sound)])]
+        words = (" " * (code not in UNSPACED_LANGUAGES)).join(half.words for half in halves).strip()
+        return heard._replace(words=words, doubt="they were heard in parts") if all(h.words for h in halves) else heard
 
     @torch.no_grad()
     def word_gaps(self, sound: np.ndarray, language: str) -> list[float]:
@@ -86,6 +131,8 @@ class Listener:
         recogniser = transformers.pipeline("automatic-speech-recognition", self.model, dtype=self.model.dtype, **parts)
         options = self.task(language_code(language)) | {"num_beams": 1, "max_new_tokens": most_tokens(sound)}
         self.model.set_attn_implementation("eager")  # the times come from the attention weights
+        # The tokenizer splits at spaces, unless its language is one that has none.
+        self.processor.tokenizer.language = "chinese" if language_code(language) in UNSPACED_LANGUAGES else None
         words = recogniser(sound, return_timestamps="word", generate_kwargs=options)["chunks"]
         self.model.set_attn_implementation("sdpa")
         return [word["timestamp"][0] for word in words[1:] if word["timestamp"][0] is not None]
@@ -98,15 +145,15 @@ class Listener:
         start = torch.tensor([[model.generation_config.decoder_start_token_id]], device=model.device)
         return encoded, model(encoder_outputs=encoded, decoder_input_ids=start).logits[0, 0].float().softmax(-1).cpu()
 
-    def choose_language(self, first_token: torch.Tensor, file: str) -> str:
+    def choose_language(self, first_token: torch.Tensor, file: str, votes: bool) -> str:
         """Choose a clip's language. If its few words leave doubt, use the language of the file's clips so far."""
         if self.language or not self.is_multilingual:
             return self.language or "en"
         tokens = self.model.generation_config.lang_to_id
         shares = Counter({token.strip("<|>"): float(first_token[index]) for token, index in tokens.items()})
-        self.votes[file].update(shares)
+        self.votes[file].update(shares if votes else {})
         ((code, share),) = shares.most_common(1)
-        return code if share > SURE_OF_LANGUAGE * shares.total() else self.votes[file].most_common(1)[0][0]
+        return code if share > SURE_OF_LANGUAGE * shares.total() else (self.votes[file] or shares).most_common(1)[0][0]
 
     def task(self, code: str) -> dict[str, Any]:
         return {"language": code, "task": "transcribe"} if self.is_multilingual else {}

@@ -13,10 +13,17 @@ def add_prepare(commands: Any) -> None:
     )
     prepare.add_argument("source", metavar="SOURCE", help="the folder with your footage; it is not changed")
     prepare.add_argument("destination", metavar="DEST", help="the folder for metadata.jsonl and clips.html")
-    prepare.add_argument("--trigger", metavar="WORD", help="the subject's name in captions; its looks are left out")
+    prepare.add_argument(
+        "--trigger",
+        action="append",
+        metavar="WORD",
+        help="the subject's name in captions; repeat it for several subjects, each in a folder of that name",
+    )
     prepare.add_argument("--frames", type=int, default=124, help="most frames in a clip, 17n + 5; default: %(default)s")
     prepare.add_argument("--language", metavar="NAME", help="the language of all speech; default: detected per clip")
     prepare.add_argument("--style", default="Live-action", help="the first words of a caption; default: %(default)s")
+    prepare.add_argument("--audio-track", type=int, metavar="N", help="the sound track to use where there are several")
+    prepare.add_argument("--crop-bars", action="store_true", help="crop black bars, in the rows and not in the files")
     model: dict[str, Any] = {"metavar": "MODEL", "help": "a hub id or a folder; default: %(default)s"}
     prepare.add_argument("--speech-model", default="openai/whisper-large-v3", **model)
     describing = prepare.add_mutually_exclusive_group()

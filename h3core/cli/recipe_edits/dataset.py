@@ -130,7 +130,8 @@ def fit_to_count(trainer: Trainer, entries: list[Entry]) -> list[str]:
 def fit_to_cuts(trainer: Trainer, entries: list[Entry]) -> list[str]:
     """Raise `num_frames` to the longest row with dialogue, such as `prepare` writes. Those must be trained whole."""
     spoken = [entry for entry in entries if any("<d>" in caption for caption in entry.captions)]
-    lengths = [round((entry.end - entry.start) * FPS) for entry in spoken if entry.end is not None]
+    seconds = [(entry.end - entry.start, entry.pad_sound) for entry in spoken if entry.end is not None]
+    lengths = [Geometry().padded_length(own) if is_padded else round(own * FPS) for own, is_padded in seconds]
     longest, own = Geometry().longest_fit(max(lengths, default=0)), trainer.data.get("num_frames", 124)
     if not 1 < own < longest <= LONGEST_CLIP:
         return []

@@ -5,22 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from h3core.config.recipe import Recipe, Trainer
-from h3core.config.schema import under
-from h3core.data.triggers import check_words, looks_like_list, replace_words, with_trigger
-from h3core.errors import ConfigError
-
-
-def words_given(given: Sequence[str] | str | None) -> list[str]:
-    """Check the words of `--trigger`, which is given once for each subject."""
-    words = [word.strip() for word in ([given] if isinstance(given, str) else given or ())]
-    with under("--trigger"):
-        check_words(words)
-        for word in words:
-            if not word.isprintable():
-                raise ConfigError("", f"{word!r} must be one or a few words, on one line.")
-            if looks_like_list(word):
-                raise ConfigError("", "takes one word. Repeat the flag for each subject.")
-    return words
+from h3core.data.triggers import replace_words, with_trigger, words_given
 
 
 def use_trigger(recipe: Recipe, trigger: Sequence[str] | str) -> None:

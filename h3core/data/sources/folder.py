@@ -6,6 +6,7 @@ import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from functools import cached_property
 from pathlib import Path
 
 from h3core.files import NO_DATA
@@ -70,6 +71,13 @@ class Directory:
         pictures = (name for name in names if os.path.splitext(name)[1].lower() in PICTURE_SUFFIXES)
         self.picture_stems = {stem for name in pictures for stem in stems_of(name)}
 
+    @cached_property
+    def inner_suffixes(self) -> dict[tuple[str, str], list[str]]:
+        index = defaultdict(list)
+        for stem, inner, suffix in (name.rsplit(".", 2) for name in self.spellings if name.count(".") > 1):
+            index[stem, f".{suffix}"].append(inner)
+        return index
+
 
 class Finder:
     """Finds files under any spelling, so that a dataset reads the same everywhere. It reads a folder once."""
@@ -105,6 +113,11 @@ class Finder:
                     if name[: -len(ending)] not in directory.picture_stems:
                         loose.append(path.parent / name)
         return next(iter(loose), None)
+
+    def inner_suffixes(self, path: Path, suffixes: Collection[str]) -> list[str]:
+        """List what stands between a file's stem and one of the `suffixes` in its neighbours: `de` of `a.de.srt`."""
+        index = self.directory(path.parent).inner_suffixes
+        return sorted({inner for stem in stems_of(path.name) for end in suffixes for inner in index[fold(stem), end]})
 
     def caption(self, path: Path) -> Path | None:
         return next(filter(None, (self.beside(path, [suffix]) for suffix in CAPTION_SUFFIXES)), None)
