@@ -172,6 +172,8 @@ def to_stereo(frame: av.AudioFrame) -> np.ndarray:
         names = [*(USUAL_ORDER if len(names) != 4 else ("FL", "FR", "BL", "BR")), *names][: len(names)]
     if frame.format.name == "fltp" and len(names) <= 2:  # most sound; a resampler takes longer to make than to run
         channels = frame.to_ndarray()
+    elif frame.format.name == "s16" and len(names) <= 2:  # most of the rest
+        channels = frame.to_ndarray().reshape(-1, len(names)).T.astype(np.float32) / 2**15
     else:  # interleaved, because PyAV miscounts the planes of a frame with eight channels or more
         (packed,) = av.AudioResampler(format="flt").resample(frame)
         channels = packed.to_ndarray().reshape(-1, len(names)).T

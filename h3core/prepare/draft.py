@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,9 +23,10 @@ from h3core.prepare.pauses import Phrase, VoiceDetector
 from h3core.prepare.rows import Memory
 from h3core.prepare.shots import Shots
 from h3core.prepare.sounds import Sounding
-from h3core.prepare.speech import Listener
+from h3core.prepare.speech import FASTEST_SPEECH, Heard, Listener
 
 WHISPER_SECONDS = 25.0  # it hears 30 at once
+SLOWEST_SPEECH = 6  # bytes of text a second
 WHISPER_BYTES = 400  # of text that it can write at once in any script
 
 
@@ -39,6 +42,7 @@ class Draft:
     pieces: list[Piece] = field(default_factory=list)
     forced_cuts: set[int] = field(default_factory=set)  # frames within speech, where no gap between words was found
     sounds: list[Sounding] = field(default_factory=list)  # of each piece
+    own_words_fit: bool = False  # the user's caption stands for what Whisper heard
 
     def analyse(self, detector: Callable[[], VoiceDetector]) -> None:
         """Find the shots, the black bars and the pauses."""
@@ -91,7 +95,7 @@ class Draft:
 
     def choose_pieces(self, listener: Callable[[], Listener]) -> list[Piece]:
         frames, cues = self.footage.frames, [cue for cue in self.footage.cues if cue.turns]
-        hints = cutting.Hints([*self.shots.black, *self.shots.transitions], [(cue.start, cue.end) for cue in cues])
+        hints = cutting.Hints(self.shots.unwanted(), [(cue.start, cue.end) for cue in cues])
 
         def choose(gaps: list[int]) -> list[Piece]:
             return cutting.choose_pieces(frames, self.lengths(), self.phrases, self.changes, gaps, hints)
@@ -159,3 +163,20 @@ class Draft:
             return sounds.sounding(sound, start, phrases, lambda own: listener().hear(own, self.footage.name))
 
         self.sounds.append(Sounding.from_plain(self.memory.once(("sound", *self.hearing(), piece, phrases), measure)))
+        if len(self.pieces) == 1 and self.sounds[0].heard.doubt and not self.footage.cues:
+            self.try_own_words(listener)
+
+    def try_own_words(self, listener: Callable[[], Listener]) -> None:
+        """Where Whisper is in doubt, test whether the user's caption is what is said."""
+        footage, heard = self.footage, self.sounds[0].heard
+        voiced = dialogue.voiced_seconds(0, footage.seconds, self.phrases)
+
+        def is_said(text: str) -> bool:
+            sound = footage.sound(0, footage.seconds)
+            return sound is not None and listener().is_said(sound, text, heard.language)
+
+        for text in (" ".join(caption.split()) for caption in footage.captions):
+            is_as_long = SLOWEST_SPEECH * voiced < len(text.encode()) and len(text) < FASTEST_SPEECH * footage.seconds
+            is_plain = not re.search(r"[<\[\"“]", text)
+            if is_plain and is_as_long and self.memory.once(("is said", *self.hearing(), text), partial(is_said, text)):
+                self.sounds[0], self.own_words_fit = self.sounds[0]._replace(heard=Heard(text, heard.language)), True

@@ -179,6 +179,9 @@ def listen(drafts: dict[str, Draft], options: Options) -> dict[str, Draft]:
                     draft.listen(piece, listener)
                     bar.update()
                 done[cell] = draft
+                if spans := draft.shots.unwanted():
+                    times = some_of([f"{start:.1f} to {end:.1f} s" for start, end in spans])
+                    logger.info("%s is black or in a transition at %s. Clips avoid that.", draft.footage.name, times)
     return done
 
 

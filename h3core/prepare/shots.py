@@ -19,7 +19,7 @@ from h3core.media.container import best_video, open_media
 from h3core.media.video import lead_of, timed_frames
 from h3core.prepare.bars import BLACK, has_dark_sides
 from h3core.prepare.footage import Footage
-from h3core.prepare.transitions import TransitionFinder, palette_distance, rms
+from h3core.prepare.transitions import TransitionFinder, fades_around, palette_distance, rms
 
 SIZE, THUMBNAIL = (160, 96), (40, 24)  # only colours are compared, so the shape does not matter
 SHORTEST_SHOT = 4  # frames of the source
@@ -41,6 +41,9 @@ class Shots:
     transitions: Spans = field(default_factory=list)
     drifts: Spans = field(default_factory=list)  # where the colours change although nothing above was found
     may_have_bars: bool = False
+
+    def unwanted(self) -> Spans:
+        return merged([*self.black, *self.transitions])
 
     def changes(self, seconds: float) -> list[float]:
         """List the times at which a new shot begins, in a video that lasts `seconds`."""
@@ -119,7 +122,7 @@ def find_shots(footage: Footage) -> Shots:
     if footage.picture is None or footage.path.is_dir():
         return Shots()
     cuts, transitions, reformatter = CutFinder(), TransitionFinder(), VideoReformatter()
-    brightest, black = np.zeros((*SIZE[::-1], 3), np.uint8), Spans()
+    brightest, brightness, black = np.zeros((*SIZE[::-1], 3), np.uint8), list[float](), Spans()
     with open_media(footage.path) as container:
         stream = best_video(container)
         stream.thread_type = "AUTO"
@@ -130,6 +133,7 @@ def find_shots(footage: Footage) -> Shots:
             cuts.add(time, frame, thumbnail)
             transitions.add(stamp - footage.picture.origin, thumbnail)
             np.maximum(brightest, frame, out=brightest)
+            brightness.append(float(thumbnail.mean()))
             was_black = bool(black) and black[-1][1] == math.inf
             if was_black != (frame.max() <= BLACK):
                 black.append((black.pop()[0], time) if was_black else (time, math.inf))
@@ -137,7 +141,7 @@ def find_shots(footage: Footage) -> Shots:
     black = [(max(0.0, start), min(end, footage.seconds)) for start, end in black]
     flashes = [cuts.times[number] for number in cuts.flashes]
     black = [(start, end) for start, end in black if end - start > LONGEST_FLASH or not is_within(flashes, start, end)]
-    fades = merged(transitions.spans)
+    fades = merged(transitions.spans + fades_around(black, cuts.times, brightness))
     times = [cuts.times[number] for number in cuts.cuts]
     explained = sorted([*times, *flashes, *(time for span in (*black, *fades) for time in span)])
     drifts = merged([(start, end) for start, end in transitions.drifts if not is_within(explained, start, end)])

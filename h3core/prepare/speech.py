@@ -23,6 +23,7 @@ LOOPING = 2.4
 UNSURE = -0.8  # the mean log probability of the words' tokens
 TOKENS_PER_SECOND = 64  # English takes 4, but in Bengali or Telugu each letter is up to three tokens
 MOST_TOKENS = 440  # Whisper's 448, less those that it starts with
+FITS = 0.5  # how much a sound must raise that for a text, over silence, for the text to be said in it
 FASTEST_SPEECH = 30  # letters a second
 ANNOTATION = re.compile(r"\[[^\]]*\]|\([^)]*\)|（[^）]*）|\*[^*]*\*|[♪♫<>]")  # such as [Music]
 UNSPACED_LANGUAGES = {"zh", "yue", "ja", "th", "lo", "my", "km", "bo"}
@@ -72,9 +73,12 @@ def judged(text: str, language: str, seconds: float, confidence: float, no_speec
         return Heard("", language, words, "it repeats itself more often than the clip has time for")
     if REMARKS.fullmatch(words):
         return Heard("", language, words, "Whisper writes that for other sounds too")
-    if no_speech > NO_SPEECH or (confidence < UNSURE and no_speech > NO_SPEECH / 2 and len(words) < 3 * seconds):
+    # What it makes up for noise and music is short, as "Thank you." is, or has a low probability.
+    is_unsure, is_short = confidence < UNSURE, len(words.encode()) < max(30, 5 * seconds)
+    if no_speech > (NO_SPEECH / 2 if is_unsure and is_short else NO_SPEECH) and (is_unsure or is_short):
         return Heard("", language, words, "Whisper doubts that it is speech")
-    doubts = {"they may go on beyond Whisper's limit": ran_out, "Whisper was unsure of them": confidence < UNSURE}
+    doubts = {"they may go on beyond Whisper's limit": ran_out, "Whisper was unsure of them": is_unsure}
+    doubts["Whisper doubts that it is speech"] = no_speech > NO_SPEECH
     doubts["Whisper may have repeated them too often"] = is_repeated
     return Heard(words, language, "", next((doubt for doubt, applies in doubts.items() if applies), ""))
 
@@ -121,6 +125,23 @@ class Listener:
         halves = [self.hear(half, file) for half in np.split(sound, [quiet_middle(sound)])]
         words = (" " * (code not in UNSPACED_LANGUAGES)).join(half.words for half in halves).strip()
         return heard._replace(words=words, doubt="they were heard in parts") if all(h.words for h in halves) else heard
+
+    @torch.no_grad()
+    def is_said(self, sound: np.ndarray, text: str, language: str) -> bool:
+        """Test whether a text is what is said. That works on speech which Whisper fails to transcribe by itself."""
+        tokenizer = self.processor.tokenizer
+        task = [f"<|{language_code(language)}|>", "<|transcribe|>"] * self.is_multilingual
+        start = tokenizer.convert_tokens_to_ids(["<|startoftranscript|>", *task, "<|notimestamps|>"])
+        written = tokenizer.encode(f" {text}", add_special_tokens=False, split_special_tokens=True)
+        if len(written) >= MOST_TOKENS:
+            return False
+        tokens = torch.tensor([*start, *written, tokenizer.eos_token_id], device=self.model.device)
+
+        def likelihood(own: np.ndarray) -> float:
+            logits = self.model(encoder_outputs=self.encode(own)[0], decoder_input_ids=tokens[None, :-1]).logits[0]
+            return -float(torch.nn.functional.cross_entropy(logits[len(start) - 1 :].float(), tokens[len(start) :]))
+
+        return likelihood(sound) - likelihood(np.zeros_like(sound)) > FITS
 
     @torch.no_grad()
     def word_gaps(self, sound: np.ndarray, language: str) -> list[float]:

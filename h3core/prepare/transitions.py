@@ -6,7 +6,9 @@ does not look like that, and a change of light keeps its edges.
 
 from __future__ import annotations
 
+import bisect
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,13 +16,19 @@ RATE = 12  # pictures that are looked at in a second
 REACHES = (2, 4, 6, 9, 12, 18, 27, 40)  # pictures before and after the middle one
 DIFFERENT = 25.0  # the root mean square difference, of 255, from which two pictures are different ones
 BLEND = 0.33  # how far the middle may be from the blend, as a share of that difference; a cut gives 0.5
+FLAT = 5.0  # the deviation of a picture of one colour, such as a fade ends in
 SAME_EDGES = 0.4  # their correlation
 LARGEST_STEP = 0.4  # of the way from one picture to the other
+SLOWEST_FADE, LONGEST_FADE = 0.25, 4.0  # the share by which the brightness grows in a second, and seconds
 OTHER_COLOURS = 45.0  # the `palette_distance` within two seconds that deserves a note
 
 
 def rms(difference: np.ndarray) -> float:
     return float(np.sqrt(np.vdot(difference, difference) / difference.size))
+
+
+def centred(picture: np.ndarray) -> np.ndarray:
+    return np.asarray(picture - picture.mean(axis=(0, 1)))
 
 
 def palette_distance(one: np.ndarray, other: np.ndarray) -> float:
@@ -29,12 +37,17 @@ def palette_distance(one: np.ndarray, other: np.ndarray) -> float:
     return float(np.abs(sorted_one - sorted_other).mean())
 
 
-def share_edges(one: np.ndarray, other: np.ndarray) -> bool:
-    def edges(picture: np.ndarray) -> np.ndarray:
-        return np.concatenate([np.diff(picture, axis=axis).ravel() for axis in (0, 1)])
-
-    own, theirs = edges(one), edges(other)
-    return min(rms(own), rms(theirs)) > 1 and np.vdot(own, theirs) / own.size > SAME_EDGES * rms(own) * rms(theirs)
+def has_blended_edges(first: np.ndarray, middle: np.ndarray, last: np.ndarray) -> bool:
+    """Whether the outer pictures have different edges, and the middle one has both faintly. Movement does not."""
+    one, between, other = (
+        np.concatenate([np.diff(own, axis=n).ravel() for n in (0, 1)]) for own in (first, middle, last)
+    )
+    if max(rms(one), rms(other)) < 1:  # two plain colours
+        return True
+    if min(rms(one), rms(other)) > 1 and np.vdot(one, other) / one.size > SAME_EDGES * rms(one) * rms(other):
+        return False
+    blended, sharp = rms((one + other) / 2) ** 2, (rms(one) ** 2 + rms(other) ** 2) / 2
+    return rms(between) ** 2 < blended + 0.4 * (sharp - blended)
 
 
 class TransitionFinder:
@@ -63,8 +76,12 @@ class TransitionFinder:
         """Find the time of a transition whose middle lies `reach` pictures back."""
         first, middle, last = (self.recent[-1 - back][1] for back in (2 * reach, reach, 0))
         change = last - first
-        size = rms(change)
-        if size < DIFFERENT or rms(middle - first - change / 2) > BLEND * size or share_edges(first, last):
+        size, miss = rms(change), middle - first - change / 2
+        if size < DIFFERENT or rms(miss) > BLEND * size or not has_blended_edges(first, middle, last):
+            return None
+        # A steady change of exposure would make any movement look like a blend.
+        is_flat = min(rms(centred(first)), rms(centred(last))) < FLAT
+        if not is_flat and rms(centred(miss)) > BLEND * rms(centred(change)):
             return None
         times, pictures = zip(*list(self.recent)[-1 - 2 * reach :], strict=True)
         progress = np.array([np.vdot(picture - first, change) for picture in pictures]) / np.vdot(change, change)
@@ -73,3 +90,24 @@ class TransitionFinder:
         # Movement blurs where it starts and ends, so the straight line through its middle is followed outwards.
         early, late = np.interp([0.25, 0.75], np.maximum.accumulate(progress), times)
         return max(times[0], early - (late - early) / 2), min(times[-1], late + (late - early) / 2)
+
+
+def fades_around(
+    black: Sequence[tuple[float, float]], times: Sequence[float], brightness: Sequence[float]
+) -> list[tuple[float, float]]:
+    """Find the fades to and from black by each frame's `brightness`. Many of them are no even blend."""
+
+    def fade_from(place: int, step: int) -> tuple[float, float]:
+        reached = place
+        while 0 <= reached + 2 * step < len(times) and abs(times[reached] - times[place]) < LONGEST_FADE:
+            seconds = abs(times[reached + 2 * step] - times[reached])
+            if brightness[reached + 2 * step] <= brightness[reached] * (1 + SLOWEST_FADE * seconds):
+                break
+            reached += step
+        return min(times[place], times[reached]), max(times[place], times[reached])
+
+    edges = [
+        (bisect.bisect_left(times, time), step) for span in black for time, step in zip(span, (-1, 1), strict=True)
+    ]
+    fades = (fade_from(place, step) for place, step in edges if 0 < place < len(times))
+    return [(start, end) for start, end in fades if end - start > 0.15]

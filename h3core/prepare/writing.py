@@ -203,6 +203,8 @@ class Writer:
             if said.turns and version.own.lines:
                 yield "Your caption has no words for this clip, so they come from what was heard."
             return
+        if self.draft.own_words_fit:
+            yield "Whisper was unsure of the words. Your caption fits the sound, so it is used as the dialogue."
         if version.guesses[index]:
             yield "It is a guess which of your words are said in this clip. Check them."
         if not sound.is_audible:
