@@ -76,27 +76,45 @@ class Subtitled:
             self.words += [word for _, word in own]
         self.times = np.array(times)
 
-    def said(self, start: float, end: float, sound: Sounding) -> Said:
-        """Find the words of one clip. Where it has only part of a subtitle, Whisper helps to say which part."""
-        remarks = [remark for cue in self.cues if cue.start < end and cue.end > start for remark in cue.sounds]
-        notes = [f"The subtitles remark {' '.join(remarks)}, which is left out of the dialogue."] * bool(remarks)
+    def said(self, clips: Sequence[tuple[float, float]], sounds: Sequence[Sounding]) -> list[Said]:
+        """Find the words of each clip, given its start and end."""
+        timed = [self.share_by_time(*clip) for clip in clips]
+        shares = [self.share_by_ear(share, sound) for share, sound in zip(timed, sounds, strict=True)]
+        placed = {place for share in shares for place in range(share.start, share.end)}
+        for index, (share, estimate) in enumerate(zip(shares, timed, strict=True)):
+            # A word at a cut that neither clip's sound confirms stays where its time puts it.
+            if left := [place for place in range(estimate.start, estimate.end) if place not in placed]:
+                shares[index] = share._replace(start=min(share.start, left[0]), end=max(share.end, left[-1] + 1))
+        return list(map(self.said_in, clips, shares, sounds))
+
+    def share_by_time(self, start: float, end: float) -> Share:
         places = np.flatnonzero((self.times >= start) & (self.times < end)).tolist()
-        if not places:
+        return Share(places[0], places[-1] + 1) if places else Share()
+
+    def share_by_ear(self, share: Share, sound: Sounding) -> Share:
+        """Where a clip has only part of a subtitle, let Whisper's words say which part."""
+        if not share.end:
+            return share
+        first, last = self.cue_of[share.start], self.cue_of[share.end - 1]
+        starts = range(max(first.start, share.start - REACH), share.start + REACH * (share.start > first.start) + 1)
+        ends = range(max(0, share.end - REACH * (share.end < last.stop)), min(last.stop, share.end + REACH) + 1)
+        share = share._replace(is_guess=len(starts) * len(ends) > 1)
+        return adjusted(share, self.words, words_of(sound.heard.words), starts, ends)
+
+    def said_in(self, clip: tuple[float, float], share: Share, sound: Sounding) -> Said:
+        remarks = [remark for cue in self.cues if cue.start < clip[1] and cue.end > clip[0] for remark in cue.sounds]
+        notes = [f"The subtitles remark {' '.join(remarks)}, which is left out of the dialogue."] * bool(remarks)
+        if not (words := self.words[share.start : share.end]):
             said = by_whisper(sound)
             notes += ["The subtitles have no words here, so these are Whisper's."] * bool(said.turns)
             return Said(said.turns, notes + said.notes)
         if not sound.is_audible:
             return Said(notes=[*notes, "The subtitles have words here, but the clip is silent, so they are left out."])
-        share, heard = Share(places[0], places[-1] + 1), words_of(sound.heard.words)
-        first, last = self.cue_of[share.start], self.cue_of[share.end - 1]
-        if (share.start, share.end) != (first.start, last.stop):
+        if share.is_guess:
             notes.append("The clip has only part of a subtitle. Check its first and last words.")
-            starts = range(max(first.start, share.start - REACH), share.start + REACH * (share.start > first.start) + 1)
-            ends = range(share.end - REACH * (share.end < last.stop), min(last.stop, share.end + REACH) + 1)
-            share = adjusted(share, self.words, heard, starts, range(max(ends.start, 0), ends.stop))
-        if agreement(heard, self.words[share.start : share.end]) < ALIKE:
+        if agreement(words_of(sound.heard.words), words) < ALIKE:
             notes.append(f"The subtitles are used, but may be a translation or out of step. {sound.what_was_heard()}")
-        return Said(turns_of(self.speakers[share.start : share.end], self.words[share.start : share.end]), notes)
+        return Said(turns_of(self.speakers[share.start : share.end], words), notes)
 
 
 def turns_of(speakers: Sequence[str], words: Sequence[str]) -> list[Turn]:

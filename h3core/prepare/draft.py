@@ -112,7 +112,10 @@ class Draft:
         if troubled:
             pieces = choose(gaps)
         if lost := cutting.lost_speech(self.phrases, pieces, frames):
-            for phrase in (one for one in self.phrases if dialogue.voiced_parts(*one, lost)):
+            reach = self.options.frames / FPS  # the clip that saves it may have to start in a neighbour
+            for phrase in (
+                one for one in self.phrases if dialogue.voiced_parts(one.start - reach, one.end + reach, lost)
+            ):
                 sound = self.footage.sound(*phrase)
                 assert sound is not None
                 hints.loudness |= cutting.loudness_of_frames(pauses.levels(sound), phrase.start)

@@ -80,7 +80,8 @@ def as_webvtt(text: str, name: str) -> str:
         if not timing and re.search(r"\d\s*-->|-->\s*\d", line):
             raise DataError(f"line {number} of {name} has unreadable times; write 00:00:01,500 --> 00:00:03,000")
         if timing:
-            if result and result[-1].strip().isdigit() and (not is_vtt or result[-2:-1] == [""]):
+            earlier, before = ["", "", *lines[max(0, number - 3) : number - 1]][-2:]
+            if before.strip().isdigit() and not TIMING.fullmatch(earlier):
                 result.pop()  # the cue's number
             start, end = (
                 time.replace(",", ".") + ("" if re.search("[.,]", time) else ".000") for time in timing.group(2, 3)

@@ -41,11 +41,10 @@ class Writer:
     def __init__(self, draft: Draft, describer: Callable[[], Describer]) -> None:
         self.draft, self.footage, self.options, self.describer = draft, draft.footage, draft.options, describer
         self.words = draft.options.words
-        subtitled = dialogue.Subtitled(self.footage.cues, draft.phrases) if self.footage.cues else None
-        self.said = [
-            subtitled.said(*piece.seconds(), sound) if subtitled else dialogue.by_whisper(sound)
-            for piece, sound in zip(draft.pieces, draft.sounds, strict=True)
-        ]
+        self.said = list(map(dialogue.by_whisper, draft.sounds))
+        if self.footage.cues:
+            subtitled = dialogue.Subtitled(self.footage.cues, draft.phrases)
+            self.said = subtitled.said([piece.seconds() for piece in draft.pieces], draft.sounds)
         # Even words that are too doubtful for a caption can confirm the user's.
         guesses = (words_of(sound.heard.guess) for sound in draft.sounds)
         self.heard = [said.words or guess for said, guess in zip(self.said, guesses, strict=True)]

@@ -188,9 +188,19 @@ def test_a_released_folder_of_prepare_needs_no_model_again(project, monkeypatch)
     pytest.importorskip("scenedetect", reason="needs the prepare extra")
     monkeypatch.setattr(side_models, "look_up", lambda name, flag: (2**30, None))
     monkeypatch.setattr(side_models, "load", None)
-    rows = read_lines("prepared/metadata.jsonl")
-    assert main(["prepare", "clips", "prepared", "--no-describe", "--speech-model", "openai/whisper-tiny"]) == 0
-    assert read_lines("prepared/metadata.jsonl") == rows != []
+    clip, still = read_lines("prepared/metadata.jsonl")
+    flags = ["prepared", "--no-describe", "--speech-model", "openai/whisper-tiny"]
+    shutil.copytree("prepared", "as-released")
+    assert main(["prepare", "clips", *flags]) == 0
+    corrected = clip["caption"].replace("Background sound, with no speech.", "Sound is heard.")  # it cannot know that
+    assert read_lines("prepared/metadata.jsonl") == [clip | {"caption": corrected}, still]
+
+    shutil.rmtree("prepared")
+    shutil.move("as-released", "prepared")
+    shutil.move("clips", "footage")
+    Path("prepared/metadata.jsonl").write_text(json.dumps(clip | {"caption": "mine"}))
+    assert main(["prepare", "footage", *flags]) == 0
+    assert read_lines("prepared/metadata.jsonl") == [clip | {"caption": "mine", "video": "../footage/00.mp4"}]
 
 
 def test_the_released_comfyui_lora_holds_the_same_weights(project):

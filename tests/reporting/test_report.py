@@ -9,6 +9,7 @@ from urllib.request import url2pathname
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from h3core import ConfigError, TrainingError, train
@@ -16,6 +17,7 @@ from h3core.evaluation.best_step import BestStep
 from h3core.evaluation.likeness import FrameEmbedder, Likeness
 from h3core.mini import world
 from h3core.reporting import report
+from h3core.reporting.samples import read_samples
 from h3core.weights.remote import cached_snapshot
 from tests.support import draw_clip, read_metrics
 
@@ -139,6 +141,24 @@ def test_likeness_scores_the_samples_of_the_concept(make_config, monkeypatch):
     assert scored == [2, 2]
     assert all(0 < line["audio_video/likeness"] < 1 for line in read_metrics(folder / "validation"))
     assert "whose likeness" in (folder / "report.html").read_text()
+
+
+@needs_dino
+def test_each_subject_is_sampled_and_scored_on_its_own(make_config, tmp_path):
+    for word, colour in (("anna", "red"), ("bert", "blue")):
+        (tmp_path / "people" / word).mkdir(parents=True)
+        Image.new("RGB", (64, 64), colour).save(tmp_path / "people" / word / "a.png")
+    subjects = [{"word": "anna", "class_word": "a woman"}, "bert"]
+    trainer = {"dataset_name": str(tmp_path / "people"), "subjects": subjects, "default_caption": "[trigger] sits"}
+    trainer |= {"preservation_class_word": "a person", "preservation_latents": "own", "num_frames": 1}
+    trainer |= {"validation_prompts": ["a [trigger] ring"], "likeness_model": DINO}
+    folder = train(make_config(trainer, max_train_steps=1)).output_dir
+    samples = read_samples(folder / "validation" / "audio_video" / "step-1")
+    assert [sample.record["prompt"] for sample in samples] == ["a anna ring", "a bert ring"]
+    line = read_metrics(folder / "validation")[-1]
+    anna, bert = (line[f"audio_video/likeness_{word}"] for word in ("anna", "bert"))
+    assert anna != bert
+    assert line["audio_video/likeness"] == pytest.approx((anna + bert) / 2)
 
 
 @pytest.mark.parametrize(("prompts", "words"), [([], "has no effect"), (["red"], "no model.safetensors")])

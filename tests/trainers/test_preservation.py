@@ -74,13 +74,16 @@ def test_the_share_is_exact_and_every_prompt_and_the_blank_get_their_turn(share,
 
 
 def test_the_three_sources_of_prompts():
-    def prompts(**keys):
+    def prompts(trigger="m4ren", **keys):
         items = item("m4ren meets m4rena", "m4ren, m4ren"), item("m4ren, m4ren")
-        return [text for text, _ in set_up(trainer_config(trigger_word="m4ren", **keys), *items).needs.prompts[1:]]
+        return [text for text, _ in set_up(trainer_config(trigger_word=trigger, **keys), *items).needs.prompts[1:]]
 
     assert prompts() == prompts(preservation_share=0, preservation_prompts=["a"]) == []
     assert prompts(preservation_share=0.2) == list(VARIED_PROMPTS)
     assert prompts(preservation_class_word=r"a \1") == [r"a \1 meets m4rena", r"a \1, a \1"]
+    assert prompts(preservation_class_word="a man", trigger="M4RENA") == ["m4ren meets a man", "m4ren, m4ren"]
+    subjects = [{"word": "m4ren", "class_word": "a cat"}, "m4rena"]
+    assert prompts(preservation_class_word="a man", trigger=None, subjects=subjects)[0] == "a cat meets a man"
     assert prompts(preservation_prompts=["a"], preservation_builtin_prompts=True) == ["a", *VARIED_PROMPTS]
     assert list(misfits(item(*VARIED_PROMPTS))) == []
 

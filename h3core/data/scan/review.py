@@ -83,7 +83,7 @@ def report_use(items: Sequence[Item], config: DataConfig) -> None:
 def report_misfits(items: Sequence[Item], config: DataConfig) -> None:
     files: dict[str, dict[str, None]] = defaultdict(dict)
     for item in items:
-        for problem in (*misfits(item, config), *subject_misfits(item, config)):
+        for problem in (*misfits(item, config.num_frames), *subject_misfits(item, config)):
             files[problem][item.file] = None
     for problem, names in files.items():
         logger.warning("In %s, %s: %s.", config.dataset_name, some_of(list(names)), problem)
@@ -108,7 +108,7 @@ def subject_misfits(item: Item, config: DataConfig) -> Iterator[str]:
             yield f"the folder is that of {of_folder}, but the caption names only {' and '.join(shown)}; correct one"
 
 
-def misfits(item: Item, config: DataConfig) -> Iterator[str]:
+def misfits(item: Item, num_frames: int = 0) -> Iterator[str]:
     if item.track_note:
         yield item.track_note
     if item.lacks_sound:
@@ -117,7 +117,7 @@ def misfits(item: Item, config: DataConfig) -> Iterator[str]:
     for caption in item.captions:
         speaks = SPEECH.search(WRITING.sub("", caption))
         if speaks and is_cut and "<cutoff>" not in caption:
-            can_pad = not item.has_video and item.cut.num_frames < config.num_frames
+            can_pad = not item.has_video and item.cut.num_frames < num_frames
             fix = "set pad_sound: true" if can_pad else "raise num_frames, or cut and caption it with `h3core prepare`"
             yield f"the caption has dialogue, but the clip is cut or windowed, so it has only part of the words; {fix}"
         if speaks and not item.has_audio and not item.lacks_sound:
