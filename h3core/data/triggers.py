@@ -16,7 +16,8 @@ from h3core.errors import ConfigError, DataError
 
 PLACEHOLDER = re.compile(r"\[trigger\]", re.IGNORECASE)
 H3_OPENING = re.compile(
-    r"(integrated_multimodal_description:\s*|^\s*(?=\[Shot 1\]))(\[Shot 1\]\s*([^,.<\n]{1,40}, )?)?"
+    r"(integrated_multimodal_description:\s*|^\s*(?=\[Shot 1\]))"
+    r"(\[Shot 1\]\s*((?!(?:An?|The) )[^,.<\n\"“]{1,40}, )?)?"  # the style, unless a sentence starts here
 )
 DIALOGUE = re.compile(r"<d>(?P<inside>(?:(?!</?d>).)*)</d>", re.DOTALL)
 MOST_SUBJECTS = 100
@@ -76,7 +77,8 @@ def looks_like_list(word: str) -> bool:
 def marks() -> str:
     """List the accents and vowel signs, which are part of a word although `\\w` does not match them."""
     signs = (chr(code) for code in range(0x300, 0x1F000) if not 0xFE00 <= code <= 0xFE0F)  # those choose emoji forms
-    return "".join(sign for sign in signs if unicodedata.category(sign).startswith("M"))
+    joiners = "\N{SOFT HYPHEN}\N{ZERO WIDTH NON-JOINER}"
+    return joiners + "".join(sign for sign in signs if unicodedata.category(sign).startswith("M"))
 
 
 @cache
@@ -86,9 +88,9 @@ def trigger_pattern(trigger: str) -> re.Pattern[str]:
     cases = (word, word.upper(), word.casefold())  # one letter may become two, as in German
     spellings = dict.fromkeys(unicodedata.normalize(form, case) for case in cases for form in ("NFC", "NFD"))
     either = "|".join(r"\s+".join(map(re.escape, spelling.split() or [spelling])) for spelling in spellings)
-    # Korean joins its particles to the end of a name.
+    # `don` is not in `don't`. Korean joins its particles to the end of a name.
     before, after = continuing(word[:1], UNSPACED), continuing(word[-1:], UNSPACED + HANGUL)
-    return re.compile(rf"(?<!{before})(?:{either})(?![{marks()}]|{after})", re.IGNORECASE)
+    return re.compile(rf"(?<!{before})(?:{either})(?![{marks()}]|['\u2019]t\b|{after})", re.IGNORECASE)
 
 
 def continuing(edge: str, unspaced: str) -> str:

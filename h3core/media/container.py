@@ -107,7 +107,7 @@ class Tracks(NamedTuple):
 def sound_tracks(path: Path) -> Tracks:
     if path.is_dir() or is_image(path):
         return Tracks({}, None)
-    with open_media(path) as container:
+    with open_media(path, f"its sound file {path.name}" if is_sound(path) else "its sound") as container:
         streams = {n: stream for n, stream in enumerate(container.streams.audio, 1) if stream.codec_context is not None}
         best = best_audio(container) if streams else None
         usual = next((number for number, stream in streams.items() if best and stream.index == best.index), None)

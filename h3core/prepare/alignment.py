@@ -71,6 +71,12 @@ def shares_matched(heard: Sequence[str], written: Sequence[str]) -> tuple[float,
     return (exact + loose_heard) / max(1, len(heard)), (exact + loose_written) / max(1, len(written))
 
 
+def unheard(heard: Sequence[str], written: Sequence[str]) -> list[str]:
+    """List the stretches of two or more written words at whose place nothing was heard."""
+    codes = matcher(heard, written).get_opcodes()
+    return ["".join(written[a:b]).strip() for kind, _, _, a, b in codes if kind == "insert" and b - a > 1]
+
+
 def agreement(heard: Sequence[str], written: Sequence[str]) -> float:
     one, other = shares_matched(heard, written)
     return 2 * one * other / (one + other) if one else 0.0

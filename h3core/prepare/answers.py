@@ -9,21 +9,26 @@ from typing import NamedTuple
 from h3core.data.triggers import replace_words, words_in
 from h3core.prepare.sounds import shortened
 
-REASONING = re.compile(r"^.*</(think|thinking|reasoning)>|<(think|thinking|reasoning)>.*$", re.DOTALL | re.IGNORECASE)
+THINKING = r"(think|thinking|reasoning)"
+REASONING = re.compile(rf"^.*[<\[◁]/{THINKING}[>\]▷]|[<\[◁]{THINKING}[>\]▷].*$", re.DOTALL | re.IGNORECASE)
+MARKUP = re.compile(r"</?answer>|<\|\w+\|>|[*#<>\[\]]")
 PREAMBLE = re.compile(
-    r"^((sure|certainly|okay)[,.!] )?(here is|here's|description)[^.:]{0,80}: |"
+    r"^((sure|certainly|okay)[,.!] )?((here is|here's) [^.:]{0,40})?(description|caption)[^.:]{0,40}: |"
     r"^(in )?(the|this|these) (image|picture|photo|video|shot|frame|scene|clip)s?"
-    r"( (shows?|depicts?|features?|captures?|is of)|,| (?=we |there )) ?((I|we) (can )?see |there (is|are) )?",
+    r"( (shows?|depicts?|features?|captures?|is of)|,| (?=we |there )) ?(there (is|are) )?|^(I|we) (can )?see ",
     re.IGNORECASE,
 )
+QUOTE = re.compile(r"[\"“][^\"”]*[\"”]|(?<!\w)['‘].*?['’](?!\w)")
 # A description speaks of the picture. A model that speaks of itself or of the request is refusing or reasoning.
 OF_ITSELF = re.compile(
     r"\bI(['’](m|ll|d|ve)| (am|can|cannot|could|do|don['’]t|will|won['’]t|need|must|should|have|apologi[sz]e))\b"
     r"|\b([Tt]he (user|request|prompt|instructions?) (wants|asks|asked|says|said|is asking)|[Aa]s an AI|[Ll]et me)\b"
-    r"|(^|[.!] )(Sorry|Unfortunately|Unable to|Okay,|Got it|Hmm|Wait,|Let['’]s|We need to|No (image|picture))"
-    r"|\b(cannot|can['’]t|not able to|not possible to|unable to) (be )?(describ|identif|assist|help|provid|fulfil)"
+    r"|(^|[.!] )(Sorry|Unfortunately|Unable to|Okay,|Got it|Hmm|Wait,|Let['’]s|Please|No (image|picture))"
+    r"|^(We(['’]re| are| cannot| need)|This (request|content)|Thinking|Reasoning|Analy[sz]|Step 1)"
     r"|\b(content policy|against (my|our|the) guidelines)\b"
 )
+UNFINISHED = re.compile(r"(,|\b(an?|the|of|on|in|at|to|with|and|is|are|her|his))$")
+LONG_ANSWER = 70  # words, from which the limit on tokens may have cut it off
 PERSON = r"(man|woman|person|boy|girl|child|lady|guy)"
 OPENING_PERSON = re.compile(rf"^(an?|the) ((young|old|elderly) )?{PERSON}\b(?![-'’])", re.IGNORECASE)
 PEOPLE = re.compile(rf"\b({PERSON}|men|women|people|children|another|crowd)\b", re.IGNORECASE)
@@ -41,13 +46,14 @@ class Checked(NamedTuple):
 
 def checked(answer: str, trigger: str | None) -> Checked:
     """Take the description from a model's answer. With `trigger`, the model was asked to call the subject that."""
-    text = " ".join(re.sub(r"</?answer>|[*#<>\[\]]", "", REASONING.sub("", answer)).split())
+    text = " ".join(MARKUP.sub("", REASONING.sub("", answer)).split())
     text = PREAMBLE.sub("", PREAMBLE.sub("", text))
-    if not re.search(r"\w", text) or OF_ITSELF.search(re.sub(r"[\"“][^\"”]*[\"”]", "", text)):
+    if not re.search(r"\w", text) or OF_ITSELF.search(QUOTE.sub("", text)):
         given = f"It answered “{shortened(' '.join(answer.split()))}”." if answer.strip() else "Its answer was empty."
         return Checked("", [f"The model refused or gave no description, so write one. {given}"])
     sentences = list(dict.fromkeys(re.split(r"(?<=[.!?]) ", text)))
-    if len(sentences) > 1 and not re.search(r"[.!?][\"”]?$", sentences[-1]):  # cut off at the limit on tokens
+    is_cut_off = UNFINISHED.search(text) or len(text.split()) > LONG_ANSWER
+    if len(sentences) > 1 and is_cut_off and not re.search(r"[.!?][\"”]?$", text):
         sentences.pop()
     text, notes = " ".join(sentences), []
     letters = [unicodedata.name(letter, "") for letter in text if letter.isalpha()]

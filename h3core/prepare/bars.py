@@ -6,11 +6,16 @@ import numpy as np
 
 from h3core.media.clip import Box
 from h3core.prepare.footage import Footage
+from h3core.prepare.pauses import runs
 
-BLACK = 12  # of 255, as for PySceneDetect's fades
+BLACK = 18  # of 255; a wrong colour range lifts black to 16
 THINNEST = 0.02  # of the side
-MOST_LIT = 0.02  # the share of a bar's row that noise may light
 LOOKS, LONGEST_SIDE = 4, 1920
+
+
+def is_black(picture: np.ndarray, thumbnail: np.ndarray) -> bool:
+    """Whether a picture is black but for noise. Its `thumbnail` averages that away."""
+    return bool(thumbnail.max() <= BLACK and picture.max() <= 3 * BLACK)
 
 
 def bar_widths(brightest: np.ndarray) -> list[tuple[int, int]]:
@@ -18,17 +23,15 @@ def bar_widths(brightest: np.ndarray) -> list[tuple[int, int]]:
 
     Bars come in pairs, and end in a straight line. The dark background of a subject does neither.
     """
-    lit, widths = brightest.max(axis=2) > BLACK + 8, []
-    if not lit.any():
-        return [(0, 0), (0, 0)]
+    lit, widths = brightest.max(axis=2) > BLACK + 2, []
     for rows in (lit, lit.T):
-        (inside,) = np.nonzero(rows.mean(axis=1) > MOST_LIT)
-        first, last = (int(inside[0]), int(inside[-1])) if len(inside) else (0, len(rows) - 1)
-        own, across = (first, len(rows) - 1 - last), rows.any(axis=0).sum()
-        inset = min(max(1, len(rows) // 100), (last - first) // 2)
-        is_straight = min(rows[first + inset].sum(), rows[last - inset].sum()) > 0.6 * across
-        is_pair = min(own) >= THINNEST * len(rows) and abs(own[0] - own[1]) <= 0.03 * len(rows) + 1
-        widths.append(own if is_pair and is_straight and across > 0.3 * rows.shape[1] else (0, 0))
+        shares, step = rows.sum(axis=1) / max(1, rows.sum(axis=1).max()), max(2, len(rows) // 100)
+        # The picture is the longest stretch of lit rows. A logo or a subtitle may lie in a bar.
+        first, end = max(runs(shares > 0.5), key=lambda run: run[1] - run[0], default=(0, len(rows)))
+        own = first, len(rows) - end
+        is_pair = min(own) >= max(step, THINNEST * len(rows)) and end - first > 0.2 * len(rows)
+        is_bar = is_pair and max(shares[first - step], shares[end - 1 + step]) < 0.2 and rows.mean(axis=1).max() > 0.3
+        widths.append(own if is_bar and max(shares[:first].mean(), shares[end:].mean()) < 0.25 else (0, 0))
     return widths
 
 

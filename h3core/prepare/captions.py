@@ -23,9 +23,14 @@ def dialogue(words: str, language: str) -> str:
     return f"<d>[{language}] {words}</d>"
 
 
-def speech_of(turns: Sequence[Turn], language: str, subject: str | None, words: Sequence[str]) -> str:
-    """Write who says what. `subject` is the trigger word for a speaker without a name, and `words` are all of them."""
-    speakers = list(dict.fromkeys(turn.speaker.casefold() for turn in turns))
+def speech_of(
+    turns: Sequence[Turn], language: str, subject: str | None, words: Sequence[str], named: Sequence[str] = ()
+) -> str:
+    """Write who says what. `subject` is the trigger word for a speaker without a name, and `words` are all of them.
+
+    The speakers that are `named` in the file keep their numbers from clip to clip.
+    """
+    speakers = list(dict.fromkeys(name.casefold() for name in (*named, *(turn.speaker for turn in turns))))
     sentences = []
     for turn in turns:
         unnamed = {FIRST: subject or "The speaker", SECOND: "Another speaker"}

@@ -23,6 +23,7 @@ LOST_SILENCE, LOST_SPEECH = 1.0, 1000.0
 REPEATED_SILENCE, REPEATED_SPEECH = 0.7, 4.0
 UNWANTED = 60.0  # black, or in a transition
 PADDING = 0.7  # silence that is added to sound alone
+SCRAP = 5.0  # that such a sound lacks of a second
 # For each clip
 CLIP = 15.0
 SHOT_CHANGE_INSIDE = 900.0
@@ -130,6 +131,7 @@ def choose_pieces(
     cuts, all_lengths = cut_costs(frames, phrases, word_gaps, shots, hints), np.array(lengths)
     padded = np.array([Geometry().padded_length(length / FPS) for length in lengths])
     each_clip = min(CLIP, padded.min() - 1) + PADDING * (padded - all_lengths)  # less than the shortest is worth
+    each_clip += SCRAP * np.where(padded > all_lengths, np.maximum(0, FPS - all_lengths), 0)
 
     # best[n] is the least cost of the first n frames; last[n] the clip that ends there, and how far those before reach.
     best = np.zeros(frames + 1)

@@ -18,12 +18,12 @@ from h3core.media.clip import Box
 from h3core.prepare import bars, cutting, dialogue, pauses, shots, sounds
 from h3core.prepare.cutting import Piece
 from h3core.prepare.footage import Footage
-from h3core.prepare.options import Options
+from h3core.prepare.options import SHORTEST, Options
 from h3core.prepare.pauses import Phrase, VoiceDetector
 from h3core.prepare.rows import Memory
 from h3core.prepare.shots import Shots
 from h3core.prepare.sounds import Sounding
-from h3core.prepare.speech import FASTEST_SPEECH, Heard, Listener
+from h3core.prepare.speech import FASTEST_SPEECH, Listener
 
 WHISPER_SECONDS = 25.0  # it hears 30 at once
 SLOWEST_SPEECH = 6  # bytes of text a second
@@ -42,7 +42,7 @@ class Draft:
     pieces: list[Piece] = field(default_factory=list)
     forced_cuts: set[int] = field(default_factory=set)  # frames within speech, where no gap between words was found
     sounds: list[Sounding] = field(default_factory=list)  # of each piece
-    own_words_fit: bool = False  # the user's caption stands for what Whisper heard
+    spoken_captions: set[str] = field(default_factory=set)  # the user's captions that fit the sound
 
     def analyse(self, detector: Callable[[], VoiceDetector]) -> None:
         """Find the shots, the black bars and the pauses."""
@@ -109,6 +109,9 @@ class Draft:
             is_written = self.footage.captions or any(cue.start < phrase.end and phrase.start < cue.end for cue in cues)
             if not is_written and not any(part["has_words"] for part in parts):  # the detector mistook music for speech
                 self.phrases.remove(phrase)
+        if troubled and self.phrases and self.footage.picture and frames < SHORTEST:
+            problem = f"it has speech, but only {frames} frames, and no word fits into a clip of fewer than {SHORTEST}"
+            raise DataError(f"{problem}; use a longer cut, or save its sound as a file of its own")
         if troubled:
             pieces = choose(gaps)
         if lost := cutting.lost_speech(self.phrases, pieces, frames):
@@ -125,7 +128,9 @@ class Draft:
 
     def why_no_clip(self) -> str:
         if self.footage.picture is None:
-            return "it is silent; remove it"
+            return (
+                f"it is silent, but {self.footage.track_note}" if self.footage.track_note else "it is silent; remove it"
+            )
         shortest, seconds = min(self.lengths()) / FPS, self.footage.seconds
         black, fading = (
             sum(end - start for start, end in spans) for spans in (self.shots.black, self.shots.transitions)
@@ -166,20 +171,21 @@ class Draft:
             return sounds.sounding(sound, start, phrases, lambda own: listener().hear(own, self.footage.name))
 
         self.sounds.append(Sounding.from_plain(self.memory.once(("sound", *self.hearing(), piece, phrases), measure)))
-        if len(self.pieces) == 1 and self.sounds[0].heard.doubt and not self.footage.cues:
-            self.try_own_words(listener)
 
     def try_own_words(self, listener: Callable[[], Listener]) -> None:
-        """Where Whisper is in doubt, test whether the user's caption is what is said."""
-        footage, heard = self.footage, self.sounds[0].heard
-        voiced = dialogue.voiced_seconds(0, footage.seconds, self.phrases)
+        """Test whether a short file's caption is what is said, where Whisper is in doubt or writes digits."""
+        footage, voiced = self.footage, dialogue.voiced_seconds(0, self.footage.seconds, self.phrases)
+        doubted = [sound.heard for sound in self.sounds if sound.heard.doubt or re.search(r"\d", sound.heard.words)]
+        if not doubted or footage.cues or footage.seconds > WHISPER_SECONDS:
+            return
 
         def is_said(text: str) -> bool:
             sound = footage.sound(0, footage.seconds)
-            return sound is not None and listener().is_said(sound, text, heard.language)
+            return sound is not None and listener().is_said(sound, text, doubted[0].language)
 
-        for text in (" ".join(caption.split()) for caption in footage.captions):
+        for caption in footage.captions:
+            text = " ".join(caption.split())
             is_as_long = SLOWEST_SPEECH * voiced < len(text.encode()) and len(text) < FASTEST_SPEECH * footage.seconds
             is_plain = not re.search(r"[<\[\"“]", text)
             if is_plain and is_as_long and self.memory.once(("is said", *self.hearing(), text), partial(is_said, text)):
-                self.sounds[0], self.own_words_fit = self.sounds[0]._replace(heard=Heard(text, heard.language)), True
+                self.spoken_captions.add(caption)

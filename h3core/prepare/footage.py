@@ -152,9 +152,14 @@ class Footage:
 
 
 def to_mono(sound: np.ndarray) -> np.ndarray:
-    """Mix two channels. If they are out of phase, as from a miswired cable, their sum would be silence."""
+    """Mix two channels. A plain sum would cancel a voice that is out of phase, as from a miswired cable."""
     left, right = sound
-    return np.asarray((left - right if np.dot(left, right) < 0 else left + right) / 2)
+    middle, side = (left + right) / 2, (left - right) / 2
+    if np.dot(side, side) <= 1e-3 * np.dot(middle, middle):
+        return np.asarray(middle)
+    # With one part turned by a quarter of each period, their energies add up.
+    size = 1 << len(side).bit_length()
+    return np.asarray(middle + np.fft.irfft(1j * np.fft.rfft(side, size), size)[: len(side)], np.float32)
 
 
 def texts_of(entry: Entry, subtitle_file: Path | None, words: Sequence[str]) -> tuple[tuple[str, ...], list[Cue]]:

@@ -6,7 +6,6 @@ A source is known by its content, so that the rows follow a file that is moved o
 from __future__ import annotations
 
 import itertools
-import json
 import logging
 import os
 from collections import defaultdict
@@ -15,10 +14,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from h3core.data.sources.unused import some_of
 from h3core.errors import DataError
 from h3core.files import PREPARED, read_json, write_json, write_text
 from h3core.prepare import first_version
-from h3core.prepare.rows import MANIFEST, STATE_VERSION, Row, merge, read_rows, times_of
+from h3core.prepare.rows import MANIFEST, STATE_VERSION, Row, as_lines, merge, read_rows, times_of
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Record:
         """
         before, after = ({cell: asdict(source) for cell, source in own.items()} for own in (self.sources, sources))
         if rows is not None:
-            write_text(self.staged, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+            write_text(self.staged, as_lines(rows))
             write_json(self.path, {"version": STATE_VERSION, "sources": before, "next": after})
             os.replace(self.staged, self.destination / MANIFEST)
         write_json(self.path, {"version": STATE_VERSION, "sources": after})
@@ -88,6 +88,15 @@ class Record:
                 taken.add(new)
         return moves
 
+    def set_aside(self, rows: Sequence[Row]) -> None:
+        """Keep the user's rows for files that others have replaced."""
+        if rows:
+            path = self.destination / PREPARED / "replaced-rows.jsonl"
+            earlier = path.read_text(encoding="utf-8") if path.exists() else ""
+            write_text(path, earlier + as_lines(rows))
+            names = some_of([str(row["video"]) for row in rows])
+            logger.warning("Other files have taken the place of %s. Your rows for those are now in %s.", names, path)
+
     def update(self, fresh: Mapping[str, list[Row]], contents: Mapping[str, str]) -> tuple[list[Row], int]:
         """Bring the `fresh` rows of each file into the manifest. Return all rows, and how many are the user's."""
         present, moves = read_rows(self.destination), self.moves(contents)
@@ -95,13 +104,17 @@ class Record:
         def moved(row: Row) -> Row:
             return row | {"video": moves[cell]} if (cell := str(row.get("video"))) in moves else row
 
+        # A moved file has taken the name of one that is gone, and must not get that one's rows.
+        taken = {cell for cell in moves.values() if cell in self.sources and cell not in moves}
+        self.set_aside(
+            [row for row in present if str(row.get("video")) in taken and row not in self.sources[row["video"]].rows]
+        )
         by_file: dict[str, list[Row]] = defaultdict(list)
-        for row in map(moved, present):
+        for row in (moved(row) for row in present if str(row.get("video")) not in taken):
             by_file[str(row.get("video"))].append(row)
         sources: dict[str, Source] = {cell: source for cell, source in self.sources.items() if cell not in moves}
         for old, new in moves.items():
-            replaced = [row for row in sources.get(new, Source()).rows if row in by_file[new]]
-            sources[new] = Source(contents[new], [*map(moved, self.sources[old].rows), *replaced])
+            sources[new] = Source(contents[new], list(map(moved, self.sources[old].rows)))
         if moves:
             logger.info("%d files have moved, such as %s. Their rows follow them.", len(moves), next(iter(moves)))
 

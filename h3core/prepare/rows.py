@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -56,6 +57,10 @@ def read_rows(destination: Path) -> list[Row]:
         if row.problem:
             raise DataError(f"{path}, {row.where}: {row.problem}. Fix that row. Nothing was changed.")
     return [row.cells for row in rows]
+
+
+def as_lines(rows: Sequence[Row]) -> str:
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
 def times_of(row: Row) -> tuple[float, float]:

@@ -178,6 +178,7 @@ def listen(drafts: dict[str, Draft], options: Options) -> dict[str, Draft]:
                 for piece in draft.pieces:
                     draft.listen(piece, listener)
                     bar.update()
+                draft.try_own_words(listener)
                 done[cell] = draft
                 if spans := draft.shots.unwanted():
                     times = some_of([f"{start:.1f} to {end:.1f} s" for start, end in spans])

@@ -17,7 +17,7 @@ from h3core.geometry import FPS
 from h3core.media.colour import to_rgb
 from h3core.media.container import best_video, open_media
 from h3core.media.video import lead_of, timed_frames
-from h3core.prepare.bars import BLACK, has_dark_sides
+from h3core.prepare.bars import has_dark_sides, is_black
 from h3core.prepare.footage import Footage
 from h3core.prepare.transitions import TransitionFinder, fades_around, palette_distance, rms
 
@@ -135,7 +135,7 @@ def find_shots(footage: Footage) -> Shots:
             np.maximum(brightest, frame, out=brightest)
             brightness.append(float(thumbnail.mean()))
             was_black = bool(black) and black[-1][1] == math.inf
-            if was_black != (frame.max() <= BLACK):
+            if was_black != is_black(frame, thumbnail):
                 black.append((black.pop()[0], time) if was_black else (time, math.inf))
     cuts.finish()
     black = [(max(0.0, start), min(end, footage.seconds)) for start, end in black]

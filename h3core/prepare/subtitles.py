@@ -20,7 +20,8 @@ SUFFIXES = (".srt", ".vtt")
 MOST_BYTES = 16 * 2**20
 TIME = r"(?:\d{1,3}:)?\d{1,2}:\d{1,2}(?:[.,]\d{1,3})?"
 # Whisper's command line writes the times in brackets, with the words on the same line.
-TIMING = re.compile(rf"\s*(?P<bracket>\[)?({TIME})\s*--?>\s*({TIME})(?(bracket)\](?P<words>.*)|(?:\s.*)?)")
+TIMING = re.compile(rf"\s*(?P<bracket>\[)?({TIME})\s*(?(bracket)--?>|-->)\s*({TIME})(?(bracket)\]|(?!\S))(?P<words>.*)")
+SETTINGS = re.compile(r"(\s+(align|line|position|size|vertical|region|[XY][12]):\S+)*\s*")  # after the times
 MARKUP = re.compile(r"\{\\[^}]*\}")  # positions, which SRT borrows from another format
 VOICE = re.compile(r"<v(?:\.[\w.-]+)?\s+([^>]+)>")
 LABEL = re.compile(r"(?P<name>[^\W\d_][\w.'-]*(?: [\w.'-]+){0,2})(?::\s+|：)(?P<words>.+)")
@@ -53,10 +54,14 @@ def subtitles_beside(path: Path, finder: Finder, language: str | None) -> tuple[
     found: dict[str, Path] = {}
     for code in finder.inner_suffixes(path, SUFFIXES):
         name, file = known_language(re.split("[-_]", code)[0]), finder.beside(path, [f".{code}{s}" for s in SUFFIXES])
-        if name and file:
-            found.setdefault(name, file)
-    wanted = known_language(language) if language else next(iter(found)) if len(found) == 1 else None
-    return (found[wanted], wanted) if wanted in found else (None, None)
+        if file and (name or re.fullmatch("[a-z]{3}", code)):  # Whisper knows only the codes of two letters
+            found.setdefault(name or code, file)
+    if language and (wanted := known_language(language) or "") in found:
+        return found[wanted], wanted
+    if len(found) != 1:
+        return None, None
+    ((code, file),) = found.items()
+    return (None, None) if language and known_language(code) else (file, known_language(code))
 
 
 def split_off_subtitles(text: str) -> tuple[str, str]:
@@ -87,7 +92,7 @@ def as_webvtt(text: str, name: str) -> str:
                 time.replace(",", ".") + ("" if re.search("[.,]", time) else ".000") for time in timing.group(2, 3)
             )
             start, end = (re.sub(r"\.(\d{1,2})$", lambda part: f".{part[1]:0<3}", time) for time in (start, end))
-            result += ["", f"{start} --> {end}", *filter(str.strip, [timing["words"] or ""])]
+            result += ["", f"{start} --> {end}", *[timing["words"]] * (not SETTINGS.fullmatch(timing["words"]))]
         elif line.strip() or (is_vtt and not line):  # YouTube starts a cue with a line of one space
             result.append(line)
     return "\n".join(result).lstrip() if is_vtt else "\n".join(["WEBVTT", *result])
@@ -142,10 +147,14 @@ class Speakers:
         counts = Counter(label["name"] for label in labels if label)
         # A lone "Remember: be kind" is no speaker's label.
         is_dialogue = sum(counts.values()) > max(1, len(lines) / 2)
+        in_capitals = all(line.isupper() for line in lines)  # as television writes all subtitles
         self.names = {
             name
             for name, count in counts.items()
-            if is_dialogue or count > 1 or name.isupper() or any(trigger_pattern(w).fullmatch(name) for w in words)
+            if is_dialogue
+            or count > 1
+            or (name.isupper() and not (in_capitals and " " in name))
+            or any(trigger_pattern(w).fullmatch(name) for w in words)
         }
         self.current = FIRST
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from h3core.data.sources.unused import some_of
-from h3core.data.triggers import NO_TRIGGER_WORD, PLACEHOLDER, words_shown
+from h3core.data.triggers import NO_TRIGGER_WORD, PLACEHOLDER, fill_in, words_shown
 from h3core.geometry import FPS, Geometry
 from h3core.prepare import alignment, answers, captions, describing, dialogue
 from h3core.prepare.alignment import ALIKE, Share, words_of
@@ -22,6 +22,7 @@ from h3core.prepare.own_captions import OwnCaption
 from h3core.prepare.rows import Row
 from h3core.prepare.sounds import SILENT, shortened
 from h3core.prepare.speech import language_name
+from h3core.prepare.subtitles import SECOND
 
 NEAR = 0.3  # seconds within which a time in the user's caption means a cut that was found
 
@@ -53,7 +54,9 @@ class Writer:
     def version(self, text: str) -> Version:
         draft, heard = self.draft, [word for words in self.heard for word in words]
         is_unclear = bool(draft.phrases) and not any(said.turns for said in self.said)
-        own = OwnCaption.of(text, heard, self.words, may_be_said=is_unclear or self.footage.picture is None)
+        filled = fill_in(text, self.footage.subject) if self.footage.subject else text
+        may_be_said = is_unclear or self.footage.picture is None
+        own = OwnCaption.of(filled, heard, self.words, may_be_said, is_said=text in draft.spoken_captions)
         written = [(place, word) for place, line in enumerate(own.lines) for word in words_of(line.words)]
         shares = [Share(0, len(written))]
         if len(draft.pieces) > 1:
@@ -95,6 +98,8 @@ class Writer:
         notes += [*own.notes, *self.notes_on_words(index, version)]
         if not self.words and PLACEHOLDER.search(version.text):
             notes.append(f"Your caption has [trigger], {NO_TRIGGER_WORD}.")
+        if not is_whole and (late := [s for s in own.shots({}, "") if s.start >= self.footage.seconds]):
+            notes.append(f"This shot of your caption starts after the file's end: “{shortened(late[0].description)}”.")
         if is_whole and own.has_format:
             if self.said[index].turns and not lines:
                 notes.append(f"Your caption is used as it is, without dialogue. {sound.what_was_heard()}")
@@ -113,20 +118,22 @@ class Writer:
         language = self.language(index, notes) if needs_language else ""
         speech = None
         if turns:
-            speech = Shot(sound.speech_start or 0.0, captions.speech_of(turns, language, subject, self.words))
+            in_file = [line.speaker for line in own.lines] if lines else [t.speaker for s in self.said for t in s.turns]
+            named = [name for name in in_file if name and name != SECOND]
+            speech = Shot(sound.speech_start or 0.0, captions.speech_of(turns, language, subject, self.words, named))
             if len({turn.speaker for turn in turns}) > 1:
                 notes.append("Several people speak. Check who says what.")
         shots, opens_file = self.shots(self.draft.pieces[index], own, in_text, language, subject, notes)
         has_words = bool(turns or lines)
         if not own.soundscape:
             notes += sound.soundscape_notes(has_words)
-        style = None if own.has_style and opens_file else self.options.style
+        style = None if own.has_style and opens_file else own.style or self.options.style
         soundscape = own.soundscape or sound.soundscape(has_words)
         return captions.compose(shots, speech, soundscape, own.music or SILENT, style, subject, self.words)
 
     def subject(self, text: str, notes: list[str]) -> str | None:
         """Find the file's subject: that of its folder, or else the only one that the user's caption names."""
-        named = words_shown(text, self.words)
+        named = words_shown(fill_in(text, self.footage.subject or ""), self.words)
         if len(self.words) < 2 or (self.footage.subject and named in ([], [self.footage.subject])):
             return self.footage.subject
         if not named:
@@ -202,8 +209,6 @@ class Writer:
             if said.turns and version.own.lines:
                 yield "Your caption has no words for this clip, so they come from what was heard."
             return
-        if self.draft.own_words_fit:
-            yield "Whisper was unsure of the words. Your caption fits the sound, so it is used as the dialogue."
         if version.guesses[index]:
             yield "It is a guess which of your words are said in this clip. Check them."
         if not sound.is_audible:
@@ -211,7 +216,9 @@ class Writer:
             return
         was_written, was_heard = alignment.shares_matched(self.heard[index], written)
         is_more = said.turns and (1 - was_written) * len(self.heard[index]) > 2 + (1 - was_heard) * len(written)
-        if was_heard < ALIKE or is_more:
+        if was_heard < ALIKE and version.text in self.draft.spoken_captions:
+            yield f"Your caption fits the sound, so it is used as the dialogue. {sound.what_was_heard()}"
+        elif was_heard < ALIKE or is_more or alignment.unheard(self.heard[index], written):
             heard = f"The subtitles say “{shortened(''.join(said.words).strip())}”." if self.footage.cues else ""
             yield f"Your words are used, but could not be confirmed. {heard or sound.what_was_heard()}"
 

@@ -34,6 +34,13 @@ def test_a_given_split_is_the_only_one_trained(splits, caplog, split, expected):
     assert "outside the dataset_split" in caplog.text
 
 
+def test_a_manifests_rows_are_chosen_by_their_folders(splits):
+    (splits / "train").rename(splits / "train_00")
+    (manifest := splits / "set" / "rows.csv").parent.mkdir()
+    manifest.write_text("image\n../train_00/a.png\n../Test/b.png\n")
+    assert list(captions(manifest, dataset_split="train").values()) == ["a"]
+
+
 def test_an_unset_split_reads_all_and_stays_unset_when_it_is_stored(splits, caplog):
     stored = build(DataConfig, parse_yaml(to_yaml(DataConfig(dataset_name=str(splits)))))
     assert stored.dataset_split == "train"

@@ -148,6 +148,10 @@ def test_rows_follow_a_source_that_is_moved_or_renamed(source, calls):
     ]
     assert calls == asked
 
+    (moved / "b.png").replace(moved / "c.png")  # the corrected file is gone, and another has its name
+    assert prepare(moved)[2:] == [blue | {"video": "../footage/c.png"}]
+    assert '"green"' in (moved.parent / "set" / ".h3core-prepare" / "replaced-rows.jsonl").read_text()
+
 
 @pytest.mark.parametrize("renames", range(1, 5))
 def test_no_moment_of_a_kill_loses_track_of_the_rows(tmp_path, calls, monkeypatch, renames):
@@ -191,9 +195,10 @@ def test_each_subject_gets_its_own_files(tmp_path, calls, caplog):
         (tmp_path / "raw" / name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (64, 64), "green").save(tmp_path / "raw" / name)
     (tmp_path / "raw" / "c.txt").write_text("Anna waves")
+    (tmp_path / "raw" / "Anna" / "a.txt").write_text("[trigger] hugs bert")
     rows = prepare(tmp_path / "raw", "--trigger", "anna", "--trigger", "bert")
     assert {Path(row["video"]).stem: re.search("Live-action, (.*)", row["caption"])[1] for row in rows} == {
-        "a": "anna on green.",
+        "a": "anna hugs bert.",
         "b": "bert on green.",
         "c": "Anna waves.",
         "d": "a man on green.",
@@ -217,14 +222,14 @@ def test_subtitles_replace_what_whisper_hears(source, calls, caplog):
     assert [re.search(r"on \w+\. (.*)", row["caption"])[1] for row in prepare(source)] == [
         "Anna (S1) says: <d>[French] Eins, zwei.</d>",
         "Anna (S1) says: <d>[French] Drei?</d> Another speaker (S2) says: <d>[French] Vier!</d>",
-        "The speaker (S1) says: <d>[French] high</d>",
+        "The speaker (S2) says: <d>[French] high</d>",
     ]
     assert all(part in caplog.text for part in ("may be a translation", "remark [lacht]", "these are Whisper's"))
 
 
 def test_trimmed_and_out_of_phase_sound_keeps_all_its_words(tmp_path, calls):
     (source := tmp_path / "raw").mkdir()
-    write_sound(source / "a.wav", np.stack([word(300), -word(300)]), "pcm_s16le", RATE)
+    write_sound(source / "a.wav", np.stack([word(300), -word(300)]) + word(5000) * 1.5, "pcm_s16le", RATE)
     write_sound(source / "b.wav", word(600, 4.1)[None], "pcm_s16le", RATE)  # no gap between words is found
     short, *parts = prepare(source)
     assert (said(short["caption"]), short["end"], short["pad_sound"]) == ("[German] low", 1.2, True)

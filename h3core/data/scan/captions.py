@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from h3core.data.config import DataConfig
-from h3core.data.sources.entries import Entry
+from h3core.data.sources.entries import EMBEDDED_SUFFIX, Entry
 from h3core.data.triggers import with_trigger, word_of_file
 from h3core.errors import DataError
 from h3core.files import read_text
@@ -29,7 +29,8 @@ def captions_of(entry: Entry, config: DataConfig) -> tuple[str, ...]:
         fallback = config.default_caption if config.default_caption is not None else word or config.trigger_word
         if fallback is None:
             stem = entry.path.stem if entry.path else entry.file
-            raise DataError(f"it has no caption; write one in {stem}.txt or the manifest, or set default_caption")
+            place = "its row" if entry.path and entry.path.suffix == EMBEDDED_SUFFIX else f"{stem}.txt or the manifest"
+            raise DataError(f"it has no caption; write one in {place}, or set default_caption")
         captions = (fallback.strip(),)
     words = config.trigger_words()
     return tuple(checked(with_trigger(checked(caption), word, words)) or BLANK for caption in captions)

@@ -156,7 +156,9 @@ class RowReader:
                 if key and cell is not None:
                     raise DataError(f"its {where} is no JSON object, so it has no {key!r}; correct caption_column")
                 break
-            keys = {plain_name(name): name for name in cell}
+            keys = {plain_name(name): name for name in cell if key or not is_blank(cell[name])}
+            if not key and not keys.keys() & {*COLUMNS["caption"]} and {*map(plain_name, cell)} & {*COLUMNS["caption"]}:
+                return ()
             if (
                 found := next((keys[own] for own in ([key] if key else COLUMNS["caption"]) if own in keys), None)
             ) is None:

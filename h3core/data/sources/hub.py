@@ -13,7 +13,7 @@ from datasets.download.streaming_download_manager import xopen
 
 from h3core.data.config import DataConfig
 from h3core.data.sources.entries import COLUMNS, EMBEDDED_SUFFIX, Entry, RowReader, plain_name
-from h3core.data.sources.folder import Finder
+from h3core.data.sources.folder import PICTURE_SUFFIXES, Finder
 from h3core.data.sources.manifest import MAX_MANIFEST_ROWS, locate
 from h3core.errors import DataError, causes_of
 from h3core.files import atomic
@@ -82,7 +82,8 @@ def with_columns(config: DataConfig, dataset: datasets.Dataset) -> DataConfig:
     """Choose the columns that have no usual name. WebDataset names each by its files' extension."""
     present = set(map(plain_name, dataset.column_names))
     found = {
-        "video": [name for name, kind in dataset.features.items() if isinstance(kind, datasets.Video | datasets.Image)],
+        "video": [name for name, kind in dataset.features.items() if isinstance(kind, datasets.Video | datasets.Image)]
+        + [suffix[1:] for suffix in sorted(PICTURE_SUFFIXES) if suffix[1:] in present],
         "caption": ["txt"] * ("txt" in present),
         "audio": [suffix[1:] for suffix in AUDIO_SUFFIXES if suffix[1:] in present],
     }

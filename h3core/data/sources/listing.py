@@ -56,7 +56,10 @@ def list_contents(name: str, config: DataConfig, geometry: Geometry, cache: Cach
     elif suffix in MEDIA_SUFFIXES:
         parts = [Entry(path.name, path)]
     elif suffix in MANIFEST_SUFFIXES or prompts_for(path, finder):
-        parts = read_manifest(path, config, finder)
+        chosen, others = in_split(name, read_manifest(path, config, finder), config)
+        return Contents(
+            with_side_files(chosen, finder), {outside(config): [entry.file for entry in others]} if others else {}
+        )
     elif suffix == ".parquet" and fastvideo.holds_latents(path):
         parts = list(fastvideo.list_rows(path, geometry, cache))
     elif suffix == ".parquet":
@@ -83,8 +86,7 @@ def list_folder(name: str, config: DataConfig, geometry: Geometry, cache: Cache)
     def of_split(entries: Sequence[Entry], read: Iterable[Path], reasons: Mapping[Path, str]) -> Contents:
         chosen, others = in_split(name, entries, config)
         left_out = (file for entry in others for file in files_of(entry.with_side_files(finder), config, finder))
-        reason = f"files outside the dataset_split {config.dataset_split!r}; nothing to do"
-        return account(chosen, read, {**reasons, **dict.fromkeys(left_out, reason)})
+        return account(chosen, read, {**reasons, **dict.fromkeys(left_out, outside(config))})
 
     def from_manifest(manifest: Path) -> Contents:
         read = filter(None, (manifest, prompts_for(manifest, finder)))
@@ -109,6 +111,10 @@ def list_folder(name: str, config: DataConfig, geometry: Geometry, cache: Cache)
     for note in layout.notes:
         logger.warning("%s", note)
     return replace(of_split(layout.entries, layout.read, layout.reasons), is_plain_folder=True)
+
+
+def outside(config: DataConfig) -> str:
+    return f"files outside the dataset_split {config.dataset_split!r}; nothing to do"
 
 
 def with_side_files(parts: Sequence[Entry | Item], finder: Finder) -> list[Entry | Item]:

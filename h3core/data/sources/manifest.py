@@ -167,6 +167,8 @@ def json_advice(error: Exception) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return ""
     before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
+    if "escape" in error.msg and rest.startswith("\\'"):
+        return "Remove the backslash, since an apostrophe needs none."
     if "escape" in error.msg:
         return "In JSON a backslash is written \\\\."
     if "Unterminated" in error.msg or not rest:

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 
 from h3core.config.schema import UnsetText
@@ -31,39 +32,63 @@ def folder_names(split: str) -> list[str]:
     return [*parts, *(name for names in SPLITS if set(names) & set(parts) for name in names if name not in parts)]
 
 
-def in_split(name: str, entries: Sequence[Entry], config: DataConfig) -> tuple[list[Entry], list[Entry]]:
-    """Divide a folder's entries into those of `dataset_split` and the others."""
-    split, wanted, root = config.dataset_split, set(folder_names(config.dataset_split)), Path(os.path.abspath(name))
-    known = wanted.union(*SPLITS)
+def split_folders(root: Path, entries: Sequence[Entry], names: set[str]) -> list[tuple[str, str] | None]:
+    """Find each entry's innermost folder that has one of the `names`, as its path from `root` and that name."""
 
-    def split_folder(entry: Entry) -> Path | None:
+    def folders_of(entry: Entry) -> list[Path]:
         path = Path(os.path.abspath(entry.path or root))
-        inside = reversed(path.relative_to(root).parents) if path.is_relative_to(root) else ()
-        return next((folder for folder in inside if fold(folder.name) in known), None)
+        return (
+            [folder for folder in path.parents if not root.is_relative_to(folder)] if path.anchor == root.anchor else []
+        )
 
-    folders = list(map(split_folder, entries))
-    present = list(dict.fromkeys(filter(None, folders)))
-    names = some_of([f"{folder.as_posix()}/" for folder in present])
+    folders = list(map(folders_of, entries))
+    exact = {folder: fold(folder.name) for own in folders for folder in own if fold(folder.name) in names}
+    words = {folder: set(re.split(r"[-._ 0-9]+", fold(folder.name))) & names for own in folders for folder in own}
+    found = {folder: min(own) for folder, own in words.items() if own} | exact
+    if len({split for split in SPLITS for name in found.values() if name in split}) < 2:
+        found = exact  # `train_videos` is a split beside `test_videos`, but `train_station` alone is none
+    nearest = (next((folder for folder in own if folder in found), None) for own in folders)
+    return [(Path(os.path.relpath(folder, root)).as_posix(), found[folder]) if folder else None for folder in nearest]
+
+
+def in_split(name: str, entries: Sequence[Entry], config: DataConfig) -> tuple[list[Entry], list[Entry]]:
+    """Divide the entries of a folder or a manifest into those of `dataset_split` and the others."""
+    split, root, is_held_out = config.dataset_split, Path(os.path.abspath(name)), name != config.dataset_name
+    root = root if (is_folder := root.is_dir()) else root.parent
+    folders = split_folders(root, entries, set(folder_names(split)).union(*SPLITS))
+    present = dict(filter(None, folders))
+    listed = some_of([f"{folder}/" for folder in present])
     if isinstance(split, UnsetText):
-        held_out = Path(os.path.abspath(config.holdout_dataset_name or root))
-        if name == config.dataset_name and any(fold(f.name) not in TRAIN and root / f != held_out for f in present):
+        held_out = os.path.abspath(config.holdout_dataset_name or root)
+        others = [
+            folder
+            for folder, kind in present.items()
+            if kind not in TRAIN and os.path.abspath(root / folder) != held_out
+        ]
+        if others and not is_held_out:
             fix = "To train on one alone, set it, as in `dataset_split: train`."
-            logger.warning("dataset_split is not set, so all the splits in %s are read: %s. %s", name, names, fix)
+            logger.warning("dataset_split is not set, so all the splits in %s are read: %s. %s", name, listed, fix)
         return list(entries), []
     if SLICE.search(split):
         logger.warning("The slice in dataset_split has no effect on %s. Set max_train_samples instead.", name)
 
-    chosen: set[Path | None] = {folder for folder in present if fold(folder.name) in wanted}
-    if not chosen and (not present or name != config.dataset_name):  # a held-out set need not have the split
+    chosen: set[str | None] = set()
+    for part in SLICE.sub("", split).split("+"):
+        own: set[str | None] = {folder for folder, kind in present.items() if kind in folder_names(part)}
+        if not own and present and None in folders and "train" in folder_names(part):
+            own = {None}
+        if not own and present and is_folder and not is_held_out:
+            raise DataError(
+                f"{name} has no folder for the dataset_split {part!r}. It has {listed}; choose one of them."
+            )
+        chosen |= own
+    if not chosen:  # a held-out set, or a manifest that the user picked, need not have the split
         warn_of_no_effect(name, config)
         return list(entries), []
-    if not chosen and "train" in wanted and None in folders:
-        chosen = {None}
-    if not chosen:
-        raise DataError(f"{name} has no folder for the dataset_split {split!r}. It has {names}; choose one of them.")
-    pairs = list(zip(entries, folders, strict=True))
-    kept = [entry for entry, folder in pairs if folder in chosen or entry.problem]
-    return kept, [entry for entry, folder in pairs if folder not in chosen and not entry.problem]
+    is_kept = [
+        bool(entry.problem) or (folder and folder[0]) in chosen for entry, folder in zip(entries, folders, strict=True)
+    ]
+    return list(compress(entries, is_kept)), list(compress(entries, (not kept for kept in is_kept)))
 
 
 def warn_of_no_effect(name: str, config: DataConfig) -> None:
