@@ -15,6 +15,7 @@ setup(
         "h3core": ["py.typed"],
         "h3core.configs": ["*.yaml"],
         "h3core.evaluation": ["templates/*"],
+        "h3core.ui": ["templates/*", "static/*"],
         "h3core.mini": ["checkpoint/*.json", "checkpoint/*/*"],
     },
     include_package_data=False,

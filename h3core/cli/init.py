@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import json
 import math
 import os
 import shlex
 from pathlib import Path
 
 from h3core.cli.recipe_edits.trigger import use_trigger
-from h3core.config.recipe import Recipe, recipe_files
+from h3core.config.recipe import Recipe, recipe_files, recipe_summaries
 from h3core.errors import ConfigError, suggest
 from h3core.files import write_text
 
@@ -21,16 +22,21 @@ def recipes() -> dict[str, str]:
 def run(args: argparse.Namespace) -> int:
     known, output = recipes(), Path(args.output)
     if args.list:
-        for name, text in known.items():
-            print(f"{name:<18}{text.splitlines()[0].removeprefix('# ')}")
+        for name, text in recipe_summaries().items():
+            print(f"{name:<18}{text}")
         return 0
     if args.recipe not in known:
         raise ConfigError("--recipe", f"unknown recipe {args.recipe!r}. {suggest(args.recipe, known)}")
     if output.exists():
         raise ConfigError("--output", f"{output} already exists. Choose another name.")
     recipe = Recipe(known[args.recipe])
+    if args.output_dir is not None:
+        recipe.run.set("output_dir", args.output_dir)
     notes = fit_recipe(recipe, args)
     write_text(output, str(recipe))
+    if args.json:
+        print(json.dumps({"config": str(output), "notes": notes}))
+        return 0
     for note in notes:
         print(note)
     print(f"Wrote {output}. Read it through and write your own validation prompts; then:")

@@ -17,6 +17,12 @@ def recipe_files() -> dict[str, Path]:
     return dict(sorted((path.stem, path) for path in Path(str(files("h3core.configs"))).glob("*.yaml")))
 
 
+def recipe_summaries() -> dict[str, str]:
+    """Give each recipe's first line, which says what it is for."""
+    texts = {name: path.read_text(encoding="utf-8") for name, path in recipe_files().items()}
+    return {name: text.splitlines()[0].removeprefix("# ") for name, text in texts.items()}
+
+
 def on_one_line(value: Any) -> str:
     """Write a value as YAML that fits after a key, or after an override's `=`."""
     value = str(value) if isinstance(value, str) else value  # PyYAML refuses subclasses

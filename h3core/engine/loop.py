@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from h3core.custom_modules.parallel.agreement import failing_together
 from h3core.custom_modules.parallel.collectives import largest
 from h3core.engine.guards import check_adapters_move, drop_step
+from h3core.engine.output import requests
 from h3core.engine.training import Training
 from h3core.reporting.console import progress
 
@@ -57,7 +58,12 @@ def run_loop(training: Training, callback: Callback | None) -> None:
                     if callback:
                         callback(report)
             overdue = time.monotonic() - saved_at > 60 * (config.checkpointing_minutes or math.inf)
-            stop, overdue = map(bool, largest([report.stop_requested, overdue]))
+            stop, sample = (
+                training.writes and requests.take(training.folder, r) for r in (requests.STOP, requests.SAMPLE)
+            )
+            stop, sample, overdue = map(bool, largest([stop or report.stop_requested, sample, overdue]))
+            if sample:
+                training.asked_to_validate = step
             # Where processes share passes, a failure within one ends the run, so validation comes after a checkpoint.
             at_risk = training.processes.replica_size > 1 and bool(training.due_for_validation())
             is_due = (overdue or step % config.checkpointing_steps == 0) and pace.has_time_for("save")
@@ -67,7 +73,7 @@ def run_loop(training: Training, callback: Callback | None) -> None:
                 saved_at = time.monotonic()
             if stop and step < last:
                 return
-            if step == last or not training.due_for_validation() or pace.has_time_for("validation"):
+            if step == last or sample or not training.due_for_validation() or pace.has_time_for("validation"):
                 training.validate()
             if training.live_report.is_due():
                 training.report()

@@ -66,6 +66,7 @@ class Training:
         self.step = 0
         self.dropped = 0  # steps in a row that were not finite
         self.validated = -1  # the last step whose validation was finished before this process began
+        self.asked_to_validate: int | None = None  # the step at which the user last asked for samples
         self.finished_step: FinishedStep | None = None  # while the weights are those of a step that is not saved
 
     def go_on_from(self, checkpoint: checkpoints.Checkpoint, validated: int) -> None:
@@ -87,11 +88,16 @@ class Training:
             )
             logger.log(FILE_ONLY, "Step %d: %s", self.step, ", ".join(shown))
 
+    @property
+    def all_validate(self) -> bool:
+        """Whether every trainer validates at this step, whatever its interval."""
+        return self.is_at_end or self.step == self.asked_to_validate
+
     def due_for_validation(self) -> list[BasicTrainer]:
         """The trainers that validate at this step, unless an earlier process has done so."""
         if self.step <= self.validated:
             return []
-        return [each for each in self.trainers if self.is_at_end or self.step % each.cfg.validation_interval == 0]
+        return [each for each in self.trainers if self.all_validate or self.step % each.cfg.validation_interval == 0]
 
     def validate(self) -> None:
         """Run the validations that are due, on all processes together."""
@@ -103,7 +109,7 @@ class Training:
         if self.config.lora is not None and self.step and shows_anything and not is_saved:
             self.export_validated_step()
         with self.pace.timing("validation"), self.optimization.evaluating():
-            validation.validate(due, self.step, final=self.is_at_end)
+            validation.validate(due, self.step, final=self.all_validate)
         if self.writes:
             with self.side_files.writing(self.folder / VALIDATED):
                 write_json(self.folder / VALIDATED, self.step)

@@ -13,7 +13,7 @@ from h3core.errors import DataError
 from h3core.files import PREPARED_PAGE, atomic, write_text
 from h3core.geometry import FPS
 from h3core.prepare.footage import Footage
-from h3core.prepare.rows import MANIFEST, Memory, Row, cell_for, times_of
+from h3core.prepare.rows import MANIFEST, Memory, Row, cell_for, note_key, times_of
 from h3core.reporting.console import progress
 
 POSTER_SIDE = 480
@@ -80,11 +80,6 @@ def write_page(
     body = f"<h1>{len(rows):,} clips and stills</h1><p>{advice}</p>\n" + "\n".join(articles)
     write_text(destination / PREPARED_PAGE, f"{head}{body}<script>{SCRIPT}</script></html>\n")
     return destination / PREPARED_PAGE
-
-
-def note_key(row: Row) -> str:
-    """Make the key of a row's notes. It changes when the row is edited, since the notes then no longer apply."""
-    return repr([row.get(column) for column in ("video", "start", "end", "caption")])
 
 
 def address(path: Path, destination: Path) -> str:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import itertools
 import logging
-import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -16,7 +15,7 @@ from typing import Any
 
 from h3core.data.sources.unused import some_of
 from h3core.errors import DataError
-from h3core.files import PREPARED, read_json, write_json, write_text
+from h3core.files import PREPARED, read_json, rename, write_json, write_text
 from h3core.prepare import first_version
 from h3core.prepare.rows import MANIFEST, STATE_VERSION, Row, as_lines, merge, read_rows, times_of
 
@@ -60,7 +59,7 @@ class Record:
         if rows is not None:
             write_text(self.staged, as_lines(rows))
             write_json(self.path, {"version": STATE_VERSION, "sources": before, "next": after})
-            os.replace(self.staged, self.destination / MANIFEST)
+            rename(self.staged, self.destination / MANIFEST)
         write_json(self.path, {"version": STATE_VERSION, "sources": after})
         self.sources = dict(sources)
 

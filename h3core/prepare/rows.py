@@ -5,8 +5,11 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from h3core.data.sources.cells import read_seconds
 from h3core.data.sources.manifest import MAX_MANIFEST_BYTES, json_rows
@@ -57,6 +60,20 @@ def read_rows(destination: Path) -> list[Row]:
         if row.problem:
             raise DataError(f"{path}, {row.where}: {row.problem}. Fix that row. Nothing was changed.")
     return [row.cells for row in rows]
+
+
+def locking_manifest(dataset: Path) -> AbstractContextManager[object]:
+    """Lock a prepared folder's manifest, while it is read and written again. `prepare` and the page both do that."""
+    return FileLock(dataset / PREPARED / "manifest.lock") if (dataset / PREPARED).is_dir() else nullcontext()
+
+
+def note_key(row: Row) -> str:
+    """Make the key of a row's notes. It changes when the row is edited, since the notes then no longer apply."""
+    return digest([row.get(column) for column in ("video", "start", "end", "caption")])
+
+
+def read_notes(destination: Path) -> dict[str, list[str]]:
+    return dict(Memory(destination).get("notes") or {}) if destination.is_dir() else {}
 
 
 def as_lines(rows: Sequence[Row]) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from h3core.data.sources.listing import FOLDER_MANIFESTS
+from h3core.data.sources.folder import FOLDER_MANIFESTS
 from h3core.data.sources.unused import some_of
 from h3core.device import release_memory
 from h3core.errors import CheckpointError, ConfigError, DataError
@@ -23,9 +23,9 @@ from h3core.prepare import describing, first_version, pauses, speech
 from h3core.prepare.draft import Draft
 from h3core.prepare.footage import Footage, list_source
 from h3core.prepare.options import Options
-from h3core.prepare.page import note_key, write_page
+from h3core.prepare.page import write_page
 from h3core.prepare.record import Record
-from h3core.prepare.rows import MANIFEST, Memory, Row, cell_for, read_rows
+from h3core.prepare.rows import MANIFEST, Memory, Row, cell_for, locking_manifest, note_key, read_rows
 from h3core.prepare.writing import Writer
 from h3core.reporting.console import progress
 from h3core.weights import side_models
@@ -123,7 +123,9 @@ def prepare_footage(footage: Sequence[Footage], destination: Path, options: Opti
     notes = {note_key(row): row.pop("notes") for rows in fresh.values() for row in rows}
     if not any(fresh.values()):
         raise DataError("No clip could be made from any of the files. The warnings above say why.")
-    rows, edited = record.update(fresh, {cell: one.content for cell, one in by_cell.items()})
+    memory.put("notes", {key: own for key, own in notes.items() if own})
+    with locking_manifest(destination):
+        rows, edited = record.update(fresh, {cell: one.content for cell, one in by_cell.items()})
     if strangers := [name for name in dict.fromkeys(str(row.get("video")) for row in rows) if name not in by_cell]:
         logger.warning("%s keeps rows for files that are not in the source folder: %s.", MANIFEST, some_of(strangers))
     noted = [(by_cell[row["video"]].name, own) for row in rows if (own := notes.get(note_key(row)))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -58,6 +59,7 @@ class Sounding(NamedTuple):
 
 
 def shortened(text: str, most: int = 160) -> str:
+    text = re.sub(r"(.{1,20}?)\1{5,}", r"\1\1\1 … ", text[: 10 * most]).strip()  # a loop
     return text if len(text) <= most else f"{text[:most].rstrip()} …"
 
 

@@ -24,7 +24,7 @@ def loudly(*lines: str) -> str:
 def progress(title: str, total: int, initial: int = 0, *, transient: bool = False, in_bytes: bool = False) -> Any:
     """A tqdm bar. A `transient` one is erased when it ends, and reaches a log file only if it lasts."""
     on_terminal = bool(sys.stderr) and sys.stderr.isatty()
-    interval = 0.2 if on_terminal else 20  # a log file needs few lines
+    interval = 0.2 if on_terminal else float(os.environ.get("H3CORE_PROGRESS_SECONDS", 20))  # a log needs few lines
     units = {"unit": "B", "unit_scale": True, "unit_divisor": 1024} if in_bytes else {}
     return tqdm(
         desc=title,

@@ -9,6 +9,7 @@ from h3core import __version__
 from h3core.cli.arguments import data, results, runs, weights
 
 COMMANDS = (  # in the order of the help
+    runs.add_ui,
     *(data.add_prepare, runs.add_init, data.add_check, runs.add_plan, runs.add_train, runs.add_bundle),
     *(results.add_sample, results.add_evaluate, results.add_compare, results.add_export),
     *(weights.add_lora, weights.add_convert, data.add_preprocess, data.add_cache, weights.add_verify, runs.add_demo),

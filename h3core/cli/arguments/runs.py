@@ -27,6 +27,8 @@ def add_init(commands: Any) -> None:
     init.add_argument("--hours", type=float, help="take shortcuts, the safest first, until the run ends in this time")
     init.add_argument("--gpu", metavar="CARD", help="the card for --hours: rtx4090, h100, ...; default: the one here")
     init.add_argument("--output", metavar="FILE", default="run.yaml", help="the config to write; default: %(default)s")
+    init.add_argument("--output-dir", metavar="DIR", help="the run's folder; default: the recipe's")
+    init.add_argument("--json", action="store_true", help="print the config's path and the notes as JSON")
     init.add_argument("--list", action="store_true", help="list the recipes, and stop")
     add_ram(init)
 
@@ -55,6 +57,17 @@ def add_plan(commands: Any) -> None:
     plan.add_argument("--host-budget-gib", type=float, help="the host memory (RAM) that the run may use")
     plan.add_argument("--keep", choices=["auto", "inputs", "attention", "all"], help="sets memory.keep")
     plan.add_argument("--json", action="store_true", help="print JSON and nothing else")
+
+
+def add_ui(commands: Any) -> None:
+    ui = add_command(commands, "ui", "Open a page in the browser, for the datasets and runs in a folder.", None)
+    ui.add_argument("folder", nargs="?", default=".", metavar="FOLDER", help="default: the working folder")
+    ui.add_argument("--port", type=int, metavar="N", help="default: 8733, or any other if that is taken")
+    ui.add_argument("--no-browser", action="store_true", help="only print the page's address")
+    address = "the address to listen on, such as 0.0.0.0 on a rented machine; default: this machine alone"
+    ui.add_argument("--host", default="127.0.0.1", metavar="ADDRESS", help=address)
+    names = "a name by which the page is reached, such as a proxy's; repeatable"
+    ui.add_argument("--allow-host", action="append", default=[], metavar="NAME", help=names)
 
 
 def add_demo(commands: Any) -> None:

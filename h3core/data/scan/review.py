@@ -83,7 +83,7 @@ def report_use(items: Sequence[Item], config: DataConfig) -> None:
 def report_misfits(items: Sequence[Item], config: DataConfig) -> None:
     files: dict[str, dict[str, None]] = defaultdict(dict)
     for item in items:
-        for problem in (*misfits(item, config.num_frames), *subject_misfits(item, config)):
+        for problem in problems_of(item, config):
             files[problem][item.file] = None
     for problem, names in files.items():
         logger.warning("In %s, %s: %s.", config.dataset_name, some_of(list(names)), problem)
@@ -92,6 +92,11 @@ def report_misfits(items: Sequence[Item], config: DataConfig) -> None:
     if unseen := [word for word in words if word not in shown]:
         fix = "Put each subject's files into a folder named like its word, or write the word into their captions."
         logger.warning("In %s, no file shows %s. %s", config.dataset_name, some_of(unseen), fix)
+
+
+def problems_of(item: Item, config: DataConfig) -> list[str]:
+    """List what does not fit in one item, each with its fix."""
+    return [*misfits(item, config.num_frames), *subject_misfits(item, config)]
 
 
 def subject_misfits(item: Item, config: DataConfig) -> Iterator[str]:

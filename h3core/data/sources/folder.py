@@ -15,6 +15,7 @@ from h3core.media.container import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXE
 PICTURE_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 MEDIA_SUFFIXES = {*PICTURE_SUFFIXES, *AUDIO_SUFFIXES}
 CAPTION_SUFFIXES = (".txt", ".caption")
+FOLDER_MANIFESTS = ("videos2caption.json", "metadata.csv", "metadata.jsonl", "metadata.json")
 SYSTEM_NAMES = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
 
 

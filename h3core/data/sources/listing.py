@@ -14,7 +14,7 @@ from h3core.data.config import DataConfig
 from h3core.data.items import Item
 from h3core.data.sources import fastvideo
 from h3core.data.sources.entries import COLUMNS, Entry, plain_name
-from h3core.data.sources.folder import CAPTION_SUFFIXES, MEDIA_SUFFIXES, Finder, walk
+from h3core.data.sources.folder import CAPTION_SUFFIXES, FOLDER_MANIFESTS, MEDIA_SUFFIXES, Finder, walk
 from h3core.data.sources.layouts import read_layout
 from h3core.data.sources.manifest import LIST_FILES, MANIFEST_SUFFIXES, prompts_for, read_manifest
 from h3core.data.sources.splits import folder_names, in_split, warn_of_no_effect
@@ -28,7 +28,6 @@ from h3core.weights.hub import looks_like_hub_id
 
 logger = logging.getLogger(__name__)
 
-FOLDER_MANIFESTS = ("videos2caption.json", "metadata.csv", "metadata.jsonl", "metadata.json")
 HIDDEN_BY_LATENTS = "footage and captions beside Parquet latents, which are read instead; put them in separate folders"
 ARCHIVE_SUFFIXES = (".parquet", ".arrow", ".tar", ".zip")
 

@@ -36,6 +36,16 @@ class Row(NamedTuple):
 
 def read_manifest(path: Path, config: DataConfig, finder: Finder | None = None) -> list[Entry]:
     text, finder = read_text(path, MAX_MANIFEST_BYTES), finder or Finder()
+    rows = rows_of(path, text, config, finder)
+    if not rows:
+        raise DataError(f"{path.name} has no rows. Add one row for each file.")
+    names = dict.fromkeys(name for row in rows for name in row.cells)
+    reader = RowReader(path.name, names, config, lambda cell: locate(cell, path, finder))
+    return [reader.entry(row.cells, row.where, row.problem) for row in rows]
+
+
+def rows_of(path: Path, text: str, config: DataConfig, finder: Finder) -> list[Row]:
+    """Read the rows of a manifest's text that are not blank."""
     if path.suffix.lower() in (".csv", ".tsv"):
         found = table_rows(path.name, text, config)
     elif prompts := prompts_for(path, finder):
@@ -46,11 +56,7 @@ def read_manifest(path: Path, config: DataConfig, finder: Finder | None = None) 
     rows = list(itertools.islice(filled, MAX_MANIFEST_ROWS + 1))
     if len(rows) > MAX_MANIFEST_ROWS:
         raise DataError(f"{path.name} has over {MAX_MANIFEST_ROWS:,} rows. Split it between several trainers.")
-    if not rows:
-        raise DataError(f"{path.name} has no rows. Add one row for each file.")
-    names = dict.fromkeys(name for row in rows for name in row.cells)
-    reader = RowReader(path.name, names, config, lambda cell: locate(cell, path, finder))
-    return [reader.entry(row.cells, row.where, row.problem) for row in rows]
+    return rows
 
 
 def locate(cell: Any, manifest: Path, finder: Finder) -> tuple[str, Path]:

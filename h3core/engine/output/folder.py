@@ -19,6 +19,7 @@ from h3core.config.text import to_yaml
 from h3core.custom_modules.lora.adapters import lora_path
 from h3core.data.cache.store import Cache
 from h3core.engine.config import RunConfig, load_config
+from h3core.engine.output import requests
 from h3core.engine.output.checkpoints import CONFIGURED, Checkpoint, is_unnamed, numbered, step_of
 from h3core.engine.output.home import HOME_FILE, TRANSFORMER_KEYS, read_home, write_home
 from h3core.engine.output.marker import HUB_COMMITS, RUN_MARKER, is_run_folder, read_record
@@ -60,12 +61,14 @@ def owning(config: RunConfig) -> Iterator[None]:
     """Lock the output folder. The system frees the lock when its process dies, so a dead run never blocks the next."""
     folder = Path(config.output_dir)
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(folder / requests.LOCK_FILE)
     try:
-        lock.acquire(blocking=False)
+        lock.acquire(timeout=0.5)  # the page of `h3core ui` takes it for a moment to look
     except Timeout:
         raise ConfigError("output_dir", f"another run is using {folder}. Stop it, or choose another folder.") from None
     try:
+        for request in (requests.STOP, requests.SAMPLE):  # they were meant for an earlier process
+            requests.take(folder, request)
         yield
     finally:
         lock.release()

@@ -1,0 +1,63 @@
+"""How runs stand, whoever started them, and their turns on the card."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from filelock import FileLock
+
+from h3core import train
+from h3core.ui.configs import line_of
+from tests.support import read_metrics
+
+CONFIG = "pretrained_model_name_or_path: mini\noutput_dir: runs/a\n"
+CONFIG += "trainers:\n  - {trainer_name: audio_video, dataset_name: x}\n"
+
+
+def test_two_starts_give_one_run_which_waits_for_a_run_from_a_terminal(app, client, home):
+    (other := home / "runs" / "other").mkdir(parents=True)
+    (other / ".h3core").write_text("{}")
+    results = {"format_version": 1, "status": "training", "best_step": None, "step": 5, "last_step": 9}
+    (other / "results.json").write_text(json.dumps(results | {"seconds_left": 3700}))
+    (home / "a.yaml").write_text(CONFIG)
+    site = app.extensions["h3core"]
+    with FileLock(other / ".lock"):
+        starts = [site.run("runs/a") for _ in range(4)]
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda run: run.start(), starts))
+        (job,) = site.jobs.all()
+        assert {name: run.state for name, run in site.runs().items()} == {"runs/a": "queued", "runs/other": "training"}
+        assert "about 1 h 2 min left" in client.get("/runs").text
+        for name in ("runs/a", "runs/other"):
+            client.post("/run/stop", data={"name": name})
+        assert (other / "stop-now").exists()
+        while site.jobs.all()[0].is_alive:
+            time.sleep(0.1)
+    assert not (job.path / "train.txt").exists()
+    assert {name: run.state for name, run in site.runs().items()} == {
+        "runs/a": "not started",
+        "runs/other": "interrupted",
+    }
+
+
+@pytest.mark.usefixtures("shared_cache")
+def test_a_run_takes_requests_to_sample_and_to_stop(make_config, tmp_path):
+    (folder := tmp_path / "run").mkdir()
+    (folder / "stop-now").touch()  # an earlier process left it
+    trainer = {"validation_prompts": ["red"], "validation_interval": 100, "num_frames": 5}
+
+    def ask(progress):
+        if progress.step > 1:
+            (folder / ("sample-now" if progress.step == 2 else "stop-now")).touch()
+
+    result = train(make_config(trainer, max_train_steps=9), callback=ask)
+    assert (result.status, result.step, len(read_metrics(folder))) == ("stopped", 3, 3)
+    assert sorted(path.name for path in folder.glob("validation/audio_video/step-*")) == ["step-0", "step-2"]
+
+
+def test_an_error_is_found_at_its_key_and_a_changed_config_is_kept(client, home):
+    assert [line_of(key, CONFIG) for key in ("output_dir", "trainers.0.missing", "")] == [2, 4, None]
+    (home / "a.yaml").write_text(CONFIG)
+    answer = client.post("/run/config", data={"name": "runs/a", "text": CONFIG + "seed: 1\n", "id": "an older one"})
+    assert (answer.status_code, answer.json["theirs"], (home / "a.yaml").read_text()) == (409, CONFIG, CONFIG)
