@@ -114,16 +114,21 @@ class Jobs:
         job = Job(self.home / digest(kind, target))
         return job if job.record else None
 
-    def is_card_busy(self, before: float = float("inf")) -> bool:
-        """Whether a run is going on, or a job that needs the card was submitted `before` that time."""
-        jobs = (job for job in self.all() if job.is_alive and job.record["uses_card"])
-        return any(job.record["created"] < before for job in jobs) or any(map(is_running, self.folder.search().runs))
+    def is_card_busy(self, waiting: Job | None = None) -> bool:
+        """Whether a run or a long job has the card. A job that is `waiting` also lets earlier short ones finish."""
+        jobs = (job.record for job in self.all() if job.is_alive and job.record["uses_card"])
+        is_taken = any(job["created"] < waiting.record["created"] if waiting else job["waits"] for job in jobs)
+        return is_taken or any(map(is_running, self.folder.search().runs))
 
-    def submit(self, kind: str, target: str, commands: Sequence[Sequence[str]], uses_card: bool = True) -> bool:
-        """Start a job, or queue it. If that job is already going on, do nothing and return False."""
+    def submit(self, kind: str, target: str, commands: Sequence[Sequence[str]], waits: bool = True) -> bool:
+        """Start a job, or queue it. If that job is already going on, do nothing and return False.
+
+        Unless it `waits`, it starts at once, and does without the card if that is busy.
+        """
         path, environment = self.home / digest(kind, target), dict(self.environment)
         environment |= {"H3CORE_PROGRESS_SECONDS": "2", "PYTHONUTF8": "1", "PYTHONUNBUFFERED": "1"}
-        if not uses_card and self.is_card_busy():  # measuring the card could take the memory of a run
+        uses_card = waits or not self.is_card_busy()
+        if not uses_card:  # measuring the card could take the memory of a run
             environment["CUDA_VISIBLE_DEVICES"] = ""
         self.home.mkdir(parents=True, exist_ok=True)
         with FileLock(self.home / "lock"):
@@ -142,7 +147,7 @@ class Jobs:
                     [*PYTHON, __spec__.name, path], cwd=self.folder.root, env=environment, **options
                 )
             threading.Thread(target=worker.wait, daemon=True).start()
-            record = {"kind": kind, "target": target, "commands": commands, "uses_card": uses_card}
+            record = {"kind": kind, "target": target, "commands": commands, "uses_card": uses_card, "waits": waits}
             write_json(path / "job.json", record | {"pid": worker.pid, "created": time.time()})
         return True
 
@@ -152,7 +157,7 @@ def work(path: Path) -> int:
     jobs = Jobs(Folder(Path.cwd()), os.environ)
     with FileLock(jobs.home / "lock"):  # until its record is written
         job = Job(path)
-    while job.record["uses_card"] and not job.time_of("stop") and jobs.is_card_busy(job.record["created"]):
+    while job.record["waits"] and not job.time_of("stop") and jobs.is_card_busy(job):
         time.sleep(1)
     (path / "started").touch()
     for arguments in job.record["commands"]:

@@ -61,7 +61,7 @@ def create() -> dict[str, Any]:
     options = {key: given(key) for key in ("recipe", "comfyui", "hours", "model")}
     options |= {key: given(key) for key in ("gpu", "ram_gb") if given("hours").strip()}
     init = ["init", f"./{dataset}", "--json", *trigger_flags(), *flags(output=str(config), output_dir=run, **options)]
-    site().jobs.submit("plan", run, [init, plan_command(config)], uses_card=False)
+    site().jobs.submit("plan", run, [init, plan_command(config)], waits=False)
     return {"refresh": url_for(".new", making=run), "show": "making"}
 
 
@@ -96,7 +96,7 @@ def save_config() -> dict[str, Any]:
     name = site().folder.name_of(Path(saved.output_dir).resolve())
     if job := site().jobs.find("plan", name):
         job.stop_and_wait()
-    site().jobs.submit("plan", name, [plan_command(config)], uses_card=False)
+    site().jobs.submit("plan", name, [plan_command(config)], waits=False)
     return {"go": url_for(".run", name=name, tab="setup"), "message": "Saved."}
 
 

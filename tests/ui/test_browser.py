@@ -96,7 +96,7 @@ def test_from_footage_to_a_lora_in_comfyui(page, server, home, tmp_path):
     while not video.evaluate("video => video.paused && video.played.length"):
         page.wait_for_timeout(100)
     played = video.evaluate(
-        "video => [video.played.start(video.played.length - 1), video.currentTime, video.webkitAudioDecodedByteCount > 0]"
+        "video => [video.played.start(0), video.currentTime, video.webkitAudioDecodedByteCount > 0]"
     )
     assert played == [pytest.approx(second["start"], abs=0.05), pytest.approx(second["end"], abs=0.4), True]
     with page.expect_navigation():
@@ -119,7 +119,7 @@ def test_from_footage_to_a_lora_in_comfyui(page, server, home, tmp_path):
     page.fill("#yaml", text.replace("600", "100000"))
     with page.expect_navigation():
         page.click("text=Save and plan")
-    page.click("#standing >> text=Start" + " >> nth=-1")
+    page.click("button:text-is('Start')")
     sees("#standing", "Training")
 
     # The server dies during an edit. The run goes on, and the typed text stays.

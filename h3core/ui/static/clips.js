@@ -65,7 +65,10 @@ const actions = {
     button.textContent = "…";
     const part = await get("/clip/play", { ...identity(card), ...valuesOf(card, ["start", "end"]) }).finally(() => (button.textContent = "▶"));
     const [start, end] = [part.start - part.offset, (part.end ?? Infinity) - part.offset];
-    if (video.getAttribute("src") !== part.url) video.src = part.url;
+    if (video.getAttribute("src") !== part.url || video.error) await new Promise((onloadedmetadata, reject) => {
+      const onerror = () => reject({ error: "The browser cannot play this clip." });
+      Object.assign(video, { onloadedmetadata, onerror, preload: "metadata", src: part.url });
+    });
     if (video.ended || video.currentTime < start || video.currentTime > end - 0.05) video.currentTime = start;
     Object.assign(video, { hidden: false, controls: true, offset: part.offset });
     button.hidden = true;
