@@ -9,20 +9,20 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from h3core.data.sources.unused import some_of
 from h3core.data.triggers import NO_TRIGGER_WORD, PLACEHOLDER, fill_in, words_shown
 from h3core.geometry import FPS, Geometry
 from h3core.prepare import alignment, answers, captions, describing, dialogue
 from h3core.prepare.alignment import ALIKE, Share, words_of
 from h3core.prepare.captions import BLACK_SCREEN, Shot
-from h3core.prepare.cutting import Piece, lost_speech
+from h3core.prepare.cutting import Piece
 from h3core.prepare.describing import Describer
 from h3core.prepare.draft import Draft
+from h3core.prepare.notes import notes_on_cuts, notes_on_file
 from h3core.prepare.own_captions import OwnCaption
 from h3core.prepare.rows import Row
 from h3core.prepare.sounds import SILENT, shortened
 from h3core.prepare.speech import language_name
-from h3core.prepare.subtitles import SECOND
+from h3core.prepare.subtitles import SECOND, Turn
 
 NEAR = 0.3  # seconds within which a time in the user's caption means a cut that was found
 
@@ -36,6 +36,14 @@ class Version:
     said: list[dict[int, str]] = field(default_factory=list)
     guesses: list[bool] = field(default_factory=list)
     unplaced: str = ""
+
+    def turns(self, index: int) -> list[Turn]:
+        """Say who speaks in a clip, if this is a transcript. Other lines stand within the description."""
+        lines = ((self.own.lines[place], words) for place, words in self.said[index].items())
+        spoken = [
+            (line.speaker, words + " " * line.words.endswith(" ")) for line, words in lines if line.speaker is not None
+        ]
+        return dialogue.turns_of([speaker for speaker, _ in spoken], [words for _, words in spoken])
 
 
 class Writer:
@@ -77,7 +85,7 @@ class Writer:
 
     def rows(self) -> Iterator[Row]:
         """Yield each clip's row without its file, and with its `notes`."""
-        footage = self.footage
+        footage, on_file = self.footage, list(notes_on_file(self.draft))
         for index, piece in enumerate(self.draft.pieces):
             notes: list[str] = []
             texts = [self.caption(index, version, notes) for version in self.versions]
@@ -88,7 +96,7 @@ class Writer:
                 row |= {"end": min(end, math.ceil(footage.seconds * 1000) / 1000), "pad_sound": True}
             row |= {"audio_track": footage.track} if footage.track else {}
             row |= {"crop": list(footage.crop)} if footage.crop else {}
-            notes = list(dict.fromkeys([*notes, *self.notes_on_cuts(piece), *self.notes_on_file()]))
+            notes = list(dict.fromkeys([*notes, *notes_on_cuts(self.draft, piece), *on_file]))
             yield row | {"caption": texts[0] if len(texts) == 1 else texts, "notes": notes}
 
     def caption(self, index: int, version: Version, notes: list[str]) -> str:
@@ -107,13 +115,7 @@ class Writer:
 
         subject = self.subject(version.text, notes)
         in_text = {place: words for place, words in lines.items() if own.lines[place].speaker is None}
-        turns = self.said[index].turns
-        if lines:
-            speakers = [own.lines[place].speaker for place in lines if place not in in_text]
-            spoken = [
-                lines[place] + " " * own.lines[place].words.endswith(" ") for place in lines if place not in in_text
-            ]
-            turns = dialogue.turns_of([speaker or "" for speaker in speakers], spoken)
+        turns = version.turns(index) if lines else self.said[index].turns
         needs_language = bool(turns) or any(not own.lines[place].language for place in in_text)
         language = self.language(index, notes) if needs_language else ""
         speech = None
@@ -221,31 +223,3 @@ class Writer:
         elif was_heard < ALIKE or is_more or alignment.unheard(self.heard[index], written):
             heard = f"The subtitles say “{shortened(''.join(said.words).strip())}”." if self.footage.cues else ""
             yield f"Your words are used, but could not be confirmed. {heard or sound.what_was_heard()}"
-
-    def notes_on_cuts(self, piece: Piece) -> Iterator[str]:
-        draft, (start, end) = self.draft, piece.seconds()
-        edges = [frame for frame in piece if 0 < frame < self.footage.frames]
-        if within := [frame for frame in edges if any(a < frame / FPS < b for a, b in draft.phrases)]:
-            place = "within speech, perhaps in a word" if draft.forced_cuts & set(within) else "between two words"
-            yield f"The clip is cut {place}, with no pause. Listen to its start and end."
-        spans = {
-            "Part of the clip is black. It is kept for its speech.": draft.shots.black,
-            "The clip has a dissolve or a fade. It is kept for its speech.": draft.shots.transitions,
-        }
-        for note, own in spans.items():
-            if any(min(end, b) - max(start, a) > 1.5 / FPS for a, b in own):
-                yield note
-        if any(min(end, b) - max(start, a) > 0.75 for a, b in draft.shots.drifts):
-            yield "Its colours change a lot. If that is a dissolve or a wipe, shorten the clip or delete its row."
-        if any(start < time < end for time in draft.shots.flashes):
-            yield "It has a flash or a very short shot, which is not counted as a cut."
-
-    def notes_on_file(self) -> Iterator[str]:
-        if self.draft.bars and not self.footage.crop:
-            crop = f'"crop": {list(self.draft.bars)}'
-            yield f"It has black bars, which the model would learn. Use --crop-bars, or add {crop} to the row."
-        if lost := lost_speech(self.draft.phrases, self.draft.pieces, self.footage.frames):
-            times = some_of([f"{phrase.start:.1f} to {phrase.end:.1f} s" for phrase in lost])
-            yield f"The file has speech that is in no clip, at {times}."
-        if note := self.footage.track_note:
-            yield f"{note[0].upper()}{note[1:]}."

@@ -11,7 +11,6 @@ from h3core.data.scan.inspection import inspect
 from h3core.data.scan.review import problems_of
 from h3core.data.sources.listing import is_still
 from h3core.data.sources.matching_files import with_companions
-from h3core.errors import H3Error
 from h3core.geometry import Geometry
 from h3core.prepare.rows import note_key, read_notes
 from h3core.ui.datasets import Clip, Dataset
@@ -63,7 +62,7 @@ class Checks:
             )
             for item in inspect(entry, config, Geometry(), self.cache):
                 problems += [f"{problem[0].upper()}{problem[1:]}." for problem in problems_of(item, config)]
-        except (H3Error, OSError) as error:
+        except Exception as error:  # whatever is wrong with one file, the others must still be checked
             problems.append(f"It cannot be trained: {error}.")
         found[clip.id] = list(dict.fromkeys(problems))
 
