@@ -186,7 +186,11 @@ def transcribed(text: str, heard: Sequence[str], words: Sequence[str], is_said: 
     notes += [f"Your caption remarks {shortened(' '.join(remarks))}, which is left out of the dialogue."] * bool(
         remarks
     )
-    if all(sentence.speaker == FIRST for sentence in sentences) and (count := unheard_lead(heard, spoken)):
+    if (
+        all(sentence.speaker == FIRST for sentence in sentences)
+        and not is_said
+        and (count := unheard_lead(heard, spoken))
+    ):
         lead, said = "".join(spoken[:count]), "".join(spoken[count:]).strip()
         said = re.sub(r"^['‘\"“](.*)['’\"”]([.!?]?)$", r"\1\2", said)
         return OwnCaption((f"{description} ", 0), (Line(said, lead=lead),), notes=tuple(notes))
@@ -205,7 +209,7 @@ def unheard_lead(heard: Sequence[str], written: Sequence[str]) -> int:
     kind, _, stop, _, count = matcher(heard, written).get_opcodes()[0]
     for length in range(count - stop if kind != "equal" else 0, 0, -1):
         lead = "".join(written[:length]).strip()
-        if lead.endswith(":") or INTRODUCTION.search(lead) or (lead.endswith(",") and length > 1):
+        if lead.endswith(":") or INTRODUCTION.search(lead) or (kind == "insert" and lead.endswith(",") and length > 1):
             return length if length < len(written) else 0
     return 0
 

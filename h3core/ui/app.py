@@ -26,6 +26,8 @@ from h3core.ui.site import Site, site
 logger = logging.getLogger(__name__)
 
 USUAL_PORT = 8733
+LABELS = {"--comfyui": "ComfyUI's folder", "--hours": "Hours", "--trigger": "Trigger words", "--language": "Language"}
+LABELS |= {"--frames": "Most frames", "--speech-model": "Speech model", "--describe-model": "Picture model"}
 MOST_FORM_BYTES = 8 * 2**20
 
 
@@ -42,7 +44,7 @@ def make_app(
     app.register_error_handler(Exception, explain)
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     app.jinja_env.finalize = lambda value: readable(value) if type(value) is str else value
-    app.jinja_env.filters |= {"duration": duration, "span": lambda pair: span(*pair)}
+    app.jinja_env.filters |= {"duration": duration, "with_labels": with_labels, "span": lambda pair: span(*pair)}
     app.jinja_env.filters["file_url"] = lambda path: url_for("runs.file", name=site().folder.name_of(path))
     app.jinja_env.globals["root"] = own.folder.root
     return app
@@ -51,6 +53,13 @@ def make_app(
 def readable(text: str) -> str:
     """Replace what is not valid text, as a file's name may have it."""
     return text.encode(errors="replace").decode()
+
+
+def with_labels(message: str) -> str:
+    """Name the page's field where a command's error starts with its flag."""
+    flag, _, problem = message.partition(": ")
+    problem = problem.replace("Name the card, as in --gpu rtx4090", "Choose a card to plan for")
+    return f"{LABELS[flag]}: {problem}" if flag in LABELS else message
 
 
 def explain(error: Exception) -> tuple[Any, int]:
@@ -68,7 +77,7 @@ def explain(error: Exception) -> tuple[Any, int]:
     elif not isinstance(error, H3Error):
         logger.exception("The request for %s failed.", request.path)
         status, message = 500, f"h3core failed ({error!r}). The terminal has the whole error."
-    if request.method == "GET" and request.accept_mimetypes.best == "text/html":
+    if request.method == "GET" and "text/html" in request.headers.get("Accept", ""):
         return render_template("denied.html" if status == 403 else "error.html", message=message), status
     return {"error": message, **more}, status
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import yaml
 
-from h3core.config.text import MAX_CONFIG_BYTES, parse_yaml, read_any_yaml
+from h3core.config.text import MAX_CONFIG_BYTES, parse_value, parse_yaml
 from h3core.engine.config import RunConfig, load_config
 from h3core.errors import ConfigError, H3Error
 from h3core.files import digest, once_per_file, read_text, write_text
@@ -30,11 +30,15 @@ class Config(NamedTuple):
 def config_at(path: Path) -> Config | None:
     """Read a YAML file, if it is a run's config. As in the commands, its paths start at the working folder."""
     with suppress(H3Error, OSError):
-        values = read_any_yaml(path)
-        if isinstance(values, dict) and "trainers" in values and isinstance(values.get("output_dir"), str):
-            with suppress(H3Error):
-                loaded = load_config(path)
-                return Config(path, Path(loaded.output_dir).resolve(), loaded)
+        text = text_of(path)
+        if "trainers" not in text or "output_dir" not in text:
+            return None
+        with suppress(H3Error):
+            loaded = load_config(path)
+            return Config(path, Path(loaded.output_dir).resolve(), loaded)
+        # A config with a mistake must still be found, so that it can be corrected.
+        line = re.search(r"^output_dir: .*", text, re.MULTILINE)
+        if line and isinstance(values := parse_value(line[0]), dict) and isinstance(values.get("output_dir"), str):
             return Config(path, Path(values["output_dir"]).resolve(), None)
     return None
 

@@ -12,8 +12,9 @@ from flask import Blueprint, Response, render_template, request, send_file, url_
 
 from h3core.data.sources.cells import read_seconds
 from h3core.data.sources.entries import Entry
+from h3core.data.sources.folder import MEDIA_SUFFIXES, walk
 from h3core.data.sources.listing import is_still
-from h3core.files import digest
+from h3core.files import PREPARED, digest
 from h3core.media.container import is_sound
 from h3core.ui import previews, uploads
 from h3core.ui.checks import Checks
@@ -59,6 +60,8 @@ def prepare() -> dict[str, Any]:
     if not given("source").strip() or not source.is_dir():
         raise Refused(f"{given('source')!r} is not a folder. Upload footage, or give the folder that has it.")
     destination = folder.inside(Path(*(uploads.checked_name(part, "a dataset") for part in name.split("/"))))
+    if not (destination / PREPARED).is_dir() and any(walk(destination, MEDIA_SUFFIXES)):
+        raise Refused(f"{name} already has footage of its own. Choose another name for the dataset.", 409)
     options = {key: given(key) for key in ("frames", "language", "style", "speech_model", "audio_track")}
     describing = flags(describe_model=given("describe_model")) if given("describe") else ["--no-describe"]
     command = ["prepare", str(source), str(destination), *trigger_flags(), *flags(**options), *describing]

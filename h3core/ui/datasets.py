@@ -111,6 +111,14 @@ class Dataset:
             self.listed = list(map(filled, cells))
         return self.listed
 
+    def unlisted(self) -> list[str]:
+        """List the folder's footage that its manifest does not name, such as files that came later."""
+        if self.table.is_new or not self.path.is_dir():
+            return []
+        files = [row["video"] for row in self.plain_rows(Finder())]
+        named = {os.path.normpath(path) for clip in self.clips if files for path in clip.entry.media_files()}
+        return [file for file in files if os.path.normpath(self.path / file) not in named]
+
     def clip(self, index: int, cells: Row, finder: Finder, counts: Counter[str]) -> Clip:
         key, text, problem = json.dumps(filled(cells), sort_keys=True), None, None
         if (entry := self.entries.get(key)) is None:

@@ -20,7 +20,9 @@ from h3core.media.container import is_sound
 from h3core.media.picture import probe_picture
 from h3core.prepare.rows import Row, locking_manifest
 from h3core.ui.datasets import Clip, Dataset, caption_text, filled
+from h3core.ui.fields import replaced
 from h3core.ui.folder import Refused
+from h3core.ui.previews import footage_of
 
 MOST_UNDONE = 100
 
@@ -57,14 +59,14 @@ class Editor:
     def clip(self, clip_id: str, place: str) -> Clip:
         if clip_id in self.dataset.by_id:
             return self.dataset.by_id[clip_id]
-        if now := next((clip for clip in self.dataset.clips if clip.place == place), None):
-            theirs = "\n".join(now.captions)
-            raise Refused(
-                "Not saved: this clip was changed elsewhere. Its caption is now:", 409, id=now.id, theirs=theirs
-            )
-        raise Refused(
-            "Not saved: this clip was removed or trimmed elsewhere. Copy your text, and load the page again.", 409
-        )
+        of_file = [clip for clip in self.dataset.clips if clip.entry.file == place.rsplit(" ", 2)[0]]
+        if now := next((clip for clip in of_file if clip.place == place or len(of_file) == 1), None):
+            start, end = now.entry.start, now.entry.end
+            part = f"From {start:g} s to {f'{end:g} s' if end else 'the end'}:\n" * bool(start or end)
+            theirs = {"id": now.id, "theirs": part + "\n".join(now.captions), "start": start or "", "end": end or ""}
+            raise Refused("Not saved: this clip was changed elsewhere. It is now:", 409, **theirs)
+        fix = "Copy your text, and load the page again."
+        raise Refused(f"Not saved: this clip was removed or trimmed elsewhere. {fix}", 409, is_gone=True)
 
     def column(self, clip: Clip, role: str) -> str:
         """Find the column that has a clip's value for a role, or that would have it."""
@@ -114,7 +116,9 @@ class Editor:
         times = {role: read_seconds(text.strip() or None, role) for role, text in (("start", start), ("end", end))}
         first, last = times["start"] or 0.0, times["end"]
         is_same = {"start": first == clip.entry.start, "end": last == clip.entry.end}
-        if (times := {role: time for role, time in times.items() if not is_same[role]}) and (path := clip.entry.path):
+        if (times := {role: time for role, time in times.items() if not is_same[role]}) and (
+            path := footage_of(clip.entry)
+        ):
             seconds = sound_duration(path) if is_sound(path) else probe_picture(path).duration
             if not first < (seconds if last is None else last) <= seconds + 0.05:
                 raise Refused(f"Not saved: the start must be before the end, and the file lasts {seconds:.3f} s.")
@@ -122,19 +126,26 @@ class Editor:
 
     def replace(self, old: str, new: str) -> int:
         """Replace a text in all captions, and count the clips that had it."""
-        clips = [clip for clip in self.dataset.clips if old and any(old in caption for caption in clip.captions)]
-        changes = [self.changed(clip, [caption.replace(old, new) for caption in clip.captions], {}) for clip in clips]
+        edits = (
+            (clip, [replaced(caption, old, new) for caption in clip.captions]) for clip in self.dataset.clips if old
+        )
+        changes = [self.changed(clip, captions, {}) for clip, captions in edits if captions != clip.captions]
         self.do(f"replacing “{old}”", changes)
-        return len(clips)
+        return len(changes)
 
     def leave_out(self, clip: Clip) -> None:
         self.do(f"leaving out {clip.entry.file}", [Change(clip.index, clip.cells, None)])
 
     def left_out(self) -> list[Change]:
-        """List what the page has left out, and what nobody has put back since."""
-        changes = list(map(Change._make, self.history["left_out"]))
-        present = {digest(filled(clip.cells)) for clip in self.dataset.clips if changes}
-        return [change for change in changes if digest(filled(change.before or {})) not in present]
+        """List the rows that the page has left out, and then the folder's files that the manifest does not have."""
+        changes, clips = list(map(Change._make, self.history["left_out"])), self.dataset.clips
+        present = {digest(filled(clip.cells)) for clip in clips if changes}
+        changes = [change for change in changes if digest(filled(change.before or {})) not in present]
+        named = {value for change in changes for value in (change.before or {}).values() if isinstance(value, str)}
+        column = self.column(clips[0], "video") if clips else "video"
+        return changes + [
+            Change(len(clips), {column: file}, None) for file in self.dataset.unlisted() if file not in named
+        ]
 
     def bring_back(self, key: str) -> None:
         self.do("bringing back a clip", [own.reversed() for own in self.left_out() if digest(own.before) == key][:1])

@@ -9,8 +9,10 @@ from typing import Any
 DESCRIPTION, SOUNDSCAPE, MUSIC = "integrated_multimodal_description", "overall_soundscape", "non_diegetic_music"
 FORMAT = re.compile(rf"\s*{DESCRIPTION}:(.*){SOUNDSCAPE}:(.*){MUSIC}:(.*)", re.DOTALL)
 LINE = re.compile(r"<d>\s*(?:\[(?P<language>[^\]]*)\])?(?P<words>(?:(?!</?d>).)*)</d>", re.DOTALL)
-SENTENCE_END = re.compile(r"[.!?][\"”]?\s+|。")
-ONLY_A_NAME = re.compile(r"(?!.*\b(says?|asks?|sings?|shouts?|whispers?)\b)[^\s(),:]+( [^\s(),:]+){0,2}")
+SENTENCE_END = re.compile(r"(?<!\b[DM]r)(?<!\bMrs)(?<!\bMs)[.!?][\"”]?\s+|。")
+FIELD_NAME = re.compile(rf"((?:{DESCRIPTION}|{SOUNDSCAPE}|{MUSIC}):|</?d>)")
+SAYS = re.compile(r",?( and| who| then)?( ?\(S\d+\))?( \w+s)?[:,]?$")
+ONLY_A_NAME = re.compile(r"(?!.*\b(says?|asks?|sings?|shouts?|whispers?)\b)[^\s(),:]+( [^\s(),:]+){0,4}")
 
 
 def fields_of(caption: str) -> dict[str, Any]:
@@ -22,7 +24,9 @@ def fields_of(caption: str) -> dict[str, Any]:
     for index, (language, words) in enumerate(zip(rest[::3], rest[1::3], strict=True)):
         start = max((end.end() for end in SENTENCE_END.finditer(texts[index])), default=0)
         texts[index], speaker = texts[index][:start], texts[index][start:]
-        lines.append({"speaker": speaker.strip(), "language": (language or "").strip(), "words": words.strip()})
+        lines.append(
+            {"speaker": " ".join(speaker.split()), "language": (language or "").strip(), "words": words.strip()}
+        )
     lines = [line | {"after": text.strip()} for line, text in zip(lines, texts[1:], strict=True)]
     fields = {"description": texts[0].strip(), "lines": lines, "soundscape": soundscape, "music": music}
     is_whole = caption_from(fields).split() == caption.split() and (parts or DESCRIPTION not in caption)
@@ -38,11 +42,25 @@ def caption_from(fields: Mapping[str, Any]) -> str:
         speaker, language, words = (line[key].strip() for key in ("speaker", "language", "words"))
         name = speaker.partition("(S")[0].strip().casefold()
         names += [name] * (name not in names)
+        if not words:  # the speech is removed, but not what its sentence says of the picture
+            rest = SAYS.sub("", speaker)
+            parts += [f"{rest}."] * (len(rest.split()) > 3) + [line.get("after", "")]
+            continue
         if ONLY_A_NAME.fullmatch(speaker):
             speaker = f"{speaker} (S{names.index(name) + 1}) says:"
-        parts += [speaker, f"<d>{f'[{language}] ' * bool(language)}{words}</d>"] * bool(words) + [line.get("after", "")]
+        parts[-1] = re.sub(r"(?<=\w)\s*\Z", ".", parts[-1])  # or it would be read back as a part of the speaker
+        parts += [speaker, f"<d>{f'[{language}] ' * bool(language)}{words}</d>", line.get("after", "")]
     body = " ".join(filter(None, map(str.strip, parts)))
     soundscape, music = fields["soundscape"].strip(), fields["music"].strip()
     if not (soundscape or music):
         return body
     return f"{DESCRIPTION}: {body}\n\n{SOUNDSCAPE}: {soundscape or 'N/A'}\n\n{MUSIC}: {music or 'N/A'}"
+
+
+def replaced(caption: str, old: str, new: str) -> str:
+    """Replace a text, but not within the names and tags of H3's format, unless it has one of those whole."""
+    if FIELD_NAME.search(old):
+        return caption.replace(old, new)
+    return "".join(
+        part if index % 2 else part.replace(old, new) for index, part in enumerate(FIELD_NAME.split(caption))
+    )

@@ -93,9 +93,8 @@ class Job:
     def stop(self) -> None:
         (self.path / "stop").touch()
 
-    def stop_and_wait(self) -> None:
-        if self.is_alive:
-            self.stop()
+    def wait(self) -> None:
+        """Wait up to ten seconds for it to end."""
         for _ in range(100):
             if not Job(self.path).is_alive:
                 return

@@ -76,7 +76,7 @@ def run() -> str:
     has_report = (run.path / "report.html").is_file()
     tab = given("tab") or ("report" if has_report or run.is_active else "setup")
     values: dict[str, Any] = {"remembered": site().folder.remembered(), "is_busy": site().jobs.is_card_busy()}
-    if tab == "setup" and (config := run.own_config or run.config):
+    if tab == "setup" and (config := run.config):
         job, text = site().jobs.find("plan", run.name), configs.text_of(config)
         # A plan from before the config's last change is another config's.
         is_current = job and (job.is_alive or job.time_of("exit.json") >= changed_at(config))
@@ -90,12 +90,13 @@ def run() -> str:
 @pages.post("/run/config")
 def save_config() -> dict[str, Any]:
     run = site().run(given("name"))
-    if (config := run.own_config or run.config) is None or run.state in ("preparing", "training", "stopping"):
-        raise Refused("Not saved. Stop the run before you change its config.", 409)
+    if (config := run.config) is None or run.is_active:
+        raise Refused("Not saved. Stop the run, or take it out of the queue, before you change its config.", 409)
     saved = configs.save(site().folder, config, given("text"), given("id"))
     name = site().folder.name_of(Path(saved.output_dir).resolve())
-    if job := site().jobs.find("plan", name):
-        job.stop_and_wait()
+    if (job := site().jobs.find("plan", name)) and job.is_alive:
+        job.stop()
+        job.wait()
     site().jobs.submit("plan", name, [plan_command(config)], waits=False)
     return {"go": url_for(".run", name=name, tab="setup"), "message": "Saved."}
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import filecmp
 import os
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from h3core.config.schema import to_plain
 from h3core.engine.compare import opened
 from h3core.engine.output import requests
 from h3core.errors import H3Error
@@ -56,11 +58,20 @@ class Run:
         has_config = (stored := self.path / "config.yaml").is_file()
         return read_results(self.path) or (results_without_file(stored) if has_config else {})
 
-    @property
+    @cached_property
     def config(self) -> Path | None:
         """The config to go on with. The run's own copy has the overrides that it was started with."""
         files = [path for path in (self.own_config, self.path / "config.yaml") if path and path.is_file()]
-        return max(files, key=changed_at, default=None)
+        values = [config and to_plain(config.loaded) for config in map(config_at, files)] if len(files) > 1 else []
+        return files[0] if values and values[0] == values[1] else max(files, key=changed_at, default=None)
+
+    @property
+    def can_start(self) -> bool:
+        """A finished run can go on only if its config has been changed since."""
+        is_done = self.state == "finished" and changed_at(self.config or self.path) <= changed_at(
+            self.path / RESULTS_FILE
+        )
+        return bool(self.config) and not self.is_active and not is_done
 
     @property
     def changed(self) -> float:
@@ -76,9 +87,7 @@ class Run:
     @cached_property
     def job_has_failed(self) -> bool:
         """Whether the job's failure is the last thing that happened. A refused run writes no results."""
-        since = max(
-            changed_at(path) for path in (self.path / RESULTS_FILE, self.own_config or self.path / "config.yaml")
-        )
+        since = max(changed_at(path) for path in (self.path / RESULTS_FILE, self.config or self.path))
         return bool(self.job and self.job.state == "failed" and self.job.time_of("exit.json") >= since)
 
     @cached_property
@@ -96,7 +105,9 @@ class Run:
             return "stopping"
         if not self.results or (job and self.job_is_newer):
             return "preparing"
-        return "training" if status == "training" else "stopping" if job else "preparing"
+        # Its process takes a moment to end. Without a job, that looks like a resumed run before its first report.
+        is_ending = job or time.time() - changed_at(self.path / RESULTS_FILE) < 5
+        return {"completed": "finished"}.get(status, status) if is_ending or status == "training" else "preparing"
 
     @property
     def is_active(self) -> bool:
@@ -122,6 +133,8 @@ class Run:
         config = config_at(self.config)
         if config is None or config.output_dir != self.path:
             raise Refused(f"{self.config.name} must have output_dir: {self.name} to be started from here.")
+        if self.job and self.state in ("stopped", "finished", "failed"):
+            self.job.wait()  # its results are written a moment before its process ends
         if not self.is_active:
             self.jobs.submit("train", self.name, [["train", f"--config={self.config}"]])
 
@@ -150,7 +163,12 @@ class Run:
 
     def copy_to_comfyui(self, comfyui: str) -> list[Path]:
         root = Path(os.path.abspath(local_path(comfyui.strip(), self.jobs.folder.root)))
-        places = (root / "models" / "loras", root / "ComfyUI" / "models" / "loras", root / "loras")
+        places = (
+            root / "models" / "loras",
+            root / "ComfyUI" / "models" / "loras",
+            root / "loras",
+            *[root] * (root.name == "loras"),
+        )
         if not comfyui.strip() or (loras := next(filter(Path.is_dir, places), None)) is None:
             raise Refused(f"{comfyui!r} has no folder models/loras. Give ComfyUI's folder.")
         copies = []

@@ -94,6 +94,7 @@ def test_words_that_whisper_missed_are_shared_by_time_and_marked_as_a_guess():
         ("Anna: Who is there?\nBert: Only me.", "Who is there? Only me.", ["Who is there?", "Only me."], ""),
         ("A woman says it is a fine day.", "It is a fine day", ["it is a fine day."], ""),
         ("Ren smiles, (softly) it is [00:01] a fine day.", "It is a fine day", ["it is a fine day."], "Ren smiles."),
+        ("Come on, let me in, let me in.", "Common let me in let me in", ["Come on, let me in, let me in."], ""),
         ('The card says "fine day".', "It is a very fine day for a walk", [], None),
         ('A hall. "Guten Tag," she says.', "Guten Tag", ["Guten Tag,"], "A hall."),
         ("Ren answers the phone in an office, <d>Hi.</d>", "", ["Hi."], "Ren answers the phone in an office."),

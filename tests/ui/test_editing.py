@@ -3,13 +3,14 @@
 import errno
 import json
 import os
+import re
 
 import av
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from h3core.ui.fields import caption_from, fields_of
+from h3core.ui.fields import caption_from, fields_of, replaced
 from tests.data.support import captions, look, png
 from tests.footage import beep, numbered_frames, write_video
 
@@ -56,6 +57,15 @@ def test_a_caption_has_its_speakers_as_fields():
     assert caption_from(fields) == SPOKEN.replace("Who?</d>", "Who?</d> Anna (S3) says: <d>[Thai] x</d>")
 
 
+def test_removing_speech_or_replacing_a_word_harms_nothing_else():
+    fields = fields_of("A woman sits at a\ntable and says: <d>[English] Hi.</d> She (S1) says: <d>[English] Bye.</d>")
+    assert (
+        caption_from(fields | {"lines": [line | {"words": ""} for line in fields["lines"]]})
+        == "A woman sits at a table."
+    )
+    assert replaced(SPOKEN, "d", "D") == SPOKEN.replace("door", "Door")
+
+
 @given(st.lists(st.sampled_from([*SPOKEN.split(" "), "<d>", "</d>", "\n", "。", "[]"])))
 def test_the_fields_never_change_a_caption(words):
     assert caption_from(fields_of(caption := " ".join(words))).split() == caption.split()
@@ -96,6 +106,14 @@ def test_a_manifest_keeps_its_format_and_its_other_columns(page, clips, name, te
         ('a; "b"', "4", 2),
     ]
     assert (clips / name).read_text("utf-8-sig").startswith(text[:22] if name.endswith("csv") else "[")
+
+
+def test_a_file_that_comes_after_the_manifest_can_be_brought_in(page, clips, client):
+    page.post("leave-out", page.clips()[1])
+    (clips / "c.png").write_bytes(png())
+    keys = re.findall(r'name="key" value="(\w+)"', client.get("/dataset?name=set&show=out").text)
+    assert [page.post("bring-back", key=key).status_code for key in keys] == [200, 200]
+    assert list(captions(clips, default_caption="x")) == ["a.mp4", "b.mp4", "c.png"]
 
 
 def test_a_change_made_elsewhere_is_never_overwritten(page, clips):

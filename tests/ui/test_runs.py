@@ -61,3 +61,10 @@ def test_an_error_is_found_at_its_key_and_a_changed_config_is_kept(client, home)
     (home / "a.yaml").write_text(CONFIG)
     answer = client.post("/run/config", data={"name": "runs/a", "text": CONFIG + "seed: 1\n", "id": "an older one"})
     assert (answer.status_code, answer.json["theirs"], (home / "a.yaml").read_text()) == (409, CONFIG, CONFIG)
+
+
+def test_a_config_with_a_mistake_can_still_be_opened_and_errors_are_pages(client, home):
+    (home / "a.yaml").write_text(CONFIG + "x: [")
+    assert "x: [" in client.get("/run?name=runs/a").text
+    accept = {"Accept": "text/html,*/*;q=0.8,application/signed-exchange;v=b3;q=0.7"}
+    assert client.get("/run?name=other", headers=accept).mimetype == "text/html"

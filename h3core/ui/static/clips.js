@@ -42,13 +42,19 @@ async function send(card) {
     delete localStorage[draftKey(card)];
     Object.assign(card.dataset, { id: answer.id, place: answer.place });
     card.unsaved = false;
+    for (const time of $$(".times input", card)) time.defaultValue = time.value;
     $(".saved", card).textContent = "Saved";
     if (draftOf(card) !== draft) keepDraft(card);
     showProblem(card, null);
     showNotes(card, answer.notes);
   } catch (problem) {
     const discard = () => { delete localStorage[draftKey(card)]; location.reload(); };
-    const again = () => { card.dataset.id = problem.id ?? card.dataset.id; save(card); };
+    const again = () => {
+      card.dataset.id = problem.id ?? card.dataset.id;
+      for (const time of $$(".times input", card)) if (problem.id && time.value === time.defaultValue) time.value = problem[time.name];
+      save(card);
+    };
+    if (problem.is_gone) delete localStorage[draftKey(card)];
     showProblem(card, problem, { [problem.id ? "Save mine instead" : "Try again"]: again, "Discard mine": discard });
   }
 }

@@ -66,6 +66,8 @@ export async function follow(answer) {
   document.getElementById(answer.show)?.scrollIntoView({ block: "center" });
 }
 
+const hasUnsavedText = () => $$("[data-precious]").some(area => area.value !== area.defaultValue);
+
 function selectLine(area, number) {
   const lines = area.value.split("\n"), start = lines.slice(0, number - 1).join("\n").length + (number > 1);
   area.focus({ preventScroll: true });
@@ -79,6 +81,7 @@ document.addEventListener("submit", async event => {
   if (form.getAttribute("method") !== "post") return;
   event.preventDefault();
   if (button.disabled) return;
+  if (!precious && form.action.endsWith("/start") && hasUnsavedText()) return say("Save your changes to the config first.");
   button.disabled = true;
   try {
     await hooks.beforeSubmit();
@@ -95,7 +98,7 @@ document.addEventListener("submit", async event => {
 });
 
 addEventListener("beforeunload", event => {
-  if ($$("[data-precious]").some(area => area.value !== area.defaultValue) || $("#upload progress")?.hidden === false) event.preventDefault();
+  if (hasUnsavedText() || $("#upload progress")?.hidden === false) event.preventDefault();
 });
 
 function send(url, file, onProgress) {
