@@ -138,7 +138,7 @@ class Editor:
 
     def left_out(self) -> list[Change]:
         """List the rows that the page has left out, and then the folder's files that the manifest does not have."""
-        changes, clips = list(map(Change._make, self.history["left_out"])), self.dataset.clips
+        changes, clips = [Change(*own) for own in self.history["left_out"]], self.dataset.clips
         present = {digest(filled(clip.cells)) for clip in clips if changes}
         changes = [change for change in changes if digest(filled(change.before or {})) not in present]
         named = {value for change in changes for value in (change.before or {}).values() if isinstance(value, str)}
@@ -184,7 +184,7 @@ class Editor:
     def save(self, actions: Sequence[object], changes: Sequence[Change]) -> None:
         """Store what can be undone, and which clips are left out after `changes`."""
         back = [change.after for change in changes if change.before is None]
-        left_out = [own for own in map(Change._make, self.history["left_out"]) if own.before not in back]
+        left_out = [own for own in self.history["left_out"] if Change(*own).before not in back]
         self.history = {"actions": actions, "left_out": left_out + [own for own in changes if own.after is None]}
         write_json(self.path, self.history)
 

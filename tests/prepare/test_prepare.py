@@ -299,7 +299,7 @@ def test_real_models_put_each_sentence_in_its_clip(tmp_path, monkeypatch):
     assert "red" in describing.Describer(VLM).describe([Image.new("RGB", (64, 64), "red")], None).lower()
 
 
-def test_real_whisper_confirms_a_text_and_finds_gaps_in_japanese():
+def test_real_whisper_has_room_for_any_script_confirms_a_text_and_finds_gaps_in_japanese():
     if not shutil.which("espeak-ng") or not cached_snapshot(WHISPER, None):
         pytest.skip("needs espeak-ng, and the small model that .ci/run downloads")
     listener, text = speech.Listener(WHISPER, None), "The ferry leaves at dawn from the old pier."
@@ -307,6 +307,11 @@ def test_real_whisper_confirms_a_text_and_finds_gaps_in_japanese():
     def spoken(*arguments):
         return resample(np.stack([speak(*arguments)] * 2), RATE, speech.RATE)[0]
 
+    for sentence, voice in (
+        ("আজ সকালে আবহাওয়া খুব ভালো ছিল তাই আমরা নদীর ধারে হাঁটতে গেলাম", "bn"),
+        ("ఈ రోజు వాతావరణం చాలా బాగుంది", "te"),
+    ):
+        assert 40 < len(listener.processor.tokenizer.encode(sentence)) < speech.most_tokens(spoken(sentence, voice))
     assert listener.is_said(spoken(text), text, "English")
     assert not listener.is_said(spoken(text), "A woman speaks calmly in a small room.", "English")
     assert (
