@@ -125,9 +125,8 @@ def test_prepare_hears_and_describes_offline_and_with_no_kernel_from_the_hub(mon
 
 def test_init_measures_the_card_for_its_hours_and_the_run_holds_blocks_and_mixes_sizes(capsys):
     small = start_config()
-    assert (
-        main(["init", "clips", "--model", "mini", "--recipe", "miniature", "--hours", "900", "--output", "t.yaml"]) == 0
-    )
+    flags = ["--model", "mini", "--recipe", "miniature", "--trigger", "zorb", "--hours", "900", "--output", "t.yaml"]
+    assert main(["init", "clips", *flags]) == 0
     assert "as measured" in capsys.readouterr().out
     small += ["memory.budget_gib=1", "trainers.0.mixed_sizes=[{share: 1, resolution: 32}]", "trainers.0.late.share=0.5"]
     assert main(["train", "--config", "run.yaml", *small]) == 0
