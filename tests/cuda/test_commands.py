@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from h3core.cli import main
 from h3core.mini import MINI_FOLDER
@@ -131,3 +131,16 @@ def test_init_measures_the_card_for_its_hours_and_the_run_holds_blocks_and_mixes
     small += ["memory.budget_gib=1", "trainers.0.mixed_sizes=[{share: 1, resolution: 32}]", "trainers.0.late.share=0.5"]
     assert main(["train", "--config", "run.yaml", *small]) == 0
     assert "fetched only once" in capsys.readouterr().err
+
+
+def test_a_lora_is_extracted_on_the_card():
+    tuned = Path(shutil.copytree(MINI_FOLDER / "transformer", "tuned"))
+    (file,) = tuned.glob("*.safetensors")
+    weights = {name: weight.float() for name, weight in load_file(file).items()}
+    name = next(name for name in weights if name.endswith("attn.to_q.weight"))
+    change = torch.randn(len(weights[name]), 2) @ torch.randn(2, weights[name].shape[1]) / 100
+    file.unlink()
+    save_file(weights | {name: weights[name] + change}, file)
+    assert main(["lora", "extract", "tuned", "mini", "found.safetensors", "--rank", "2", "--dtype", "fp32"]) == 0
+    down, up = (weight for _, weight in sorted(load_file("found.safetensors").items()))
+    torch.testing.assert_close(up @ down, change, rtol=0, atol=1e-4)
