@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from h3core.data.scan.captions import DESCRIPTION, MUSIC, SOUNDSCAPE
 from h3core.data.triggers import with_trigger, words_in
 from h3core.prepare.subtitles import FIRST, SECOND, Turn
 
-DESCRIPTION, SOUNDSCAPE, MUSIC = "integrated_multimodal_description", "overall_soundscape", "non_diegetic_music"
 BLACK_SCREEN = "a black screen"  # which is also what sound alone is trained with
 
 

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from h3core.data.scan.captions import DESCRIPTION, MUSIC, SOUNDSCAPE
 from h3core.data.triggers import H3_OPENING
 from h3core.prepare.alignment import ALIKE, BY_CHANCE, agreement, matcher, shares_matched, words_of
-from h3core.prepare.captions import DESCRIPTION, MUSIC, SOUNDSCAPE, Shot, dialogue
+from h3core.prepare.captions import Shot, dialogue
 from h3core.prepare.sounds import shortened
 from h3core.prepare.subtitles import FIRST, Speakers, Turn
 

@@ -90,7 +90,7 @@ class CutFinder:
     def show(self, frames: Sequence[tuple[int, np.ndarray]]) -> None:
         for number, frame in frames:
             cuts = self.detector.process_frame(FrameTimecode(number, float(FPS)), frame[..., ::-1].copy())
-            self.unchecked += [cut.frame_num for cut in cuts if cut.frame_num < len(self.times)]
+            self.unchecked += [cut.frame_num for cut in cuts]
 
     def finish(self) -> None:
         self.show(self.held)

@@ -116,9 +116,8 @@ class Editor:
         times = {role: read_seconds(text.strip() or None, role) for role, text in (("start", start), ("end", end))}
         first, last = times["start"] or 0.0, times["end"]
         is_same = {"start": first == clip.entry.start, "end": last == clip.entry.end}
-        if (times := {role: time for role, time in times.items() if not is_same[role]}) and (
-            path := footage_of(clip.entry)
-        ):
+        if times := {role: time for role, time in times.items() if not is_same[role]}:
+            path = footage_of(clip.entry)
             seconds = sound_duration(path) if is_sound(path) else probe_picture(path).duration
             if not first < (seconds if last is None else last) <= seconds + 0.05:
                 raise Refused(f"Not saved: the start must be before the end, and the file lasts {seconds:.3f} s.")

@@ -6,7 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-DESCRIPTION, SOUNDSCAPE, MUSIC = "integrated_multimodal_description", "overall_soundscape", "non_diegetic_music"
+from h3core.data.scan.captions import DESCRIPTION, MUSIC, SOUNDSCAPE
+
 FORMAT = re.compile(rf"\s*{DESCRIPTION}:(.*){SOUNDSCAPE}:(.*){MUSIC}:(.*)", re.DOTALL)
 LINE = re.compile(r"<d>\s*(?:\[(?P<language>[^\]]*)\])?(?P<words>(?:(?!</?d>).)*)</d>", re.DOTALL)
 SENTENCE_END = re.compile(r"(?<!\b[DM]r)(?<!\bMrs)(?<!\bMs)[.!?][\"”]?\s+|。")

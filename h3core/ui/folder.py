@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,13 @@ class Found:
     datasets: list[Listed] = field(default_factory=list)
     configs: list[Path] = field(default_factory=list)  # any YAML file
     runs: list[Path] = field(default_factory=list)
+
+
+def changed_at(path: Path) -> float:
+    """When a file was last written, or 0 if it is missing."""
+    with suppress(OSError):
+        return path.stat().st_mtime
+    return 0.0
 
 
 class Folder:

@@ -21,7 +21,7 @@ from filelock import FileLock
 
 from h3core.engine.output.requests import is_running
 from h3core.files import digest, read_json, remove, write_json
-from h3core.ui.folder import Folder
+from h3core.ui.folder import Folder, changed_at
 
 PYTHON = [sys.executable, "-P", "-m"]  # -P: a file in the folder must not stand in for a package
 BAR = re.compile(r"(?P<title>[A-Z][^:|\n]*): +(?P<percent>\d+)%\|[^|]*\| *(?P<count>\S+) \[[^\]]*\]")
@@ -60,9 +60,7 @@ class Job:
         return "done" if self.code == 0 else "failed"
 
     def time_of(self, file: str) -> float:
-        with suppress(OSError):
-            return (self.path / file).stat().st_mtime
-        return 0.0
+        return changed_at(self.path / file)
 
     @property
     def log(self) -> str:

@@ -14,9 +14,8 @@ from h3core.engine.planning.time.cards import CARDS
 from h3core.files import digest
 from h3core.ui import configs
 from h3core.ui.dataset_pages import listed_datasets
-from h3core.ui.folder import Refused
+from h3core.ui.folder import Refused, changed_at
 from h3core.ui.jobs import Job
-from h3core.ui.runs import changed_at
 from h3core.ui.site import flags, given, site, trigger_flags
 from h3core.ui.uploads import checked_name
 

@@ -20,7 +20,7 @@ from h3core.files import copy_file, once_per_file
 from h3core.reporting.run_log import LOG_FILE
 from h3core.reporting.samples import SavedSample, read_samples
 from h3core.ui.configs import config_at, newest_first
-from h3core.ui.folder import Folder, Refused
+from h3core.ui.folder import Folder, Refused, changed_at
 from h3core.ui.jobs import KILLED, Job, Jobs, tail_of
 from h3core.weights.comfyui.folders import local_path
 from h3core.weights.lora_file import COMFYUI_FILE
@@ -34,12 +34,6 @@ def results_without_file(config: Path) -> dict[str, Any]:
     with suppress(H3Error):
         return dict(opened(config.parent, "").results) if any(config.parent.glob("checkpoints/step-*")) else {}
     return {}
-
-
-def changed_at(path: Path) -> float:
-    with suppress(OSError):
-        return path.stat().st_mtime
-    return 0.0
 
 
 @dataclass

@@ -12,6 +12,7 @@ from h3core.files import read_text
 
 BLANK = " "  # the empty string has no tokens
 MAX_CAPTION_CHARACTERS = 32_000
+DESCRIPTION, SOUNDSCAPE, MUSIC = "integrated_multimodal_description", "overall_soundscape", "non_diegetic_music"
 
 
 def own_captions(entry: Entry, per_line: bool = False) -> tuple[str, ...]:

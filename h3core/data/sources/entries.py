@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -115,6 +115,16 @@ def plain_name(column: Any) -> str:
     return re.sub(r"[\s-]+", "_", str(column).strip().lower())
 
 
+def value_in(cell: Mapping[str, Any], keys: Sequence[str], where: str, what: str) -> tuple[Any, str]:
+    """Find the first of the `keys` that is filled in a JSON object. Return its value and its dotted name."""
+    present = {plain_name(name): name for name in cell}
+    if not (found := [present[key] for key in keys if key in present]):
+        names = ", ".join(f"{where}.{name}" for name in list(cell)[:10])
+        raise DataError(f"its {where} has no {what!r}; set caption_column to one of: {names}")
+    name = next((name for name in found if not is_blank(cell[name])), found[0])
+    return cell[name], f"{where}.{name}"
+
+
 class RowReader:
     """Reads rows with the given column names. `locate` turns a media cell into a name and a path."""
 
@@ -151,20 +161,14 @@ class RowReader:
     def captions(self, row: Mapping[str, Any]) -> tuple[str, ...]:
         """Read a row's captions. In a JSON object they are under the key that the user named, or a usual one."""
         cell, where = self.cell(row, "caption"), "".join(self.columns["caption"][:1])
-        for key in (*self.caption_field, None):
-            if not isinstance(cell, dict):
-                if key and cell is not None:
-                    raise DataError(f"its {where} is no JSON object, so it has no {key!r}; correct caption_column")
+        for key in self.caption_field:
+            if cell is None:
                 break
-            keys = {plain_name(name): name for name in cell if key or not is_blank(cell[name])}
-            if not key and not keys.keys() & {*COLUMNS["caption"]} and {*map(plain_name, cell)} & {*COLUMNS["caption"]}:
-                return ()
-            if (
-                found := next((keys[own] for own in ([key] if key else COLUMNS["caption"]) if own in keys), None)
-            ) is None:
-                names = ", ".join(f"{where}.{name}" for name in list(cell)[:10])
-                raise DataError(f"its {where} has no {key or 'caption'!r}; set caption_column to one of: {names}")
-            cell, where = cell[found], f"{where}.{found}"
+            if not isinstance(cell, dict):
+                raise DataError(f"its {where} is no JSON object, so it has no {key!r}; correct caption_column")
+            cell, where = value_in(cell, [key], where, key)
+        if isinstance(cell, dict):
+            cell, where = value_in(cell, COLUMNS["caption"], where, "caption")
         return cells.read_captions(cell)
 
     def path(self, row: Mapping[str, Any], role: str) -> Path | None:

@@ -35,20 +35,22 @@ def folder_names(split: str) -> list[str]:
 def split_folders(root: Path, entries: Sequence[Entry], names: set[str]) -> list[tuple[str, str] | None]:
     """Find each entry's innermost folder that has one of the `names`, as its path from `root` and that name."""
 
-    def folders_of(entry: Entry) -> list[Path]:
-        path = Path(os.path.abspath(entry.path or root))
-        return (
-            [folder for folder in path.parents if not root.is_relative_to(folder)] if path.anchor == root.anchor else []
-        )
-
-    folders = list(map(folders_of, entries))
-    exact = {folder: fold(folder.name) for own in folders for folder in own if fold(folder.name) in names}
-    words = {folder: set(re.split(r"[-._ 0-9]+", fold(folder.name))) & names for own in folders for folder in own}
+    places = [os.path.dirname(os.path.abspath(entry.path or root)) for entry in entries]
+    chains = {place: folders_beside(root, Path(place)) for place in dict.fromkeys(places)}  # many files share one
+    folded = {folder: fold(folder.name) for chain in chains.values() for folder in chain}
+    exact = {folder: name for folder, name in folded.items() if name in names}
+    words = {folder: set(re.split(r"[-._ 0-9]+", name)) & names for folder, name in folded.items()}
     found = {folder: min(own) for folder, own in words.items() if own} | exact
     if len({split for split in SPLITS for name in found.values() if name in split}) < 2:
         found = exact  # `train_videos` is a split beside `test_videos`, but `train_station` alone is none
-    nearest = (next((folder for folder in own if folder in found), None) for own in folders)
-    return [(Path(os.path.relpath(folder, root)).as_posix(), found[folder]) if folder else None for folder in nearest]
+    splits = {folder: (Path(os.path.relpath(folder, root)).as_posix(), name) for folder, name in found.items()}
+    nearest = {place: next(filter(None, map(splits.get, chain)), None) for place, chain in chains.items()}
+    return [nearest[place] for place in places]
+
+
+def folders_beside(root: Path, folder: Path) -> list[Path]:
+    """List a folder and its parents, up to the first that contains `root`."""
+    return [own for own in (folder, *folder.parents) if own.anchor == root.anchor and not root.is_relative_to(own)]
 
 
 def in_split(name: str, entries: Sequence[Entry], config: DataConfig) -> tuple[list[Entry], list[Entry]]:
