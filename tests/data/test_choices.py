@@ -5,6 +5,7 @@ import json
 import tarfile
 
 import av
+import datasets
 import numpy as np
 import pytest
 
@@ -88,6 +89,16 @@ def test_webdataset_gives_its_captions_and_sound_without_false_advice(tmp_path, 
     (item,) = look(tmp_path / "shards", caption_column=column).train
     assert (item.captions, item.has_audio) == ((expected,), True)
     assert [record.message for record in caplog.records if record.levelname == "WARNING"] == []
+
+
+def test_a_dataset_that_cannot_be_built_names_the_cause(tmp_path, monkeypatch):
+    def failing(*_, **__):
+        raise datasets.exceptions.DatasetGenerationError("An error occurred") from ValueError("row 7 is cut short")
+
+    monkeypatch.setattr(datasets, "load_dataset", failing)
+    (tmp_path / "0.tar").touch()
+    with pytest.raises(DataError, match="because of ValueError: row 7 is cut short"):
+        look(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import re
 import shutil
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -22,7 +23,7 @@ from h3core.prepare import describing, pauses, speech
 from h3core.weights import side_models
 from h3core.weights.remote import cached_snapshot
 from tests.data.support import look
-from tests.footage import write_sound, write_video
+from tests.footage import add_sound, encode_sound, write_sound, write_video
 from tests.prepare.speaking import RATE, music, speak, write_speaking
 
 WORDS = {300: "low", 600: "middle", 1200: "high"}  # the stand-in hears a tone as a word
@@ -250,6 +251,31 @@ def test_sound_without_words_is_never_called_silent(tmp_path, calls, caplog):
         "N/A",
     ]
     assert "a.mp4: No words were recognised" in caplog.text
+
+
+def test_a_voice_on_the_second_track_is_named_and_can_be_chosen(tmp_path, calls, caplog):
+    (source := tmp_path / "raw").mkdir()
+    with av.open(str(source / "a.ogg"), "w") as container:
+        streams = [add_sound(container, "flac", RATE, 1) for _ in range(2)]
+        for stream, sound in zip(streams, (word(5000), word(600)), strict=True):
+            container.mux(encode_sound(stream, sound[None]))
+    assert said(prepare(source)[0]["caption"]) == ""
+    assert "There are 2 sound tracks" in caplog.text
+    (row,) = prepare(source, "--audio-track", "2")
+    assert (said(row["caption"]), row["audio_track"]) == ("[German] middle", 2)
+    assert look(tmp_path / "set").train[0].audio_track == 2
+
+
+def test_a_voice_that_is_too_high_for_the_detector_is_found_at_its_own_time():
+    def detect(sound):  # hears nothing above 400 Hz
+        windows = np.pad(sound, (0, -len(sound) % 512)).reshape(-1, 512)
+        return np.abs(np.fft.rfft(windows))[:, :13].max(axis=1) > 40
+
+    time = np.arange(3 * speech.RATE) / speech.RATE
+    sound = (0.5 * np.sin(2 * np.pi * 560 * time) * ((time > 1) & (time < 2))).astype(np.float32)
+    found = np.flatnonzero(pauses.voice_in(sound, detect)) * 512 / speech.RATE
+    assert not detect(sound).any()
+    assert [found[0], found[-1]] == pytest.approx([1, 2], abs=0.06)
 
 
 def test_bars_are_offered_for_cropping_and_a_black_file_is_left_out(tmp_path, calls, caplog):

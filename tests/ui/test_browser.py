@@ -10,8 +10,10 @@ import sys
 
 import pytest
 
+from h3core.evaluation.status import read_results
 from h3core.weights.remote import cached_snapshot
 from tests.prepare.speaking import write_speaking
+from tests.support import read_metrics
 
 WHISPER, HOSTILE = "openai/whisper-tiny", '<img src=x onerror="document.title=1"> {{ 7 * 7 }}'
 
@@ -141,6 +143,13 @@ def test_from_footage_to_a_lora_in_comfyui(page, server, home, tmp_path):
         page.wait_for_timeout(200)
     page.click("button:text-is('Stop')")
     sees("#standing", "Stopped")
+    stopped_at = read_results(home / "runs" / "first")["step"]
+    page.click("button:text-is('Resume')")
+    sees("#standing", "Training")
+    page.click("button:text-is('Stop')")
+    sees("#standing", "Stopped")
+    steps = [line["step"] for line in read_metrics(home / "runs" / "first")]
+    assert (steps, steps[-1] > stopped_at) == (list(range(1, len(steps) + 1)), True)
     page.click("a:text-is('Report')")
     page.frame_locator("iframe").locator("video").first.wait_for()
     page.click("text=Try a prompt")
