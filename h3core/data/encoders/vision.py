@@ -60,7 +60,8 @@ class Vision:
         weights.read_tower(tower, device, dtype)
         encoder.model.visual = tower.eval().requires_grad_(False)
         self.text_layers = TextLayersStub(weights, dtype, config.text_config.num_hidden_layers)
-        encoder.model.language_model, encoder.lm_head = self.text_layers, None
+        encoder.model.language_model = self.text_layers
+        encoder.lm_head = torch.nn.Identity()  # the stock steps may call it, but never read its result
 
         processor = transformers.Qwen3VLProcessor.from_pretrained(model.folder("processor"))
         self.encoder = encoder
