@@ -181,8 +181,12 @@ def read_text(path: Path, max_bytes: int) -> str:
     """Read a user's text file in UTF-8, -16 or -32, and turn its line ends into `\\n`."""
     if (size := path.stat().st_size) > max_bytes:
         raise DataError(f"{path.name} has {size:,} bytes, over the limit of {max_bytes:,}; shorten or split it")
-    raw = path.read_bytes()
-    sample = raw * 5 if size < 10 else raw  # chardet needs ten bytes
+    return text_from(path.read_bytes(), path.name)
+
+
+def text_from(raw: bytes, name: str) -> str:
+    """Decode the bytes of a user's text file. Errors call the file by `name`."""
+    sample = raw * 5 if len(raw) < 10 else raw  # chardet needs ten bytes
     encoding = chardet.detect(
         sample, include_encodings=UNICODE, no_match_encoding="utf-8", empty_input_encoding="utf-8"
     )["encoding"]
@@ -190,8 +194,8 @@ def read_text(path: Path, max_bytes: int) -> str:
         text = raw.decode(encoding or "utf-8").rstrip("\0\x1a")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise DataError(f"{path.name} is not UTF-8 or UTF-16 text (line {line}); save it as UTF-8") from None
+        raise DataError(f"{name} is not UTF-8 or UTF-16 text (line {line}); save it as UTF-8") from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise DataError(f"{path.name} has a NUL character in line {line}; remove it, or save the file as UTF-8")
+        raise DataError(f"{name} has a NUL character in line {line}; remove it, or save the file as UTF-8")
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")

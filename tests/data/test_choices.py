@@ -8,11 +8,13 @@ import av
 import datasets
 import numpy as np
 import pytest
+import torch
 
 from h3core.config.schema import build
 from h3core.config.text import parse_yaml, to_yaml
 from h3core.data.config import DataConfig
 from h3core.data.items import decode
+from h3core.data.sources import hub
 from h3core.data.sources.manifest import json_rows
 from h3core.errors import DataError
 from h3core.geometry import Geometry
@@ -75,20 +77,52 @@ def test_padded_sound_has_silence_after_its_rows_end(tmp_path):
     assert not sound[:, 32_000:].any()
 
 
+def write_shard(folder, files):
+    folder.mkdir(exist_ok=True)
+    with tarfile.open(folder / "0.tar", "w") as shard:
+        for name, data in files.items():
+            (member := tarfile.TarInfo(name)).size = len(data)
+            shard.addfile(member, io.BytesIO(data))
+
+
 @pytest.mark.parametrize(("column", "expected"), [(None, "text"), ("json", "usual"), ("json.about.long", "inner")])
 def test_webdataset_gives_its_captions_and_sound_without_false_advice(tmp_path, caplog, column, expected):
     write_video(tmp_path / "0.mp4", numbered_frames(24))
     write_sound(tmp_path / "0.flac", beep(0.2, 1.0), "flac", 48000)
     files = {name: (tmp_path / name).read_bytes() for name in ("0.mp4", "0.flac")}
     about = json.dumps({"caption": "usual", "about": {"long": "inner"}}).encode()
-    (tmp_path / "shards").mkdir()
-    with tarfile.open(tmp_path / "shards" / "0.tar", "w") as shard:
-        for name, data in (files | ({"0.json": about} if column else {"0.txt": b"text"})).items():
-            (member := tarfile.TarInfo(name)).size = len(data)
-            shard.addfile(member, io.BytesIO(data))
+    write_shard(tmp_path / "shards", files | ({"0.json": about} if column else {"0.txt": b"text"}))
     (item,) = look(tmp_path / "shards", caption_column=column).train
     assert (item.captions, item.has_audio) == ((expected,), True)
     assert [record.message for record in caplog.records if record.levelname == "WARNING"] == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_caption_in_a_shard_as_windows_saves_it(tmp_path, encoding):
+    write_shard(tmp_path, {"0.png": png(), "0.txt": "un café\r\nau lait\r\n".encode(encoding)})
+    assert captions(tmp_path) == {"0.png": "un café\nau lait"}
+
+
+@pytest.mark.parametrize(
+    ("suffix", "good", "bad", "words"),
+    [
+        ("json", b'{"caption": "a"}', b'{"caption": "my dog",}', "my dog.* is not valid JSON.* Remove the comma"),
+        ("txt", b"a", "my café is open".encode("cp1252"), "my caf.* save it as UTF-8"),
+    ],
+)
+def test_a_broken_file_in_a_shard_can_be_found(tmp_path, suffix, good, bad, words):
+    rows = enumerate([good] * 6 + [bad])  # `datasets` reads the first five to find the columns
+    write_shard(tmp_path, {f"{i}.{end}": data for i, own in rows for end, data in (("png", png()), (suffix, own))})
+    with pytest.raises(DataError, match=words):
+        look(tmp_path)
+
+
+def test_nothing_in_a_shard_is_unpickled(tmp_path, monkeypatch):
+    torch.save(torch.ones(2), saved := io.BytesIO())
+    write_shard(tmp_path, {"0.png": png(), "0.txt": b"a", "0.cls": b"7", "0.pth": saved.getvalue()})
+    monkeypatch.delattr(torch, "load")
+    (row,) = hub.load(str(tmp_path), DataConfig(dataset_name=str(tmp_path)))
+    assert (row["pth"], row["cls"]) == (saved.getvalue(), 7)
 
 
 def test_a_dataset_that_cannot_be_built_names_the_cause(tmp_path, monkeypatch):

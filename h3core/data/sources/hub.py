@@ -15,6 +15,7 @@ from h3core.data.config import DataConfig
 from h3core.data.sources.entries import COLUMNS, EMBEDDED_SUFFIX, Entry, RowReader, plain_name
 from h3core.data.sources.folder import PICTURE_SUFFIXES, Finder
 from h3core.data.sources.manifest import MAX_MANIFEST_ROWS, locate
+from h3core.data.sources.shards import reading_shards
 from h3core.errors import DataError, causes_of
 from h3core.files import atomic
 from h3core.media.container import AUDIO_SUFFIXES
@@ -29,7 +30,8 @@ def load(name: str, config: DataConfig) -> datasets.Dataset:
         elif Path(name).is_file():
             dataset = datasets.Dataset.from_parquet(name)
         else:
-            dataset = build(name, config)
+            with reading_shards():
+                dataset = build(name, config)
     except Exception as error:  # each builder raises its own kinds
         causes = "; because of ".join(f"{type(cause).__name__}: {cause}" for cause in causes_of(error))
         fix = "Check the files, and dataset_name, dataset_config_name and dataset_split."
