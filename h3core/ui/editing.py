@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from h3core.data.scan.captions import checked
 from h3core.data.sources.cells import is_blank, read_seconds
-from h3core.data.sources.folder import CAPTION_SUFFIXES
+from h3core.data.sources.folder import CAPTION_SUFFIXES, Finder
 from h3core.errors import DataError
 from h3core.files import digest, read_json, write_json, write_text
 from h3core.media.audio import sound_duration
@@ -92,6 +92,9 @@ class Editor:
             )
         if isinstance(clip.cells.get(column := self.column(clip, "caption")), dict):
             raise Refused(f"Not saved: the page cannot edit a caption inside the JSON object {column!r}.")
+        beside = None if any(captions) or not clip.entry.path else Finder().caption(clip.entry.path)
+        if beside and caption_text(beside).strip():
+            raise Refused(f"Not saved: with no caption of its own, this clip gets that of {beside.name}. Type one.")
         cells[column] = table.cell(captions[0] if len(captions) == 1 else captions)
         return Change(clip.index, clip.cells, cells)
 

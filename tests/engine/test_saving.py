@@ -17,6 +17,7 @@ from h3core.engine.planning.saving.savings import Planned
 from h3core.engine.planning.saving.shortcuts import SHORTCUTS
 from h3core.engine.planning.sizes import sample_sizes
 from h3core.engine.planning.time.cards import card_named
+from h3core.ui.configs import shortcuts_in
 
 pytestmark = pytest.mark.usefixtures("shared_cache")
 
@@ -52,6 +53,8 @@ def test_a_character_takes_an_evening_on_a_gaming_pc(tmp_path, monkeypatch):
         sizes = sample_sizes(trainer, "config", 1)
         assert sum(share * size.media_rows(geometry) for size, share in sizes.items()) > geometry.media_rows(*least)
     text = " ".join((tmp_path / "run.yaml").read_text().replace("#", "").split())
+    shown = shortcuts_in((tmp_path / "run.yaml").read_text())  # on the page
+    assert all(any(shortcut.risk in one for one in shown) for shortcut in (SHORTCUTS[0], *SHORTCUTS[2:]))
     assert all(shortcut.risk in text and shortcut.evidence in text for shortcut in (SHORTCUTS[0], *SHORTCUTS[2:]))
 
     for before, changes, after in steps:  # the quick estimate that `plan` lists

@@ -85,6 +85,16 @@ def test_txt_captions_stay_files_until_the_first_trim_and_all_can_be_undone(page
     assert {path.name: path.read_bytes() for path in clips.iterdir()} == before
 
 
+def test_an_emptied_caption_does_not_bring_back_the_file_beside_it_unseen(page, clips):
+    (clips / "metadata.jsonl").write_text(
+        '{"video": "a.mp4", "caption": "one"}\n{"video": "b.mp4", "caption": "two"}\n'
+    )
+    (clips / "b.txt").unlink()
+    assert "a.txt" in page.edit(page.clips()[0], " ").json["error"]
+    assert page.edit(page.clips()[1], " ").status_code == 200
+    assert [clip.captions for clip in page.clips()] == [["one"], [""]]
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [

@@ -1,8 +1,10 @@
 """How runs stand, whoever started them, and their turns on the card."""
 
 import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urljoin
 
 import pytest
 from filelock import FileLock
@@ -68,3 +70,17 @@ def test_a_config_with_a_mistake_can_still_be_opened_and_errors_are_pages(client
     assert "x: [" in client.get("/run?name=runs/a").text
     accept = {"Accept": "text/html,*/*;q=0.8,application/signed-exchange;v=b3;q=0.7"}
     assert client.get("/run?name=other", headers=accept).mimetype == "text/html"
+
+
+@pytest.mark.usefixtures("shared_cache")
+def test_ticked_runs_are_compared_with_samples_that_the_page_serves(client, home, make_config):
+    trainer = {"validation_prompts": ["red"], "num_frames": 5, "resolution": 32}
+    for seed in (1, 2):
+        train(make_config(trainer, output_dir=str(home / "runs" / f"{seed}"), seed=seed, max_train_steps=1))
+    assert "Tick two" in client.get("/compare?name=runs/1").json["error"]
+    (address,) = re.findall(r'<iframe [^>]*src="([^"]*)', client.get("/compare?name=runs/1&name=runs/2").text)
+    page = client.get(address).text
+    assert "seed" in re.findall(r'<tr class="setting">\s*<th>([^<]*)', page)
+    videos = [urljoin(address, video) for video in re.findall(r'<video src="([^"#]*)', page)]
+    assert {video.split("/")[3] for video in videos} == {"1", "2"}
+    assert {client.get(video).mimetype for video in videos} == {"video/mp4"}
