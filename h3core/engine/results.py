@@ -125,7 +125,11 @@ def saved_result(run: RunConfig, folder: Path, step: int | None) -> Path:
             return folder
         if (folder / "checkpoints" / f"step-{step}").is_dir():
             export_checkpoint(run, folder / "checkpoints" / f"step-{step}", saved)
-    expected = [lora_path(saved, name) for name in run.exported_adapters()] if run.lora else [saved / run.partition]
+    loras = [lora_path(saved, name) for name in run.exported_adapters()]
+    if run.lora and not loras and (saved / "attn_configs").is_dir() and not (saved / EXTRA_FILE).exists():
+        fix = "Remove this setting. To sample the base model, use --step 0."
+        raise ConfigError("trainers.0.attn_config.adapters", f"is empty, so nothing that the run saved is used. {fix}")
+    expected = (loras or [saved / EXTRA_FILE]) if run.lora else [saved / run.partition]
     if not all(path.exists() for path in expected):
         steps = list(saved_steps(run, folder))
         fix = f"Choose a step from: {', '.join(map(str, steps))}." if steps else "Train first."

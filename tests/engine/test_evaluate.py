@@ -82,6 +82,8 @@ def test_a_setting_of_sample_has_an_effect_or_is_refused(make_config, tmp_path, 
         with pytest.raises(ConfigError, match="has no effect") as caught:
             sample(folder, [change])
         assert caught.value.key == change.partition("=")[0]
+    with pytest.raises(ConfigError, match="--step 0"):
+        sample(folder, ["trainers.0.attn_config.adapters=[]"])
     with pytest.raises(ConfigError, match="use --output"):
         sample(folder, [f"output_dir={tmp_path / 'out'}"])
     assert results_of(evaluate(folder, ["trainers.0.health_samples=0"]))[0]["usable"] is None
