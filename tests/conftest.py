@@ -27,6 +27,7 @@ QUICK = (
     "tests/test_",
     "tests/weights/",
 )
+LONGEST = ("test_every_layout", "test_browser.py", "test_inductor_needs_few_graphs")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -39,11 +40,11 @@ def pytest_collection_modifyitems(items):
 
 
 def start_with_the_longest(items):
-    """One of the two longest tests at the head of each worker's half, so that neither is left for last."""
-    longest = [item for item in items if "every_layout" in item.name]
-    for index, item in enumerate(longest):
-        items.remove(item)
-        items.insert(index * (len(items) // 2 + 1), item)
+    """Deal the longest tests to the heads of the two workers' halves, so that none is left for last."""
+    longest = [item for name in LONGEST for item in items if name in item.nodeid]
+    rest = [item for item in items if item not in longest]
+    middle = max(0, len(items) // 2 - len(longest[::2]))
+    items[:] = [*longest[::2], *rest[:middle], *longest[1::2], *rest[middle:]]
 
 
 def pytest_runtest_setup(item):
