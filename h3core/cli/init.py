@@ -20,11 +20,11 @@ def recipes() -> dict[str, str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    known, output = recipes(), Path(args.output)
     if args.list:
         for name, text in recipe_summaries().items():
             print(f"{name:<18}{text}")
         return 0
+    known, output = recipes(), Path(args.output)
     if args.recipe not in known:
         raise ConfigError("--recipe", f"unknown recipe {args.recipe!r}. {suggest(args.recipe, known)}")
     if output.exists():

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import math
 import shlex
 from pathlib import Path
 
-from h3core.errors import ConfigError
-
-EXTRA = ("scenedetect", "silero_vad", "webvtt")
+from h3core.cli.extras import require_extra
 
 
 def run(args: argparse.Namespace) -> int:
-    if not all(map(importlib.util.find_spec, EXTRA)):
-        raise ConfigError("", 'This command needs more packages. In h3core\'s folder, run: pip install -e ".[prepare]"')
+    require_extra("prepare", "scenedetect", "silero_vad", "webvtt")
     import huggingface_hub.utils
     import transformers
 

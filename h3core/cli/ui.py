@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import os
 from pathlib import Path
 
+from h3core.cli.extras import require_extra
 from h3core.errors import ConfigError
 
 
 def run(args: argparse.Namespace) -> int:
-    if not importlib.util.find_spec("flask"):
-        raise ConfigError("", 'This command needs more packages. In h3core\'s folder, run: pip install -e ".[ui]"')
+    require_extra("ui", "flask")
     if not (root := Path(args.folder).expanduser().resolve()).is_dir():
         raise ConfigError("", f"{root} is not a folder. Give the one for your datasets and runs, or create it.")
     environment = dict(os.environ)

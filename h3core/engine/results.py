@@ -12,7 +12,7 @@ from typing import Literal
 from h3core.custom_modules.lora.adapters import lora_path
 from h3core.data.cache.bundled import BUNDLE_CONFIG, BUNDLE_FILE
 from h3core.engine.config import ConfigSource, RunConfig, load_config
-from h3core.engine.output.export import exported_step
+from h3core.engine.output.export import exported_step, lora_run_files
 from h3core.engine.output.from_checkpoint import export_checkpoint
 from h3core.engine.output.marker import is_run_folder
 from h3core.engine.output.model_card import RESULT_FILES, write_model_card
@@ -125,12 +125,12 @@ def saved_result(run: RunConfig, folder: Path, step: int | None) -> Path:
             return folder
         if (folder / "checkpoints" / f"step-{step}").is_dir():
             export_checkpoint(run, folder / "checkpoints" / f"step-{step}", saved)
-    loras = [lora_path(saved, name) for name in run.exported_adapters()]
-    if run.lora and not loras and (saved / "attn_configs").is_dir() and not (saved / EXTRA_FILE).exists():
-        fix = "Remove this setting. To sample the base model, use --step 0."
-        raise ConfigError("trainers.0.attn_config.adapters", f"is empty, so nothing that the run saved is used. {fix}")
-    expected = (loras or [saved / EXTRA_FILE]) if run.lora else [saved / run.partition]
+    expected = lora_run_files(run, saved) if run.lora else [saved / run.partition]
     if not all(path.exists() for path in expected):
+        if run.lora and not run.exported_adapters() and (saved / "attn_configs").is_dir():  # something was saved
+            problem = "is empty, so nothing that the run saved is used."
+            fix = "Remove this setting. To sample the base model, use --step 0."
+            raise ConfigError("trainers.0.attn_config.adapters", f"{problem} {fix}")
         steps = list(saved_steps(run, folder))
         fix = f"Choose a step from: {', '.join(map(str, steps))}." if steps else "Train first."
         raise CheckpointError(f"{saved} contains no result. {fix}")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from h3core.data.scan.captions import DESCRIPTION, MUSIC, SOUNDSCAPE
+from h3core.data.scan.captions import in_h3_format
 from h3core.data.triggers import with_trigger, words_in
 from h3core.prepare.subtitles import FIRST, SECOND, Turn
 
@@ -68,4 +68,4 @@ def compose(
         parts = with_trigger("\n".join(parts), trigger, words if trigger else ()).split("\n")
     if speech:
         parts[sum(shot.start <= speech.start for shot in shots[1:])] += f" {speech.description}"
-    return f"{DESCRIPTION}: {' '.join(parts)}\n\n{SOUNDSCAPE}: {soundscape}\n\n{MUSIC}: {music}"
+    return in_h3_format(" ".join(parts), soundscape, music)

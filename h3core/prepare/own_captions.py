@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from h3core.data.scan.captions import DESCRIPTION, MUSIC, SOUNDSCAPE
+from h3core.data.scan.captions import DESCRIPTION, MUSIC, SOUNDSCAPE, SPOKEN_LINE
 from h3core.data.triggers import H3_OPENING
 from h3core.prepare.alignment import ALIKE, BY_CHANCE, agreement, matcher, shares_matched, words_of
 from h3core.prepare.captions import Shot, dialogue
@@ -18,7 +18,7 @@ from h3core.prepare.subtitles import FIRST, Speakers, Turn
 FIELD = re.compile(rf"({DESCRIPTION}|{SOUNDSCAPE}|{MUSIC})\s*:", re.IGNORECASE)
 SHOT = re.compile(r"\[Shot \d+\]\s*(?:At (?P<minutes>\d+):(?P<seconds>\d+(?:\.\d+)?),\s*)?")
 VERB = r"\b(?:says?|said|saying|asks?|shouts?|whispers?|sings?|replies|answers|adds|tells \w+)\b"
-MARKED = re.compile(r"<d>\s*(?:\[(?P<language>[^\]]*)\])?(?P<words>(?:(?!</?d>).)*)</d>", re.IGNORECASE)
+MARKED = re.compile(SPOKEN_LINE, re.IGNORECASE)
 QUOTED = re.compile(r"[\"“„«「](?P<words>[^\"”“»」<>]{1,2000})[\"”“»」]")
 BEFORE_WRITING = re.compile(rf"\b((that|which) {VERB}|reads?|reading|written|labell?ed|titled|words?)[:,]?\s*$", re.I)
 # The end of a sentence that only introduces speech, as in "and (S1) says softly:".

@@ -27,14 +27,18 @@ class Checks:
         self.thread: threading.Thread | None = None
         self.notes: dict[str, list[str]] = {}
 
-    def start(self, first: Sequence[Clip] = ()) -> None:
-        """Check the clips that are new or changed, beginning with those that the user sees."""
+    def refresh(self) -> None:
+        """Read `prepare`'s notes, and forget what was found with other settings or files."""
         dataset = self.dataset
         with dataset.lock:
             self.notes = read_notes(dataset.path)
             if self.basis != (basis := (repr(dataset.trainers), dataset.seen)):
                 self.found, self.basis = {}, basis
-            self.waiting = [clip for clip in (*first, *dataset.clips) if clip.id not in self.found][::-1]
+
+    def start(self, first: Sequence[Clip]) -> None:
+        """Check the clips that are new or changed, beginning with those that the user sees."""
+        with self.dataset.lock:
+            self.waiting = [clip for clip in (*first, *self.dataset.clips) if clip.id not in self.found][::-1]
             if self.waiting and not self.thread:
                 self.thread = threading.Thread(target=self.work, daemon=True)
                 self.thread.start()

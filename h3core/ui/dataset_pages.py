@@ -97,7 +97,7 @@ def dataset() -> str:
     checks = site().checks(given("name"))
     site().find_trainers(dataset := checks.dataset)
     clips, wanted = dataset.read(), given("find").casefold()
-    checks.start()
+    checks.refresh()
     counts = {"all": len(clips), "notes": sum(bool(checks.of(clip)) for clip in clips)}
     clips = [clip for clip in clips if given("show") != "notes" or checks.of(clip)]
     clips = [clip for clip in clips if not wanted or wanted in " ".join([clip.entry.file, *clip.captions]).casefold()]
@@ -138,6 +138,7 @@ def edit() -> dict[str, Any]:
                 captions = clip.captions  # only the times were changed, so even its spaces stay
             editor.edit(clip, captions, draft["start"], draft["end"])
         clip = checks.dataset.clips[clip.index]
+    checks.refresh()
     checks.start([clip])
     checks.check(clip)
     return {"id": clip.id, "place": clip.place, "notes": checks.of(clip)}

@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from h3core.data.scan.captions import DESCRIPTION, MUSIC, SOUNDSCAPE
+from h3core.data.scan.captions import DESCRIPTION, MUSIC, SOUNDSCAPE, SPOKEN_LINE, in_h3_format
 
 FORMAT = re.compile(rf"\s*{DESCRIPTION}:(.*){SOUNDSCAPE}:(.*){MUSIC}:(.*)", re.DOTALL)
-LINE = re.compile(r"<d>\s*(?:\[(?P<language>[^\]]*)\])?(?P<words>(?:(?!</?d>).)*)</d>", re.DOTALL)
+LINE = re.compile(SPOKEN_LINE, re.DOTALL)
 SENTENCE_END = re.compile(r"(?<!\b[DM]r)(?<!\bMrs)(?<!\bMs)[.!?][\"”]?\s+|。")
 FIELD_NAME = re.compile(rf"((?:{DESCRIPTION}|{SOUNDSCAPE}|{MUSIC}):|</?d>)")
 SAYS = re.compile(r",?( and| who| then)?( ?\(S\d+\))?( \w+s)?[:,]?$")
@@ -55,7 +55,7 @@ def caption_from(fields: Mapping[str, Any]) -> str:
     soundscape, music = fields["soundscape"].strip(), fields["music"].strip()
     if not (soundscape or music):
         return body
-    return f"{DESCRIPTION}: {body}\n\n{SOUNDSCAPE}: {soundscape or 'N/A'}\n\n{MUSIC}: {music or 'N/A'}"
+    return in_h3_format(body, soundscape or "N/A", music or "N/A")
 
 
 def replaced(caption: str, old: str, new: str) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from h3core.data.sources.folder import FOLDER_MANIFESTS, MEDIA_SUFFIXES, is_hidden
+from h3core.engine.output.marker import RUN_MARKER
 from h3core.engine.output.requests import LOCK_FILE
 from h3core.errors import H3Error
 from h3core.files import NO_DATA, PREPARED, in_number_order, read_json, write_json
@@ -89,7 +90,7 @@ class Folder:
         except OSError:
             return []
         names = {entry.name for entry in entries}
-        if ".h3core" in names or {LOCK_FILE, LOG_FILE} <= names:
+        if RUN_MARKER in names or {LOCK_FILE, LOG_FILE} <= names:
             found.runs.append(path)
             return []
         if depth and (NO_DATA in names or names & OTHER_PROGRAMS):

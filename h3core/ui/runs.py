@@ -14,6 +14,7 @@ from typing import Any
 from h3core.config.schema import to_plain
 from h3core.engine.compare import opened
 from h3core.engine.output import requests
+from h3core.engine.output.checkpoints import numbered, step_of
 from h3core.errors import H3Error
 from h3core.evaluation.status import RESULTS_FILE, read_results
 from h3core.files import copy_file, once_per_file
@@ -147,7 +148,7 @@ class Run:
     @cached_property
     def lora_step(self) -> int | None:
         """The best step, or else the last one that has a LoRA."""
-        steps = [int(path.name[5:]) for path in self.path.glob("loras/step-*") if path.name[5:].isdigit()]
+        steps = list(map(step_of, numbered(self.path / "loras")))
         return self.results.get("best_step") if self.results.get("best_step") in steps else max(steps, default=None)
 
     def loras(self) -> list[Path]:

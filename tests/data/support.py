@@ -1,4 +1,5 @@
 import io
+import tarfile
 
 from PIL import Image
 
@@ -15,6 +16,14 @@ def look(name, columns=(), review=False, **keys):
     if review:
         found.require_usable(config)
     return found
+
+
+def write_shard(folder, files, name="0.tar"):
+    folder.mkdir(exist_ok=True)
+    with tarfile.open(folder / name, "w") as shard:
+        for file, data in files.items():
+            (member := tarfile.TarInfo(file)).size = len(data)
+            shard.addfile(member, io.BytesIO(data))
 
 
 def captions(name, **config):

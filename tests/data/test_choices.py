@@ -2,7 +2,6 @@
 
 import io
 import json
-import tarfile
 
 import av
 import datasets
@@ -18,7 +17,7 @@ from h3core.data.sources import hub
 from h3core.data.sources.manifest import json_rows
 from h3core.errors import DataError
 from h3core.geometry import Geometry
-from tests.data.support import captions, look, png
+from tests.data.support import captions, look, png, write_shard
 from tests.footage import add_sound, beep, encode_sound, numbered_frames, onset, write_sound, write_video
 
 
@@ -75,14 +74,6 @@ def test_padded_sound_has_silence_after_its_rows_end(tmp_path):
     assert (padded.cut.num_frames, cut.cut.num_frames, sound.shape[1]) == (39, 22, 52_000)
     assert sound[:, 100:31_900].min() > 0.45
     assert not sound[:, 32_000:].any()
-
-
-def write_shard(folder, files):
-    folder.mkdir(exist_ok=True)
-    with tarfile.open(folder / "0.tar", "w") as shard:
-        for name, data in files.items():
-            (member := tarfile.TarInfo(name)).size = len(data)
-            shard.addfile(member, io.BytesIO(data))
 
 
 @pytest.mark.parametrize(("column", "expected"), [(None, "text"), ("json", "usual"), ("json.about.long", "inner")])

@@ -1,11 +1,9 @@
 """Folders, manifests and `h3core check`. No weights are involved."""
 
-import io
 import itertools
 import json
 import os
 import shutil
-import tarfile
 import unicodedata
 
 import av
@@ -23,7 +21,7 @@ from h3core.data.order import StreamSampler
 from h3core.data.scan.survey import survey
 from h3core.data.sources import manifest
 from h3core.geometry import Geometry
-from tests.data.support import captions, look, png
+from tests.data.support import captions, look, png, write_shard
 from tests.footage import beep, frame_numbers, onset, write_sound, write_video
 
 
@@ -177,11 +175,7 @@ def test_what_load_dataset_reads(tmp_path, clip):
             (("still",), 1),
         ]
 
-    (tmp_path / "web").mkdir()
-    with tarfile.open(tmp_path / "web" / "train-0.tar", "w") as archive:
-        for name, content in (("0.mp4", clip.read_bytes()), ("0.txt", b"from a tar")):
-            (member := tarfile.TarInfo(name)).size = len(content)
-            archive.addfile(member, io.BytesIO(content))
+    write_shard(tmp_path / "web", {"0.mp4": clip.read_bytes(), "0.txt": b"from a tar"}, "train-0.tar")
     assert list(captions(tmp_path / "web").values()) == ["from a tar"]
 
 

@@ -13,6 +13,11 @@ from h3core.files import read_text
 BLANK = " "  # the empty string has no tokens
 MAX_CAPTION_CHARACTERS = 32_000
 DESCRIPTION, SOUNDSCAPE, MUSIC = "integrated_multimodal_description", "overall_soundscape", "non_diegetic_music"
+SPOKEN_LINE = r"<d>\s*(?:\[(?P<language>[^\]]*)\])?(?P<words>(?:(?!</?d>).)*)</d>"
+
+
+def in_h3_format(description: str, soundscape: str, music: str) -> str:
+    return f"{DESCRIPTION}: {description}\n\n{SOUNDSCAPE}: {soundscape}\n\n{MUSIC}: {music}"
 
 
 def own_captions(entry: Entry, per_line: bool = False) -> tuple[str, ...]:

@@ -122,12 +122,16 @@ def write_transformer(
     write_json(folder / "h3core.json", {"format_version": EXPORT_VERSION, "step": step, "files": names})
 
 
+def lora_run_files(config: RunConfig, folder: Path) -> list[Path]:
+    """List the files that make a LoRA run's result: its LoRAs, or its extra weights if it trains no adapter."""
+    return [lora_path(folder, name) for name in config.exported_adapters()] or [folder / EXTRA_FILE]
+
+
 def exported_step(config: RunConfig, folder: Path) -> int:
     """Find the step whose result is in `folder`."""
     if config.lora is None:
         return int((read_json(folder / config.partition / "h3core.json") or {}).get("step", 0))
-    files = [lora_path(folder, name) for name in config.exported_adapters()] or [folder / EXTRA_FILE]
-    return int(json.loads(read_metadata(files[0]).get("h3core", "{}")).get("step", 0))
+    return int(json.loads(read_metadata(lora_run_files(config, folder)[0]).get("h3core", "{}")).get("step", 0))
 
 
 def load_export(assembly: Assembly, folder: Path) -> None:
