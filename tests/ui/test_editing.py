@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from h3core.prepare.rows import Memory, as_lines, note_key
 from h3core.ui.fields import caption_from, fields_of, replaced
 from tests.data.support import captions, look, png
 from tests.footage import beep, numbered_frames, write_video
@@ -170,3 +171,12 @@ def test_footage_that_a_browser_cannot_play_gets_a_preview_with_its_sound(page, 
     with av.open(tmp_path / "preview.mp4") as container:
         assert [stream.codec_context.name for stream in container.streams] == ["h264", "aac"]
         assert (hevc["offset"], container.streams.video[0].frames) == (1, 24)
+
+
+def test_prepares_note_stands_on_its_clip_until_the_row_is_edited(page, clips, client):
+    rows = [{"video": f"{name}.mp4", "caption": name} for name in "ab"]
+    (clips / "metadata.jsonl").write_text(as_lines(rows))
+    Memory(clips).put("notes", {note_key(rows[1]): ["Listen to its end."]})
+    cards = client.get("/dataset?name=set").text.split("<article")[1:]
+    assert ["Listen to its end." in card for card in cards] == [False, True]
+    assert "Listen to its end." not in page.edit(page.clips()[1], "mine").json["notes"]

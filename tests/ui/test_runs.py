@@ -84,3 +84,14 @@ def test_ticked_runs_are_compared_with_samples_that_the_page_serves(client, home
     videos = [urljoin(address, video) for video in re.findall(r'<video src="([^"#]*)', page)]
     assert {video.split("/")[3] for video in videos} == {"1", "2"}
     assert {client.get(video).mimetype for video in videos} == {"video/mp4"}
+
+
+def test_a_failed_run_shows_its_message_what_to_do_and_its_log(app, client, home):
+    (home / "a.yaml").write_text(CONFIG.replace("dataset_name: x", "dataset_name: ./missing"))
+    client.post("/run/start", data={"name": "runs/a"})
+    while app.extensions["h3core"].jobs.all()[0].is_alive:
+        time.sleep(0.1)
+    standing, _, log = client.get("/run?name=runs/a&tab=log").text.partition('id="log"')
+    assert re.search(r'class="problem"><p class="text">[^<]*missing[^<]*</p>\s*<p>Do what the message says', standing)
+    assert re.search(r"<pre>[^<]*error: [^<]*missing", log)
+    assert "Failed" in client.get("/runs").text
