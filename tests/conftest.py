@@ -12,11 +12,12 @@ from hypothesis import settings
 
 from tests.simulated_card import is_simulated
 from tests.simulated_card.values import with_values
-from tests.support import draw_clip, write_random_checkpoint
+from tests.support import CHILDREN, draw_clip, write_random_checkpoint
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 gc.set_threshold(20_000)  # tiny models spend their time in Python, and much of that in the collector
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(CHILDREN)]))
 
 
 # `make quick` runs these and any test marked `quick`, but for those marked `slow`.

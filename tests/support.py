@@ -22,6 +22,7 @@ from h3core.packing import Text, pack
 from miniature.scaffold import write_scaffold
 
 ROOT = Path(__file__).parent.parent
+CHILDREN = ROOT / "tests" / "children"  # for the PYTHONPATH of the processes that tests start
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is absent")
 
@@ -123,7 +124,7 @@ def read_metrics(folder):
 
 
 def run_python(*arguments, cwd=ROOT, env=None):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(CHILDREN)])} | (env or {})
     return subprocess.run(
         [sys.executable, *map(str, arguments)], cwd=cwd, env=environment, capture_output=True, text=True
     )
